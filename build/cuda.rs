@@ -1,0 +1,67 @@
+//! Finds nvcc and builds the cubins.
+
+use std::path::{Path, PathBuf};
+
+use super::compile::{self, Compiler};
+use super::{Result, setting};
+
+/// The first release that interleaves the scaling multiplies with the tensor-core work unaided.
+const OLDEST_NVCC: (u32, u32) = (12, 9);
+
+const HOW_TO_GET_NVCC: &str = "\
+Install the CUDA toolkit, or only its compiler, which takes seconds and needs no root:
+    pip install --target DIR nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
+nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+    export MOEKIT_NVCC=DIR/nvidia/cu13/bin/nvcc
+Without MOEKIT_NVCC, the build looks in $CUDA_HOME, $CUDA_PATH, $PATH and /usr/local/cuda.";
+
+pub fn build(out: &Path) -> Result<()> {
+    let (mut major, mut objects) = (0, Vec::new());
+    if !compile::only_documenting() {
+        let nvcc;
+        (nvcc, major) = find_nvcc()?;
+        objects = nvcc.compile_all(out, Vec::new())?;
+    }
+    // A cubin loads only on a driver of its compiler's major version or later.
+    println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={major}");
+    compile::embed(out, "cuda_modules.rs", &objects)
+}
+
+fn find_nvcc() -> Result<(Compiler, u32)> {
+    let in_toolkit = |variable| setting(variable).map(|root| root.join("bin/nvcc"));
+    let places: Vec<PathBuf> = match setting("MOEKIT_NVCC") {
+        Some(chosen) => vec![chosen],
+        None => [in_toolkit("CUDA_HOME"), in_toolkit("CUDA_PATH")]
+            .into_iter()
+            .flatten()
+            .chain(["nvcc".into(), "/usr/local/cuda/bin/nvcc".into()])
+            .collect(),
+    };
+    let mut passed_over = String::new();
+    for program in places {
+        let version = compile::version_of(&program).unwrap_or_default();
+        match release_of(&version) {
+            Some(release) if release >= OLDEST_NVCC => {
+                let flags =
+                    ["-cubin", "-O3", "-std=c++20", "-gencode=arch=compute_90a,code=sm_90a"];
+                let flags = flags.map(Into::into).into();
+                return Ok((
+                    Compiler { program, version, flags, folder: "kernels-cuda" },
+                    release.0,
+                ));
+            }
+            Some((major, minor)) => passed_over += &format!("    {program:?} is {major}.{minor}\n"),
+            None => passed_over += &format!("    {program:?} does not run\n"),
+        }
+    }
+    let (major, minor) = OLDEST_NVCC;
+    Err(format!(
+        "the feature `cuda` needs nvcc {major}.{minor} or later:\n{passed_over}{HOW_TO_GET_NVCC}"
+    )
+    .into())
+}
+
+fn release_of(version: &str) -> Option<(u32, u32)> {
+    let (major, minor) = version.split_once("release ")?.1.split(',').next()?.split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
+}

@@ -1,0 +1,189 @@
+//! FP8 GEMMs: each task decodes a panel of `a` and of `b` to `f32` and hands them to `gemm`.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::groups;
+use crate::DType;
+use crate::format::{BLOCK, Fp8Operand, e4m3};
+use crate::ops::GemmLayout;
+use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem};
+use crate::tensor::Operand;
+
+const TILE_ROWS: usize = 256;
+const TILE_COLUMNS: usize = 128;
+const PANEL_DEPTH: usize = 4 * BLOCK;
+
+/// One matrix product.
+struct Product {
+    group: usize,
+    rows: Range<usize>,
+    depth: Range<usize>,
+}
+
+/// # Safety
+/// See [`Function`](super::Function).
+pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
+    let problem = op.problem();
+    if bound.out.is_empty() {
+        return;
+    }
+    // SAFETY: the caller's promise.
+    let products = unsafe { products(problem, &bound.split) };
+    let multiply = |product: &Product| {
+        let row_tiles = product.rows.clone().into_par_iter().step_by(TILE_ROWS);
+        row_tiles.for_each(|row| {
+            (0..problem.n).into_par_iter().step_by(TILE_COLUMNS).for_each(|column| {
+                let rows = row..product.rows.end.min(row + TILE_ROWS);
+                let columns = column..problem.n.min(column + TILE_COLUMNS);
+                // SAFETY: `products` cut the ranges to the bound shapes, and tiles are disjoint.
+                unsafe { multiply_tile(problem, bound, product, rows, columns) }
+            });
+        });
+    };
+    // Spans in device memory may overlap, and two threads must not write one row.
+    let own_matrices = problem.matrices()[2].is_some();
+    if own_matrices || products.is_sorted_by(|first, next| first.rows.end <= next.rows.start) {
+        products.par_iter().for_each(multiply);
+    } else {
+        products.iter().for_each(multiply);
+    }
+}
+
+/// # Safety
+/// `split` was bound on the CPU.
+unsafe fn products(problem: &Problem, split: &BoundSplit) -> Vec<Product> {
+    let &Problem { m, k, .. } = problem;
+    match split {
+        BoundSplit::None => vec![Product { group: 0, rows: 0..m, depth: 0..k }],
+        BoundSplit::Rows(rows) => {
+            let product = |span: groups::Span| match span.group {
+                Some(group) => Product { group, rows: span.rows, depth: 0..k },
+                None => Product { group: 0, rows: span.rows, depth: 0..0 },
+            };
+            // SAFETY: the caller's promise.
+            unsafe { groups::spans(rows) }.into_iter().map(product).collect()
+        }
+        BoundSplit::Depth(parts) => {
+            let mut end = 0;
+            let product = |(group, &part): (usize, &i32)| {
+                let start = end;
+                end = k.min(start + part.max(0) as usize / BLOCK * BLOCK);
+                Product { group, rows: 0..m, depth: start..end }
+            };
+            // SAFETY: `bind` checked a contiguous `i32` for each group, and `out` has a group.
+            unsafe { parts.row::<i32>(&[]) }.iter().enumerate().map(product).collect()
+        }
+    }
+}
+
+/// # Safety
+/// The ranges lie within the bound operands, and no other thread uses this tile of `out`.
+unsafe fn multiply_tile(
+    problem: &Problem,
+    bound: &BoundGemm,
+    product: &Product,
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
+    thread_local!(static BUFFERS: RefCell<[Vec<f32>; 3]> = RefCell::default());
+    let [in_a, in_b, in_out] = problem.matrices().map(|count| count.map_or(0, |_| product.group));
+    let packed = matches!(bound.split, BoundSplit::Depth(_)) && problem.layout == GemmLayout::Nt;
+    let source =
+        |operand, matrix| Source { operand, matrix, part: packed.then_some(&product.depth) };
+    BUFFERS.with_borrow_mut(|[a, b, sums]| {
+        let (m, n) = (rows.len(), columns.len());
+        sums.clear();
+        sums.resize(m * n, 0.0);
+        for start in product.depth.clone().step_by(PANEL_DEPTH) {
+            let depth = start..product.depth.end.min(start + PANEL_DEPTH);
+            // SAFETY: the caller's promise.
+            unsafe {
+                source(&bound.a, in_a).decode(&rows, &depth, a);
+                source(&bound.b, in_b).decode(&columns, &depth, b);
+            }
+            add_product(sums, a, b, [m, n, depth.len()]);
+        }
+        for (row, sums) in rows.zip(sums.chunks_exact(n)) {
+            let index = [in_out, row, columns.start];
+            // SAFETY: the caller's promise; `bind` checked the type and the last stride of both.
+            unsafe { store(sums, bound.c.as_ref(), &bound.out, &index) };
+        }
+    });
+}
+
+/// `sums[m, n] += a[m, k] * b[n, k]^T`.
+pub(super) fn add_product(sums: &mut [f32], a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) {
+    assert!(sums.len() == m * n && a.len() == m * k && b.len() == n * k);
+    let (sums, a, b) = (sums.as_mut_ptr(), a.as_ptr(), b.as_ptr());
+    let (row, depth, serial) = (n as isize, k as isize, gemm::Parallelism::None);
+    // SAFETY: the assertion gives each matrix the size that these strides cover.
+    unsafe {
+        gemm::gemm(
+            m, n, k, sums, 1, row, true, a, 1, depth, b, depth, 1, 1.0, 1.0, false, false, false,
+            serial,
+        );
+    }
+}
+
+/// One matrix of `a` or `b`.
+struct Source<'a> {
+    operand: &'a Fp8Operand,
+    matrix: usize,
+    /// The part of `k` whose codes are stored as a matrix of their own.
+    part: Option<&'a Range<usize>>,
+}
+
+impl Source<'_> {
+    /// # Safety
+    /// The ranges lie within the operand, and `depth` starts on a scale block, within `part`.
+    unsafe fn decode(&self, rows: &Range<usize>, depth: &Range<usize>, out: &mut Vec<f32>) {
+        let Fp8Operand { codes, scales, block } = self.operand;
+        let (values, step) = (e4m3::values(), codes.strides()[2]);
+        out.resize(rows.len() * depth.len(), 0.0);
+        for (row, out) in rows.clone().zip(out.chunks_exact_mut(depth.len())) {
+            for (k, out) in depth.clone().step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
+                let first: *const u8 = match self.part {
+                    None => codes.element(&[self.matrix, row, k]),
+                    Some(part) => {
+                        let offset =
+                            codes.shape()[1] * part.start + row * part.len() + k - part.start;
+                        codes.as_ptr::<u8>().wrapping_add(offset)
+                    }
+                };
+                // SAFETY: the caller's promise; `bind` checked the scales' shape against the codes'.
+                unsafe {
+                    let scale: f32 =
+                        *scales.element(&[self.matrix, row / block.extent()[0], k / BLOCK]);
+                    for (i, out) in out.iter_mut().enumerate() {
+                        *out = values[usize::from(*first.add(i * step))] * scale;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds `c` to `sums`, and rounds them into `out` from `index` on.
+///
+/// # Safety
+/// Both operands have `sums.len()` adjacent elements there, and no other thread uses those of `out`.
+unsafe fn store(sums: &[f32], c: Option<&Operand>, out: &Operand, index: &[usize]) {
+    // SAFETY: the caller's promise. `c` may be `out`, so neither becomes a slice.
+    unsafe {
+        if out.dtype == DType::F32 {
+            let (c, out) = (c.map(|c| c.element::<f32>(index)), out.element::<f32>(index));
+            for (i, sum) in sums.iter().enumerate() {
+                *out.add(i) = c.map_or(*sum, |c| sum + *c.add(i));
+            }
+        } else {
+            let (c, out) = (c.map(|c| c.element::<bf16>(index)), out.element::<bf16>(index));
+            for (i, sum) in sums.iter().enumerate() {
+                *out.add(i) = bf16::from_f32(c.map_or(*sum, |c| sum + (*c.add(i)).to_f32()));
+            }
+        }
+    }
+}

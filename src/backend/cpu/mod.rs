@@ -1,0 +1,43 @@
+//! The CPU backend. Work runs on rayon's pool and is done when the call returns.
+
+mod access;
+mod gemm;
+mod groups;
+mod runtime;
+
+pub(super) use runtime::{Cpu, info};
+
+use super::{Kernel, Registry};
+use crate::{Op, Result, Stream, ops};
+
+fn register(kernels: &mut Registry) {
+    add::<ops::Gemm>(kernels, gemm::run);
+    add::<ops::GroupedGemm>(kernels, gemm::run);
+    add::<ops::KGroupedGemm>(kernels, gemm::run);
+}
+
+/// # Safety
+/// The operands came from `bind` of this descriptor, on the CPU.
+type Function<O> = unsafe fn(&O, &<O as crate::plan::Checked>::Bound);
+
+/// Registers an op whose one kernel is a function that needs no workspace.
+fn add<O: Op>(kernels: &mut Registry, function: Function<O>) {
+    kernels.add(move |op: &O, _| Ok(FunctionKernel { op: op.clone(), function }));
+}
+
+struct FunctionKernel<O: Op> {
+    op: O,
+    function: Function<O>,
+}
+
+impl<O: Op> Kernel<O> for FunctionKernel<O> {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    unsafe fn enqueue(&self, _: &Stream, args: &O::Bound, _: usize) -> Result<()> {
+        // SAFETY: `enqueue` has the same contract as `Function`.
+        unsafe { (self.function)(&self.op, args) };
+        Ok(())
+    }
+}

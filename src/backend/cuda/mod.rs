@@ -1,0 +1,20 @@
+//! The NVIDIA backend, on the driver API alone.
+
+mod context;
+mod driver;
+mod probe;
+
+use std::sync::Arc;
+
+pub(super) use driver::Cuda;
+pub(super) use probe::probe;
+
+use super::Registry;
+use super::gpu::{self, CodeObject, GpuDriver};
+
+static CUBINS: &[(&str, &CodeObject)] = include!(concat!(env!("OUT_DIR"), "/cuda_modules.rs"));
+
+fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
+    let driver: Arc<dyn GpuDriver> = cuda;
+    gpu::register(&driver, kernels);
+}

@@ -1,0 +1,38 @@
+//! What every GPU backend shares: one launch layer, and the kernels of `kernels-portable`.
+
+/// Declares kernel parameter structs and constants. The build script has a macro of the same name,
+/// which reads the same files and writes the C++ side.
+macro_rules! kernel_params {
+    () => {};
+    ($(#[$meta:meta])* const $name:ident: $ty:ty = $value:expr; $($rest:tt)*) => {
+        $(#[$meta])* pub(crate) const $name: $ty = $value;
+        kernel_params!($($rest)*);
+    };
+    (
+        $(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $ty:ty,)* }
+        $($rest:tt)*
+    ) => {
+        #[derive(Clone, Copy)]
+        #[repr(C)]
+        $(#[$meta])* pub(crate) struct $name { $($(#[$doc])* pub $field: $ty,)* }
+        kernel_params!($($rest)*);
+    };
+}
+
+/// Declares one module for each file of parameters. The build script has its own version of this too.
+macro_rules! param_files {
+    ($($name:ident),* $(,)?) => { $(pub(crate) mod $name;)* };
+}
+
+pub(super) mod groups;
+mod launch;
+pub(super) mod params;
+
+use std::sync::Arc;
+
+pub(super) use launch::{CodeObject, Entry, GpuDriver, Launch, Modules};
+
+use super::Registry;
+
+/// Adds the planners of the portable kernels.
+pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {}

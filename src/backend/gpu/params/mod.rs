@@ -1,0 +1,6 @@
+//! The parameters of the portable kernels. Each file becomes the C++ header `params/<name>.h`. The
+//! build script compiles them too, so they may use nothing of the crate but each other.
+
+param_files! {
+    groups,
+}
