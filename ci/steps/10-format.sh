@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+need_cargo_tool fmt rustfmt
+cargo fmt --all --check

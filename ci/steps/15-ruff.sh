@@ -1,0 +1,4 @@
+# shellcheck shell=bash
+need_python ruff
+ruff check .
+ruff format --check .

@@ -1,0 +1,81 @@
+# shellcheck shell=bash
+# Installs pinned tools into one cache folder, on first use. Sourced from the repository's root.
+
+CACHE=${MOEKIT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moekit}
+VENV=$CACHE/venv
+TARGET=${CARGO_TARGET_DIR:-$PWD/target}
+export MOEKIT_KERNEL_CACHE=${MOEKIT_KERNEL_CACHE:-$CACHE/kernels}
+export PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+apt_install() {
+    command -v apt-get >/dev/null || fail "please install these packages, or their equivalents: $*"
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
+}
+
+need_rust() {
+    command -v cargo >/dev/null || fail "Rust is not installed; get it from https://rustup.rs"
+    command -v cc >/dev/null || apt_install build-essential
+}
+
+# need_cargo_tool SUBCOMMAND COMPONENT
+need_cargo_tool() {
+    need_rust
+    cargo "$1" --version &>/dev/null || rustup component add "$2"
+}
+
+# Activates the Python environment, which starts out holding only pip.
+need_venv() {
+    if ! "$VENV/bin/python" -c 'import pip' &>/dev/null; then
+        python3 -c 'import ensurepip' &>/dev/null || apt_install python3 python3-venv
+        python3 -m venv --clear "$VENV"
+    fi
+    export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
+}
+
+# need_python PACKAGE...: installs them at the versions in ci/python.txt.
+need_python() {
+    need_venv
+    python -m pip install --quiet --no-compile --constraint ci/python.txt "$@"
+}
+
+# A MOEKIT_NVCC that is already set wins over the pinned compiler.
+need_nvcc() {
+    command -v g++ >/dev/null || apt_install g++
+    [[ -z ${MOEKIT_NVCC:-} ]] || return 0
+    local folder
+    folder=$CACHE/cuda-$(sed -n 's/^nvidia-cuda-nvcc==//p' ci/nvcc.txt)
+    if [[ ! -d $folder ]]; then
+        need_venv
+        # Only a complete install gets the final name.
+        python -m pip install --quiet --upgrade --target "$folder.partial" --requirement ci/nvcc.txt
+        mv "$folder.partial" "$folder"
+    fi
+    export MOEKIT_NVCC=$folder/nvidia/cu13/bin/nvcc
+}
+
+# cargo_with FEATURES SUBCOMMAND ARGUMENT...: installs the compilers that the features need, then
+# runs cargo with them. FEATURES is separated by commas, or is `none`.
+cargo_with() {
+    local features=${1#none} subcommand=$2
+    shift 2
+    need_rust
+    [[ $features != *cuda* ]] || need_nvcc
+    echo "--> cargo $subcommand --features '$features' $*" >&2
+    cargo "$subcommand" --locked --features "$features" "$@"
+}
+
+# matrix PATTERN: prints the features of the rows of ci/matrix whose mark matches.
+matrix() {
+    awk -v mark="^($1)\$" '$1 ~ mark { print $2 }' ci/matrix
+}
+
+# The widest row that is tested. Steps that need one build use this one, so that it is built once.
+FULL_FEATURES=$(matrix test | tail -n 1)
