@@ -6,12 +6,14 @@
 
 pub(crate) mod gemm;
 pub(crate) mod grouping;
+pub(crate) mod write_slice;
 
 pub use gemm::dense::{Gemm, GemmArgs};
 pub use gemm::k_grouped::{KGroupedGemm, KGroupedGemmArgs};
 pub use gemm::m_grouped::{GroupedGemm, GroupedGemmArgs};
 pub use gemm::{GemmLayout, ScaleRecipe};
 pub use grouping::{GroupRows, Grouping};
+pub use write_slice::{WriteSlice, WriteSliceArgs};
 
 use crate::error::require;
 use crate::{DType, Result};

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use allocation::{Allocation, Releases};
-pub(crate) use operand::Operand;
+pub(crate) use operand::{MAX_RANK, Operand};
 pub use view::{View, ViewMut};
 
 use crate::{DType, Result};

@@ -4,6 +4,7 @@ mod access;
 mod gemm;
 mod groups;
 mod runtime;
+mod write_slice;
 
 pub(super) use runtime::{Cpu, info};
 
@@ -14,6 +15,7 @@ fn register(kernels: &mut Registry) {
     add::<ops::Gemm>(kernels, gemm::run);
     add::<ops::GroupedGemm>(kernels, gemm::run);
     add::<ops::KGroupedGemm>(kernels, gemm::run);
+    add::<ops::WriteSlice>(kernels, write_slice::run);
 }
 
 /// # Safety

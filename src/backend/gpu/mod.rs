@@ -27,6 +27,7 @@ macro_rules! param_files {
 pub(super) mod groups;
 mod launch;
 pub(super) mod params;
+mod write_slice;
 
 use std::sync::Arc;
 
@@ -35,4 +36,7 @@ pub(super) use launch::{CodeObject, Entry, GpuDriver, Launch, Modules};
 use super::Registry;
 
 /// Adds the planners of the portable kernels.
-pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {}
+pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
+    let driver = Arc::clone(driver);
+    kernels.add(move |_, _| write_slice::WriteSliceKernel::new(&driver));
+}

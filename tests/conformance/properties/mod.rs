@@ -1,5 +1,7 @@
 //! Seeded property tests: random shapes and routing, through the same checks as the fixed cases.
 
+mod write_slice;
+
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestRng, TestRunner};
 
@@ -7,6 +9,7 @@ use crate::suite::{Case, Outcome, Rig};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
+    cases.extend(write_slice::cases());
     cases
 }
 

@@ -17,12 +17,14 @@ macro_rules! ensure {
 pub mod numbers;
 mod rig;
 mod runtime;
+pub mod write_slice;
 
 use moekit::{BackendKind, Device};
 pub use rig::{Guarded, Rig, expect_invalid};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = runtime::cases();
+    cases.extend(write_slice::cases());
     cases
 }
 

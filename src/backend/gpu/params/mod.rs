@@ -3,4 +3,5 @@
 
 param_files! {
     groups,
+    write_slice,
 }
