@@ -2,6 +2,10 @@
 
 pub(crate) mod e4m3;
 mod fp8;
+pub(crate) mod minifloat;
+mod mx;
 
 pub(crate) use fp8::{BLOCK, Fp8Operand};
 pub use fp8::{Fp8, ScaleBlock};
+pub(crate) use mx::{MX_BLOCK, MX_STEP, PADDING_SCALE, Tile};
+pub use mx::{Mx, MxLayout, MxScaleRule};

@@ -6,6 +6,7 @@
 
 pub(crate) mod gemm;
 pub(crate) mod grouping;
+pub(crate) mod mx;
 pub(crate) mod write_slice;
 
 pub use gemm::dense::{Gemm, GemmArgs};
@@ -13,6 +14,9 @@ pub use gemm::k_grouped::{KGroupedGemm, KGroupedGemmArgs};
 pub use gemm::m_grouped::{GroupedGemm, GroupedGemmArgs};
 pub use gemm::{GemmLayout, ScaleRecipe};
 pub use grouping::{GroupRows, Grouping};
+pub use mx::gemm::{MxGemm, MxGemmArgs};
+pub use mx::quantize::{MxDequantize, MxDequantizeArgs, MxQuantize, MxQuantizeArgs};
+pub use mx::shuffle::{MxShuffle, MxShuffleArgs};
 pub use write_slice::{WriteSlice, WriteSliceArgs};
 
 use crate::error::require;

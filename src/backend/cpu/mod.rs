@@ -3,6 +3,7 @@
 mod access;
 mod gemm;
 mod groups;
+mod mx;
 mod runtime;
 mod write_slice;
 
@@ -16,6 +17,7 @@ fn register(kernels: &mut Registry) {
     add::<ops::GroupedGemm>(kernels, gemm::run);
     add::<ops::KGroupedGemm>(kernels, gemm::run);
     add::<ops::WriteSlice>(kernels, write_slice::run);
+    mx::register(kernels);
 }
 
 /// # Safety

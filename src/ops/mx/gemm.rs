@@ -1,0 +1,141 @@
+//! The MX GEMM, dense and M-grouped.
+
+use super::{MxSpec, Plane};
+use crate::bind::Binder;
+use crate::error::require;
+use crate::format::{MX_BLOCK, MX_STEP, Mx, MxLayout};
+use crate::ops::grouping::BoundGroups;
+use crate::ops::{GroupRows, Grouping, check_dtype, check_sizes};
+use crate::plan::Checked;
+use crate::tensor::Operand;
+use crate::{DType, Error, Op, Result, View, ViewMut};
+
+/// `out = a * b^T` for MXFP8 `a` and MXFP8 or MXFP4 `b`, summed in FP32 and rounded to BF16.
+///
+/// `a` is `[m, k]`, `b` is `[n, k]` in [`MxLayout::ShuffledB`], and `out` is `[m, n]` with rows
+/// aligned to 16 bytes. `n` is a multiple of 16, and `k` a positive multiple of 128: shuffled
+/// layouts pad any other `k` to that. Rows of plain scales are aligned to 4 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MxGemm {
+    pub(crate) a: MxSpec,
+    pub(crate) b: MxSpec,
+    pub(crate) grouping: Option<Grouping>,
+    pub(crate) expected_rows: Option<usize>,
+}
+
+impl MxGemm {
+    /// `weights` is the type of `b`'s codes: E4M3 for a8w8, or E2M1 for a8w4. `a` is in
+    /// [`MxLayout::ShuffledScales`].
+    pub fn new(weights: DType, m: usize, n: usize, k: usize) -> Self {
+        let a = MxSpec::new(DType::E4M3, m, k, MxLayout::ShuffledScales);
+        let b = MxSpec::new(weights, n, k, MxLayout::ShuffledB);
+        Self { a, b, grouping: None, expected_rows: None }
+    }
+
+    /// The layout of `a`: any but [`MxLayout::ShuffledB`]. A GPU reads the plain scales of
+    /// [`MxLayout::RowMajor`] four bytes at a time, so prefer another.
+    #[must_use]
+    pub fn a_layout(mut self, layout: MxLayout) -> Self {
+        self.a.layout = layout;
+        self
+    }
+
+    /// Multiplies each row of `a` by its own group's matrix of `b`, which is then
+    /// `[groups, n, k]`. With [`Grouping::Masked`], `a` and `out` have that leading axis too. Groups
+    /// may start at any row in every layout. Rows of no group cost no time, and may hold anything.
+    #[must_use]
+    pub fn grouped(mut self, grouping: Grouping, groups: usize) -> Self {
+        self.a.matrices = (grouping == Grouping::Masked).then_some(groups);
+        self.b.matrices = Some(groups);
+        self.grouping = Some(grouping);
+        self
+    }
+
+    /// The usual number of rows in a group that has any. It only guides the choice of kernel.
+    /// Without it, all `m` rows are taken to be in use.
+    #[must_use]
+    pub fn expected_rows(mut self, rows: usize) -> Self {
+        self.expected_rows = Some(rows);
+        self
+    }
+}
+
+/// The operands of an [`MxGemm`].
+#[derive(Debug)]
+pub struct MxGemmArgs<'a> {
+    a: Mx<View<'a>>,
+    b: Mx<View<'a>>,
+    out: ViewMut<'a>,
+    rows: Option<GroupRows<'a>>,
+}
+
+impl<'a> MxGemmArgs<'a> {
+    /// A grouped GEMM needs [`MxGemmArgs::rows`] as well.
+    pub fn new(a: Mx<View<'a>>, b: Mx<View<'a>>, out: ViewMut<'a>) -> Self {
+        Self { a, b, out, rows: None }
+    }
+
+    /// The rows of each group, in the form of the planned [`Grouping`].
+    #[must_use]
+    pub fn rows(mut self, rows: GroupRows<'a>) -> Self {
+        self.rows = Some(rows);
+        self
+    }
+}
+
+/// `out` has three axes, like `a`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BoundMxGemm {
+    pub a: Mx<Plane>,
+    pub b: Mx<Plane>,
+    pub out: Operand,
+    pub rows: Option<BoundGroups>,
+}
+
+impl Op for MxGemm {
+    const NAME: &'static str = "mx_gemm";
+    type Args<'a> = MxGemmArgs<'a>;
+}
+
+impl Checked for MxGemm {
+    type Bound = BoundMxGemm;
+
+    fn validate(&self) -> Result<()> {
+        const OP: &str = MxGemm::NAME;
+        let (m, n, k) = (self.a.rows, self.b.rows, self.a.k);
+        check_sizes(OP, &[("m", m), ("n", n), ("k", k)])?;
+        let tile = self.b.layout.code_tile().rows;
+        require!(n.is_multiple_of(tile), OP, "n", "be a multiple of {tile}", n);
+        let steps = k > 0 && k.is_multiple_of(MX_STEP);
+        require!(
+            steps,
+            OP,
+            "k",
+            "be a positive multiple of {MX_STEP}, as `Mx::shuffled` pads it",
+            k
+        );
+        check_dtype(OP, "weights", self.b.codes, &[DType::E4M3, DType::E2M1])?;
+        let layout = self.a.layout;
+        require!(layout != MxLayout::ShuffledB, OP, "a_layout", "not be that of weights", layout);
+        self.grouping.map_or(Ok(()), |grouping| grouping.validate(OP, self.b.count(), m))
+    }
+
+    fn bind(&self, args: MxGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundMxGemm> {
+        let rows = match (self.grouping, args.rows) {
+            (None, None) => None,
+            (Some(planned), Some(rows)) => {
+                Some(planned.bind(rows, self.b.count(), self.a.rows, binder)?)
+            }
+            (planned, rows) => {
+                let rule = format_args!("match the planned grouping, {planned:?}");
+                return Err(Error::invalid(Self::NAME, "rows", rule, rows));
+            }
+        };
+        Ok(BoundMxGemm {
+            a: self.a.read_aligned("a", args.a, MX_STEP / MX_BLOCK, binder)?,
+            b: self.b.read("b", args.b, binder)?,
+            out: self.a.bind_plain("out", args.out.0, DType::Bf16, self.b.rows, binder)?,
+            rows,
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! Random shapes and routing for the MX ops.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::property;
+use crate::suite::Case;
+use crate::suite::mx::gemm::{A_LAYOUTS, Routing, check_random};
+use crate::suite::mx::{self, BLOCK, FORMATS, Shape, convert};
+
+pub fn cases() -> Vec<Case> {
+    let conversions = || {
+        let shape = (proptest::option::of(0..3usize), 0..40usize, 0..40usize)
+            .prop_map(|(matrices, rows, blocks)| Shape { matrices, rows, k: blocks * BLOCK });
+        (select(&convert::FLOATS), select(&FORMATS), shape, select(&convert::RULES))
+    };
+    let gemms = || {
+        let rows = (0..90usize).prop_flat_map(|m| (Just(m), routing(m)));
+        (select(&FORMATS), select(&A_LAYOUTS), rows, 1..20usize, 1..4usize)
+    };
+    vec![
+        property("mx_convert", 6, conversions, |rig, (floats, codes, shape, rule)| {
+            convert::round_trip(rig, floats, codes, shape, rule)
+        }),
+        mx::not_on_cuda(property("mx_gemm", 24, gemms, |rig, (weights, a, (m, routing), n, k)| {
+            check_random(rig, weights, a, &routing, [m, 16 * n, 128 * k])
+        })),
+    ]
+}
+
+fn routing(m: usize) -> impl Strategy<Value = Routing> {
+    let row = || prop_oneof![9 => -2..m as i32 + 3, 1 => any::<i32>()];
+    let runs =
+        vec(-1..4, m.div_ceil(11)).prop_map(move |ids| (0..m).map(|row| ids[row / 11]).collect());
+    prop_oneof![
+        Just(Routing::Dense),
+        runs.prop_map(|ids| Routing::RowIds(3, ids)),
+        vec((row(), row()), 0..4).prop_map(Routing::Spans),
+        (1..20usize, vec(row(), 0..4)).prop_map(|(align, ends)| Routing::PrefixSums(align, ends)),
+        vec(row(), 0..4).prop_map(Routing::Masked),
+    ]
+}
