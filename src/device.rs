@@ -61,6 +61,7 @@ impl Device {
             .map_err(|reason| Error::Unavailable { device: id, reason })?;
         let backend = backend::open(id)?;
         let mut kernels = Registry::default();
+        backend::layer::register(&mut kernels);
         Arc::clone(&backend).register(&mut kernels);
         let opened = Opened { info, backend, kernels, releases: Releases::default() };
         let device = Self(Box::leak(Box::new(opened)));

@@ -112,13 +112,24 @@ impl<O: Op> Plan<O> {
         args: O::Args<'_>,
         workspace: impl Into<Option<ViewMut<'w>>>,
     ) -> Result<()> {
+        let (kernel, bound, workspace) = self.bind(stream, args, workspace.into())?;
+        // SAFETY: `bind` checked every operand against the planned descriptor.
+        unsafe { kernel.enqueue(stream, &bound, workspace) }
+    }
+
+    /// Returns the kernel with its checked operands and workspace.
+    #[inline]
+    pub(crate) fn bind(
+        &self,
+        stream: &Stream,
+        args: O::Args<'_>,
+        workspace: Option<ViewMut<'_>>,
+    ) -> Result<(&dyn Kernel<O>, <O as Checked>::Bound, usize)> {
         let device = self.device.id();
         require!(stream.device().id() == device, O::NAME, "stream", "be on {device}", stream);
         let mut binder = Binder::new(O::NAME, stream);
         let bound = self.op.bind(args, &mut binder)?;
-        let workspace = self.bind_workspace(workspace.into(), &mut binder)?;
-        // SAFETY: `bind` and `bind_workspace` checked every operand against the planned descriptor.
-        unsafe { self.kernel.enqueue(stream, &bound, workspace) }
+        Ok((&*self.kernel, bound, self.bind_workspace(workspace, &mut binder)?))
     }
 
     fn bind_workspace(&self, view: Option<ViewMut<'_>>, binder: &mut Binder<'_>) -> Result<usize> {

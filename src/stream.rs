@@ -175,8 +175,7 @@ impl Stream {
         self.refuse_capture("time")?;
         let start = Event::record(self)?;
         queue()?;
-        let end = Event::record(self)?;
-        self.device().backend().elapsed(start.raw, end.raw)
+        Event::record(self)?.since(&start)
     }
 
     /// Makes a tensor read-only and usable on every stream of the device. Waits for this stream.
@@ -249,13 +248,18 @@ impl fmt::Debug for Stream {
     }
 }
 
-struct Event {
+pub(crate) struct Event {
     device: Device,
     raw: RawEvent,
 }
 
 impl Event {
-    fn record(stream: &Stream) -> Result<Self> {
+    /// Waits for this event.
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        self.device.backend().elapsed(start.raw, self.raw)
+    }
+
+    pub fn record(stream: &Stream) -> Result<Self> {
         let device = stream.device();
         Ok(Self { device, raw: device.backend().record_event(stream.raw())? })
     }

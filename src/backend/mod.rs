@@ -7,6 +7,7 @@ mod gpu;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod layer;
 mod registry;
 
 use std::ffi::c_void;

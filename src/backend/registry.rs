@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 
 use super::ALLOCATION_ALIGNMENT;
+use crate::ops::Stage;
 use crate::{Device, Error, Op, PlanOptions, Result, Stream};
 
 /// One way to run one validated descriptor.
@@ -24,6 +25,14 @@ pub(crate) trait Kernel<O: Op>: Send + Sync {
     /// `args` came from `bind` of the planned descriptor on this stream, and `workspace` is the
     /// aligned address of `workspace_bytes` bytes, with any contents, that nothing else uses.
     unsafe fn enqueue(&self, stream: &Stream, args: &O::Bound, workspace: usize) -> Result<()>;
+
+    /// Runs the op, and times each of its stages. Only layers have any.
+    ///
+    /// # Safety
+    /// As for [`Kernel::enqueue`].
+    unsafe fn profile(&self, stream: &Stream, _: &O::Bound, _: usize) -> Result<Vec<Stage>> {
+        Err(Error::unsupported(O::NAME, stream.device().id(), "this kernel has no stages"))
+    }
 }
 
 /// What a planner is told besides the descriptor.

@@ -1,5 +1,6 @@
 //! Block-scaled FP8.
 
+use super::e4m3;
 use crate::bind::{Binder, Expected};
 use crate::error::require;
 use crate::tensor::Operand;
@@ -48,6 +49,32 @@ impl ScaleBlock {
     fn count_blocks(self, shape: &mut [usize]) {
         for (size, extent) in shape.iter_mut().rev().zip(self.extent().into_iter().rev()) {
             *size = size.div_ceil(extent);
+        }
+    }
+}
+
+/// The values that quantization may give a scale. Either kind is stored as FP32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fp8Scales {
+    /// Any: the block's largest magnitude becomes 448.
+    #[default]
+    F32,
+    /// That scale rounded up to a power of two, which checkpoints call `ue8m0`.
+    PowerOfTwo,
+}
+
+impl Fp8Scales {
+    /// The scale for a block whose largest magnitude has these bits. `quantize.cu` has its twin.
+    pub(crate) fn for_block(self, largest: u32) -> f32 {
+        const EXPONENT: u32 = f32::INFINITY.to_bits();
+        if largest >= EXPONENT {
+            return f32::from_bits(0x7FC0_0000);
+        }
+        let scale = (f32::from_bits(largest) / e4m3::MAX).max(f32::MIN_POSITIVE);
+        match self {
+            Self::F32 => scale,
+            Self::PowerOfTwo => f32::from_bits((scale.to_bits() + 0x7F_FFFF) & EXPONENT),
         }
     }
 }
@@ -125,15 +152,5 @@ impl Binder<'_> {
             self.read(format_args!("{name}.scales"), given.scales, scales)?,
             block,
         ))
-    }
-
-    pub(crate) fn write_fp8(
-        &mut self,
-        name: &'static str,
-        given: Fp8<ViewMut<'_>>,
-        block: ScaleBlock,
-        codes: Expected<'_>,
-    ) -> Result<Fp8Operand> {
-        self.read_fp8(name, Fp8::new(given.codes.0, given.scales.0, given.block), block, codes)
     }
 }

@@ -6,6 +6,6 @@ pub(crate) mod minifloat;
 mod mx;
 
 pub(crate) use fp8::{BLOCK, Fp8Operand};
-pub use fp8::{Fp8, ScaleBlock};
+pub use fp8::{Fp8, Fp8Scales, ScaleBlock};
 pub(crate) use mx::{MX_BLOCK, MX_STEP, PADDING_SCALE, Tile};
 pub use mx::{Mx, MxLayout, MxScaleRule};

@@ -4,19 +4,35 @@
 //! most 2^30; offsets are 64-bit, so tensors may be as large as memory. Ids, counts and offsets in
 //! device memory are bounded by the kernels: no value there can cause an access out of bounds.
 
+pub(crate) mod batch;
+pub(crate) mod combine;
 pub(crate) mod gemm;
 pub(crate) mod grouping;
+pub(crate) mod layer;
 pub(crate) mod mx;
+pub(crate) mod permute;
+pub(crate) mod quantize;
+pub(crate) mod router;
+pub(crate) mod swiglu;
 pub(crate) mod write_slice;
 
+pub use combine::{Combine, CombineArgs};
 pub use gemm::dense::{Gemm, GemmArgs};
 pub use gemm::k_grouped::{KGroupedGemm, KGroupedGemmArgs};
 pub use gemm::m_grouped::{GroupedGemm, GroupedGemmArgs};
 pub use gemm::{GemmLayout, ScaleRecipe};
 pub use grouping::{GroupRows, Grouping};
+pub use layer::{
+    ExpertBiases, ExpertWeights, MoeConfig, MoeLayer, MoeLayerArgs, MoeWeights, SharedExpert,
+    Stage, Weight, WeightFormat,
+};
 pub use mx::gemm::{MxGemm, MxGemmArgs};
 pub use mx::quantize::{MxDequantize, MxDequantizeArgs, MxQuantize, MxQuantizeArgs};
 pub use mx::shuffle::{MxShuffle, MxShuffleArgs};
+pub use permute::{Permute, PermuteArgs, Permuted};
+pub use quantize::{Dequantize, DequantizeArgs, Quantize, QuantizeArgs};
+pub use router::{Router, RouterArgs, RouterWeights, Routing, Scoring};
+pub use swiglu::{Activation, GateLayout, SwiGlu, SwiGluArgs};
 pub use write_slice::{WriteSlice, WriteSliceArgs};
 
 use crate::error::require;
@@ -31,6 +47,11 @@ pub(crate) fn check_sizes(op: &'static str, sizes: &[(&'static str, usize)]) -> 
         require!(size <= MAX_SIZE, op, name, "be at most {MAX_SIZE}", size);
     }
     Ok(())
+}
+
+pub(crate) fn check_slots(op: &'static str, tokens: usize, top_k: usize) -> Result<()> {
+    let slots = tokens.saturating_mul(top_k);
+    check_sizes(op, &[("tokens", tokens), ("top_k", top_k), ("tokens * top_k", slots)])
 }
 
 pub(crate) fn check_dtype(

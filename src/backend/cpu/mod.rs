@@ -1,10 +1,16 @@
 //! The CPU backend. Work runs on rayon's pool and is done when the call returns.
 
 mod access;
+mod combine;
+mod convert;
 mod gemm;
 mod groups;
 mod mx;
+mod permute;
+mod quantize;
+mod router;
 mod runtime;
+mod swiglu;
 mod write_slice;
 
 pub(super) use runtime::{Cpu, info};
@@ -13,6 +19,12 @@ use super::{Kernel, Registry};
 use crate::{Op, Result, Stream, ops};
 
 fn register(kernels: &mut Registry) {
+    add::<ops::Combine>(kernels, combine::run);
+    add::<ops::Dequantize>(kernels, quantize::dequantize);
+    add::<ops::Permute>(kernels, permute::run);
+    add::<ops::Quantize>(kernels, quantize::quantize);
+    add::<ops::Router>(kernels, router::run);
+    add::<ops::SwiGlu>(kernels, swiglu::run);
     add::<ops::Gemm>(kernels, gemm::run);
     add::<ops::GroupedGemm>(kernels, gemm::run);
     add::<ops::KGroupedGemm>(kernels, gemm::run);

@@ -1,0 +1,64 @@
+//! The gated activations.
+
+use rayon::prelude::*;
+
+use super::convert::valid_rows;
+use crate::ops::swiglu::{BoundSwiGlu, Coefficients};
+use crate::ops::{GateLayout, SwiGlu};
+
+/// # Safety
+/// See [`Function`](super::Function).
+pub(super) unsafe fn run(op: &SwiGlu, bound: &BoundSwiGlu) {
+    let [matrices, rows, width] = op.batch.shape();
+    if bound.out.is_empty() {
+        return;
+    }
+    (0..matrices).into_par_iter().for_each(|matrix| {
+        // SAFETY: `bind` checked a count for each matrix.
+        let valid = unsafe { valid_rows(bound.valid_rows.as_ref(), matrix, rows) };
+        (0..valid).into_par_iter().for_each_init(
+            || vec![0.0; 4 * width],
+            // SAFETY: the row is within the bound shapes, and is this task's alone.
+            |buffer, row| unsafe { activate_row(op, bound, matrix, row, buffer) },
+        );
+    });
+}
+
+/// # Safety
+/// The row exists, and no other thread uses it in `out`.
+unsafe fn activate_row(
+    op: &SwiGlu,
+    bound: &BoundSwiGlu,
+    matrix: usize,
+    row: usize,
+    buffer: &mut [f32],
+) {
+    let (width, start) = (op.batch.columns, [matrix, row, 0]);
+    let (halves, spare) = buffer.split_at_mut(2 * width);
+    let interleaved = op.layout == GateLayout::Interleaved;
+    // SAFETY: the caller's promise.
+    unsafe { bound.gate_up.load_floats(&start, if interleaved { spare } else { halves }) };
+    let (gate, up) = halves.split_at_mut(width);
+    if interleaved {
+        for ((gate, up), pair) in gate.iter_mut().zip(&mut *up).zip(spare.chunks_exact(2)) {
+            (*gate, *up) = (pair[0], pair[1]);
+        }
+    }
+    if let Some([gate_bias, up_bias]) = &bound.biases {
+        // SAFETY: `bind` checked an id for each row, or else a bias for each matrix.
+        unsafe {
+            let expert = bound.row_experts.map_or(Some(matrix), |ids| {
+                ids.index_below(matrix * op.batch.rows + row, gate_bias.shape()[0])
+            });
+            gate_bias.add_row(expert, gate, &mut spare[..width]);
+            up_bias.add_row(expert, up, &mut spare[..width]);
+        }
+    }
+    let Coefficients { limit, alpha, up_offset } = op.activation.coefficients();
+    for (gate, up) in gate.iter_mut().zip(up) {
+        let cut = gate.clamp(f32::NEG_INFINITY, limit);
+        *gate = cut / (1.0 + (-alpha * cut).exp()) * (up.clamp(-limit, limit) + up_offset);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { bound.out.store_floats(&start, gate) };
+}

@@ -1,0 +1,121 @@
+//! Quantizing rows and multiplying them by weights: all of the layer that depends on their format.
+
+use super::Parts;
+use super::buffers::{Buffer, Scratch};
+use super::experts::RoutedRows;
+use super::timeline::Cost;
+use crate::format::{BLOCK, Fp8, ScaleBlock};
+use crate::ops::{
+    Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MoeConfig, Quantize,
+    QuantizeArgs, Weight, WeightFormat,
+};
+use crate::{DType, Plan, Result, View, ViewMut};
+
+/// `[rows, inputs]` times `[groups, outputs, inputs]`, with no group axis for the shared expert.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub groups: Option<usize>,
+    pub rows: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+/// Holds the quantized rows, which several products may use.
+pub(super) struct Projection {
+    plans: Plans,
+    codes: Buffer,
+    scales: Buffer,
+    /// One expert's codes and scales.
+    weight_bytes: usize,
+    shape: Shape,
+}
+
+enum Plans {
+    Fp8(Plan<Quantize>, Product<Gemm, GroupedGemm>),
+}
+
+enum Product<Dense: crate::Op, Grouped: crate::Op> {
+    Dense(Plan<Dense>),
+    Grouped(Plan<Grouped>),
+}
+
+impl Projection {
+    pub fn plan(
+        config: &MoeConfig,
+        format: WeightFormat,
+        shape: Shape,
+        input: DType,
+        parts: &mut Parts<'_>,
+    ) -> Result<Self> {
+        let Shape { groups, rows: m, inputs: k, outputs: n } = shape;
+        let expected_rows = m.div_ceil(config.experts.max(1));
+        match format {
+            WeightFormat::Fp8 => {
+                let quantize = Quantize::new(m, k, ScaleBlock::Row).input(input);
+                let product = match groups {
+                    None => Product::Dense(parts.plan(Gemm::new(m, n, k))?),
+                    Some(groups) => {
+                        let gemm = GroupedGemm::new(Grouping::Spans, groups, m, n, k);
+                        Product::Grouped(parts.plan(gemm.expected_rows(expected_rows))?)
+                    }
+                };
+                Ok(Self {
+                    plans: Plans::Fp8(parts.plan(quantize.scales(config.input_scales))?, product),
+                    codes: parts.buffer(DType::E4M3, &[m, k])?,
+                    scales: parts.buffer(DType::F32, &[m, k.div_ceil(BLOCK)])?,
+                    weight_bytes: n * k + DType::F32.bytes(n.div_ceil(BLOCK) * k.div_ceil(BLOCK)),
+                    shape,
+                })
+            }
+        }
+    }
+
+    pub fn quantize(
+        &self,
+        input: View<'_>,
+        routed: Option<&RoutedRows<'_>>,
+        scratch: &Scratch<'_>,
+    ) -> Result<Cost> {
+        let (codes, scales) = (scratch.write(&self.codes), scratch.write(&self.scales));
+        match &self.plans {
+            Plans::Fp8(quantize, _) => {
+                let mut args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
+                if let Some(rows) = routed {
+                    args = args.valid_rows(rows.total);
+                }
+                scratch.run(quantize, args)?;
+            }
+        }
+        Ok(self.moving_rows().plus_row_bytes(input.dtype().bytes(self.shape.inputs)))
+    }
+
+    /// Multiplies the rows that [`Projection::quantize`] left, into BF16.
+    pub fn multiply(
+        &self,
+        weight: Weight<View<'_>>,
+        routed: Option<&RoutedRows<'_>>,
+        out: ViewMut<'_>,
+        scratch: &Scratch<'_>,
+    ) -> Result<Cost> {
+        let (codes, scales) = (scratch.read(&self.codes), scratch.read(&self.scales));
+        let spans = routed.map(|rows| GroupRows::Spans(rows.first, rows.counts));
+        match (&self.plans, weight, spans) {
+            (Plans::Fp8(_, Product::Dense(gemm)), Weight::Fp8(b), None) => {
+                scratch
+                    .run(gemm, GemmArgs::new(Fp8::new(codes, scales, ScaleBlock::Row), b, out))?;
+            }
+            (Plans::Fp8(_, Product::Grouped(gemm)), Weight::Fp8(b), Some(spans)) => {
+                let a = Fp8::new(codes, scales, ScaleBlock::Row);
+                scratch.run(gemm, GroupedGemmArgs::new(a, b, spans, out))?;
+            }
+            _ => unreachable!("`bind` checked the weights against the planned format"),
+        }
+        let Shape { inputs, outputs, .. } = self.shape;
+        let cost = self.moving_rows().plus_row_bytes(DType::Bf16.bytes(outputs));
+        Ok(Cost { row_flops: 2 * inputs * outputs, expert_bytes: self.weight_bytes, ..cost })
+    }
+
+    fn moving_rows(&self) -> Cost {
+        Cost::moving_rows(&self.codes).plus_row_bytes(self.scales.row_bytes())
+    }
+}
