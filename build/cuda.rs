@@ -20,7 +20,7 @@ pub fn build(out: &Path) -> Result<()> {
     if !compile::only_documenting() {
         let nvcc;
         (nvcc, major) = find_nvcc()?;
-        objects = nvcc.compile_all(out, Vec::new())?;
+        objects = nvcc.compile_all(out, super::sm90::sources(out)?)?;
     }
     // A cubin loads only on a driver of its compiler's major version or later.
     println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={major}");

@@ -5,6 +5,8 @@ mod params;
 mod compile;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod sm90;
 
 #[path = "../src/backend/gpu/params/mod.rs"]
 mod portable_params;

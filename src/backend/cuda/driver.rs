@@ -18,7 +18,7 @@ use crate::{DeviceId, Error, Result};
 
 pub(crate) struct Cuda {
     id: DeviceId,
-    pub(super) context: Context,
+    context: Context,
     modules: Modules,
 }
 
@@ -27,8 +27,20 @@ impl Cuda {
         Ok(Self { id, context: Context::retain(id.ordinal)?, modules: Modules::new(super::CUBINS) })
     }
 
+    /// How many clusters of a launch run at once. A cluster cannot span two of the chip's GPCs, so
+    /// this may be less than the multiprocessors allow.
+    pub fn resident_clusters(&self, function: Raw, launch: &Launch) -> Result<usize> {
+        let (mut clusters, mut attributes) = (0, attributes(launch));
+        let config = config(launch, RawStream(0), &mut attributes);
+        // SAFETY: functions are never unloaded, and the call only writes the count.
+        self.with(|| unsafe {
+            call!(cuOccupancyMaxActiveClusters(&raw mut clusters, cast(function), &raw const config))
+        })?;
+        Ok(clusters as usize)
+    }
+
     /// Runs `action` with the context current.
-    fn with<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = self.context.enter()?;
         action()
     }
@@ -38,6 +50,34 @@ impl Cuda {
         let mut handle = null_mut();
         self.with(|| action(&raw mut handle))?;
         Ok(Raw(handle.expose_provenance()))
+    }
+}
+
+fn attributes(launch: &Launch) -> [sys::CUlaunchAttribute; 2] {
+    // SAFETY: these are C structs, for which zero is valid: attribute 0 is "ignore".
+    let [mut overlap, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+    overlap.id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    cluster.id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim.x = launch.cluster[0];
+    cluster.value.clusterDim.y = launch.cluster[1];
+    cluster.value.clusterDim.z = launch.cluster[2];
+    [overlap, cluster]
+}
+
+/// The result points into `attributes`.
+fn config(launch: &Launch, on: RawStream, attributes: &mut [sys::CUlaunchAttribute; 2]) -> sys::CUlaunchConfig {
+    sys::CUlaunchConfig {
+        gridDimX: launch.grid[0],
+        gridDimY: launch.grid[1],
+        gridDimZ: launch.grid[2],
+        blockDimX: launch.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: launch.shared_bytes,
+        hStream: cast(on),
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: if launch.cluster == [1; 3] { 1 } else { 2 },
     }
 }
 
@@ -214,27 +254,8 @@ impl GpuDriver for Cuda {
         params: *const c_void,
         _: usize,
     ) -> Result<()> {
-        // SAFETY: these are C structs, for which zero is valid: attribute 0 is "ignore".
-        let [mut overlap, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
-        overlap.id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        cluster.id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        cluster.value.clusterDim.x = launch.cluster[0];
-        cluster.value.clusterDim.y = launch.cluster[1];
-        cluster.value.clusterDim.z = launch.cluster[2];
-        let mut attributes = [overlap, cluster];
-        let config = sys::CUlaunchConfig {
-            gridDimX: launch.grid[0],
-            gridDimY: launch.grid[1],
-            gridDimZ: launch.grid[2],
-            blockDimX: launch.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: launch.shared_bytes,
-            hStream: cast(on),
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: if launch.cluster == [1; 3] { 1 } else { 2 },
-        };
+        let mut attributes = attributes(launch);
+        let config = config(launch, on, &mut attributes);
         let mut arguments = [params.cast_mut()];
         // SAFETY: the caller's promise. The driver copies the argument before it returns.
         self.with(|| unsafe {

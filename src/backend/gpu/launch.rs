@@ -108,6 +108,11 @@ impl<P> Entry<P> {
         Ok(entry(function))
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn function(&self) -> Raw {
+        self.function
+    }
+
     /// An empty grid launches nothing.
     ///
     /// # Safety

@@ -1,0 +1,35 @@
+// A ring of slots in shared memory, between warps that fill them and warps that use them.
+#pragma once
+
+#include "sm90/ptx.cuh"
+
+namespace sm90 {
+
+// One warp's place in a ring.
+template <int SLOTS> struct Cursor {
+  int slot = 0;
+  u32 lap = 0;
+
+  DEVICE void advance() {
+    if (++slot == SLOTS) slot = 0, lap ^= 1;
+  }
+};
+
+template <int SLOTS> struct Ring {
+  Barrier filled[SLOTS];
+  Barrier freed[SLOTS];
+
+  // By a whole warp.
+  DEVICE void init(int fillers, int users) {
+    static_assert(SLOTS <= WAVE);
+    if (lane_index() >= SLOTS) return;
+    filled[lane_index()].init(fillers);
+    freed[lane_index()].init(users);
+  }
+
+  DEVICE void await_filled(Cursor<SLOTS> at) { filled[at.slot].wait(at.lap); }
+  // Returns at once on the first lap.
+  DEVICE void await_freed(Cursor<SLOTS> at) { freed[at.slot].wait(at.lap ^ 1); }
+};
+
+}  // namespace sm90

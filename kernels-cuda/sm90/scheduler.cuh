@@ -1,0 +1,142 @@
+// Deals the tiles of dense, M-grouped and K-grouped work to the clusters in turn. One warp of each
+// block walks the groups, 32 at a time, and queues its block's tiles for the other warps.
+#pragma once
+
+#include "groups.cuh"
+#include "sm90/ring.cuh"
+
+namespace sm90 {
+
+constexpr int TILE_K = 128;
+
+struct alignas(16) Tile {
+  int rows;      // NO_MORE_TILES ends the queue; 0 only keeps a pair in step
+  int k_blocks;  // with 0 the tile is zeroed
+  int first_k_block;
+  int shares_b;  // with the other block of the pair
+  int group;
+  int first_row;
+  int first_column;
+};
+
+constexpr int NO_MORE_TILES = -1;
+
+struct TileQueue {
+  static constexpr int SLOTS = 8;
+  using Place = Cursor<SLOTS>;
+
+  Tile tiles[SLOTS];
+  Ring<SLOTS> ring;
+
+  DEVICE void push(Place& at, const Tile& tile) {
+    ring.await_freed(at);
+    if (lane_index() == 0) {
+      tiles[at.slot] = tile;
+      ring.filled[at.slot].arrive();
+    }
+    __syncwarp();
+    at.advance();
+  }
+
+  // Stays valid until this warp releases the slot.
+  DEVICE const Tile& await(Place at) {
+    ring.await_filled(at);
+    return tiles[at.slot];
+  }
+
+  DEVICE void release(int slot) {
+    __syncwarp();
+    if (lane_index() == 0) ring.freed[slot].arrive();
+  }
+};
+
+struct Depth {
+  int first_k_block, k_blocks;
+};
+
+// Each lane's group's part of k, for 32 groups from `first_group`. `dealt` counts the blocks so far.
+DEVICE Depth deal_depth(const Work& work, int first_group, int& dealt) {
+  const int group = first_group + lane_index();
+  const int wanted = group < work.groups.groups ? larger(work.groups.first[group], 0) / TILE_K : 0;
+  const int through = dealt + wave_prefix_sum(wanted);
+  const int start = smaller(through - wanted, work.k_blocks), end = smaller(through, work.k_blocks);
+  dealt = wave_read(end, WAVE - 1);
+  return {start, end - start};
+}
+
+// The order of one span's tiles. A unit is what a cluster takes: a tile, or a pair of tiles one above
+// the other. Units go down a band of rows before they go right, so those in flight share data in L2.
+// An odd last row of tiles is paired sideways, next to the units that read the same columns.
+template <int TILE_M, int TILE_N> struct SpanOrder {
+  const Work& work;
+  int rows;
+
+  DEVICE int tile_rows() const { return ceil_div(rows, TILE_M); }
+  DEVICE int tile_columns() const { return ceil_div(work.n, TILE_N); }
+  DEVICE int unit_rows() const { return tile_rows() >> work.paired; }
+  DEVICE int odd_row() const { return tile_rows() & work.paired; }
+  DEVICE int units() const { return unit_rows() * tile_columns() + odd_row() * ceil_div(tile_columns(), 2); }
+
+  DEVICE void place(u32 unit, Tile& tile) const {
+    const int side = work.paired ? cluster_rank() : 0;
+    const u32 band_units = work.band * tile_columns();
+    u32 top = unit / band_units * work.band;
+    if (top > 0 && top >= unit_rows()) top -= work.band;
+    unit -= top * tile_columns();
+    const u32 height = smaller<u32>(work.band, unit_rows() - top);
+    const u32 odd = top + height == unit_rows() ? odd_row() : 0;
+    const u32 per_two_columns = 2 * height + odd;
+    u32 column = 2 * (unit / per_two_columns), row = unit % per_two_columns;
+    tile.shares_b = work.paired && row >= odd;
+    if (row < odd) {
+      row = tile_rows() - 1;
+      column += side;
+    } else {
+      row -= odd;
+      if (row >= height) row -= height, ++column;
+      row = ((top + row) << work.paired) + side;
+    }
+    tile.first_row += row * TILE_M;
+    tile.first_column = column * TILE_N;
+    tile.rows = column < tile_columns() ? smaller<int>(TILE_M, rows - row * TILE_M) : 0;
+  }
+};
+
+// Calls `take` with each of this block's tiles, on every lane.
+template <int TILE_M, int TILE_N, class Take> DEVICE void for_each_tile(const Work& work, Take take) {
+  using Order = SpanOrder<TILE_M, TILE_N>;
+  const int spans = work.split == SPLIT_NONE ? 1 : span_count(work.groups);
+  // Rows that are only zeroed come in a second pass, where they cannot unbalance the real work.
+  bool zeroing = false, any_zeroed = false;
+  int depth_dealt = 0;
+  i64 next = cluster_index();  // counted from the first unit of these 32 spans
+  for (int first = 0;; first += WAVE) {
+    if (first >= spans) {
+      if (zeroing || !any_zeroed) return;
+      zeroing = true, first = 0;
+    }
+    const int index = first + lane_index();
+    Span span = {index, 0, index < spans ? work.m : 0};
+    Depth depth = {0, zeroing ? 0 : work.k_blocks};
+    if (work.split == SPLIT_DEPTH) depth = deal_depth(work, first, depth_dealt);
+    if (work.split == SPLIT_ROWS && index < spans) span = span_at(work.groups, index, spans);
+    any_zeroed |= wave_ballot(span.group == ZEROED_ROWS) != 0;
+    if ((span.group == ZEROED_ROWS) != zeroing) span.rows = 0;
+
+    const int units = Order{work, span.rows}.units();
+    const i64 end = wave_prefix_sum<i64>(units);
+    for (u32 later; (later = wave_ballot(next < end)) != 0; next += cluster_count()) {
+      const int owner = __ffs(later) - 1;
+      Tile tile;
+      tile.group = larger(wave_read(span.group, owner), 0);
+      tile.first_row = wave_read(span.first_row, owner);
+      tile.first_k_block = wave_read(depth.first_k_block, owner);
+      tile.k_blocks = wave_read(depth.k_blocks, owner);
+      Order{work, wave_read(span.rows, owner)}.place(wave_read(u32(next - end + units), owner), tile);
+      take(tile);
+    }
+    next -= wave_read(end, WAVE - 1);
+  }
+}
+
+}  // namespace sm90

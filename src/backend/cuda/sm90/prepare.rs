@@ -1,0 +1,92 @@
+//! The passes that make operands readable by TMA and WGMMA.
+
+use std::sync::Arc;
+
+use super::params::*;
+use crate::backend::WorkspaceLayout;
+use crate::backend::gpu::{Entry, GpuDriver, Launch};
+use crate::tensor::Operand;
+use crate::{DType, Result, Stream};
+
+const MODULE: &str = "gemm_prepare";
+
+/// Copies codes that are stored with `k` first into the workspace: FP8 WGMMA needs `k` last.
+pub(super) struct Transpose {
+    entry: Entry<TransposeParams>,
+    /// The copy, with its offset in the workspace for an address.
+    copy: Operand,
+}
+
+impl Transpose {
+    /// `shape` is `[matrices, rows, k]`.
+    pub fn new(
+        driver: &Arc<dyn GpuDriver>,
+        op: &'static str,
+        shape: [usize; 3],
+        workspace: &mut WorkspaceLayout,
+    ) -> Result<Self> {
+        let mut copy = Operand::dense(op, 0, DType::E4M3, &shape)?;
+        copy.address = workspace.reserve(copy.bytes());
+        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_transpose")?, copy })
+    }
+
+    /// Returns the copy.
+    ///
+    /// # Safety
+    /// `codes` was bound with the planned shape, and `workspace` is the plan's.
+    pub unsafe fn enqueue(&self, stream: &Stream, codes: &Operand, workspace: usize) -> Result<Operand> {
+        let mut copy = self.copy;
+        copy.address += workspace;
+        let [matrices, rows, k] = [0, 1, 2].map(|axis| copy.shape()[axis]);
+        let params = TransposeParams {
+            from: codes.as_ptr(),
+            to: copy.as_ptr(),
+            matrix_stride: codes.strides()[0] as i64,
+            k_stride: codes.strides()[2] as i64,
+            rows: rows as i32,
+            k: k as i32,
+        };
+        let tiles = |size: usize| size.div_ceil(TRANSPOSE_TILE as usize);
+        // A tile holds 16 bytes or more, and 2^31 of them would need a workspace as well as the codes.
+        let blocks = u32::try_from(matrices * tiles(rows) * tiles(k)).unwrap_or(u32::MAX);
+        // SAFETY: the caller's promise; `k` is a multiple of 16, so the copy's rows are whole words.
+        unsafe { self.entry.launch(stream, &Launch::new(blocks, TRANSPOSE_THREADS), &params) }?;
+        Ok(copy)
+    }
+}
+
+/// Writes maps of `a` and `b` for each group of a K-grouped GEMM whose parts are stored in turn.
+pub(super) struct PartMaps {
+    entry: Entry<PartMapsParams>,
+    offset: usize,
+}
+
+impl PartMaps {
+    pub fn new(driver: &Arc<dyn GpuDriver>, groups: usize, workspace: &mut WorkspaceLayout) -> Result<Self> {
+        let offset = workspace.reserve(2 * groups * size_of::<TensorMap>());
+        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_part_maps")?, offset })
+    }
+
+    /// Returns the maps.
+    ///
+    /// # Safety
+    /// `gemm` describes these contiguous `codes` of `a` and `b`, and `workspace` is the plan's.
+    pub unsafe fn enqueue(
+        &self,
+        stream: &Stream,
+        gemm: &GemmParams,
+        codes: [&Operand; 2],
+        workspace: usize,
+    ) -> Result<*const TensorMap> {
+        let params = PartMapsParams {
+            whole: [gemm.a, gemm.b],
+            codes: codes.map(|codes| codes.as_ptr::<u8>().cast_const()),
+            rows: [gemm.work.m, gemm.work.n],
+            work: gemm.work,
+            maps: (workspace + self.offset) as *mut TensorMap,
+        };
+        // SAFETY: the caller's promise; `new` reserved two maps for each group.
+        unsafe { self.entry.launch(stream, &Launch::new(1, 32), &params) }?;
+        Ok(params.maps)
+    }
+}

@@ -1,0 +1,58 @@
+//! Describes operands to TMA.
+
+use cudarc::driver::sys::{
+    CUtensorMapDataType as DataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave,
+    CUtensorMapL2promotion, CUtensorMapSwizzle,
+};
+
+use super::params::TensorMap;
+use crate::backend::cuda::context::call;
+use crate::tensor::Operand;
+use crate::{DType, Result};
+
+/// The width of every box, and of the swizzle.
+const BOX_BYTES: usize = 128;
+
+impl TensorMap {
+    /// Stands in where nothing will be loaded.
+    pub const UNUSED: Self = Self { opaque: [0; 16] };
+
+    /// A map of `[matrices, rows, columns]` in boxes of `box_rows` rows by 128 bytes. Loads outside
+    /// the operand give zeros, and stores there are dropped. The context must be current.
+    pub fn new(operand: &Operand, box_rows: usize) -> Result<Self> {
+        let (&[matrices, rows, columns], &[matrix_stride, row_stride, _], false) =
+            (operand.shape(), operand.strides(), operand.is_empty())
+        else {
+            return Ok(Self::UNUSED);
+        };
+        let (data_type, width) = match operand.dtype {
+            DType::F32 => (DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4),
+            DType::Bf16 => (DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2),
+            _ => (DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 1),
+        };
+        let matrix_stride = if matrices > 1 { matrix_stride } else { rows * row_stride };
+        let sizes = [columns, rows, matrices].map(|size| size as u64);
+        let strides = [row_stride, matrix_stride].map(|stride| (stride * width) as u64);
+        let extent = [BOX_BYTES / width, box_rows, 1].map(|size| size as u32);
+        let mut map = Self::UNUSED;
+        // SAFETY: `map` has the size and at least the alignment of a `CUtensorMap`, and each array
+        // has the length that three axes need. The operand is not accessed.
+        unsafe {
+            call!(cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                data_type,
+                3,
+                operand.as_ptr(),
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                extent.as_ptr(),
+                [1; 3].as_ptr(),
+                CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        }?;
+        Ok(map)
+    }
+}
