@@ -34,7 +34,11 @@ impl Cuda {
         let config = config(launch, RawStream(0), &mut attributes);
         // SAFETY: functions are never unloaded, and the call only writes the count.
         self.with(|| unsafe {
-            call!(cuOccupancyMaxActiveClusters(&raw mut clusters, cast(function), &raw const config))
+            call!(cuOccupancyMaxActiveClusters(
+                &raw mut clusters,
+                cast(function),
+                &raw const config
+            ))
         })?;
         Ok(clusters as usize)
     }
@@ -66,7 +70,11 @@ fn attributes(launch: &Launch) -> [sys::CUlaunchAttribute; 2] {
 }
 
 /// The result points into `attributes`.
-fn config(launch: &Launch, on: RawStream, attributes: &mut [sys::CUlaunchAttribute; 2]) -> sys::CUlaunchConfig {
+fn config(
+    launch: &Launch,
+    on: RawStream,
+    attributes: &mut [sys::CUlaunchAttribute; 2],
+) -> sys::CUlaunchConfig {
     sys::CUlaunchConfig {
         gridDimX: launch.grid[0],
         gridDimY: launch.grid[1],

@@ -96,7 +96,6 @@ pub(crate) struct BoundGemm {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[expect(clippy::large_enum_variant, reason = "`run` may not allocate")]
 pub(crate) enum BoundSplit {
     None,
     Rows(BoundGroups),

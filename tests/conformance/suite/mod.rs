@@ -14,6 +14,7 @@ macro_rules! ensure {
     };
 }
 
+pub mod gemm;
 pub mod mx;
 pub mod numbers;
 mod rig;
@@ -25,6 +26,7 @@ pub use rig::{Guarded, Rig, expect_invalid};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = runtime::cases();
+    cases.extend(gemm::cases());
     cases.extend(mx::cases());
     cases.extend(write_slice::cases());
     cases

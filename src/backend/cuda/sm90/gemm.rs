@@ -38,7 +38,11 @@ pub(super) struct GemmKernel {
 }
 
 impl GemmKernel {
-    pub fn plan<O: GemmOp>(hopper: &Arc<Hopper>, problem: &Problem, planning: &Planning<'_>) -> Result<Self> {
+    pub fn plan<O: GemmOp>(
+        hopper: &Arc<Hopper>,
+        problem: &Problem,
+        planning: &Planning<'_>,
+    ) -> Result<Self> {
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
         let machine = hopper.machine(planning)?;
         let ranked = select::rank(problem, &machine);
@@ -51,7 +55,9 @@ impl GemmKernel {
         // The grid only has to be large enough to be fast: its blocks loop over any number of tiles.
         let most_units = match split {
             Split::None => choice.units(m, n),
-            Split::Depth | Split::Rows(Grouping::Masked) => groups.saturating_mul(choice.units(m, n)),
+            Split::Depth | Split::Rows(Grouping::Masked) => {
+                groups.saturating_mul(choice.units(m, n))
+            }
             Split::Rows(_) => choice.units(m, n) + groups.min(m) * choice.units(1, n),
         };
         let clusters = machine.clusters[choice.cluster_size()].min(most_units);
@@ -77,10 +83,14 @@ impl GemmKernel {
             choice,
             transposes,
             groups: match split {
-                Split::Rows(grouping) => Some(GroupsPlan::new(driver, grouping, m, &mut workspace)?),
+                Split::Rows(grouping) => {
+                    Some(GroupsPlan::new(driver, grouping, m, &mut workspace)?)
+                }
                 _ => None,
             },
-            part_maps: parts_in_turn.then(|| PartMaps::new(driver, groups, &mut workspace)).transpose()?,
+            part_maps: parts_in_turn
+                .then(|| PartMaps::new(driver, groups, &mut workspace))
+                .transpose()?,
             workspace,
         })
     }
@@ -114,12 +124,19 @@ impl GemmKernel {
     /// As for [`Kernel::enqueue`].
     unsafe fn work(&self, stream: &Stream, split: &BoundSplit, workspace: usize) -> Result<Work> {
         let Problem { groups, m, n, k, .. } = self.problem;
-        let only = |first: *const i32| {
-            GroupTable { first, second: first, kind: -1, groups: groups as i32, rows: 0, alignment: 1 }
+        let only = |first: *const i32| GroupTable {
+            first,
+            second: first,
+            kind: -1,
+            groups: groups as i32,
+            rows: 0,
+            alignment: 1,
         };
         let (split, groups) = match (split, &self.groups) {
-            // SAFETY: the caller's promise.
-            (BoundSplit::Rows(rows), Some(plan)) => (SPLIT_ROWS, unsafe { plan.table(stream, rows, workspace) }?),
+            (BoundSplit::Rows(rows), Some(plan)) => {
+                // SAFETY: the caller's promise.
+                (SPLIT_ROWS, unsafe { plan.table(stream, rows, workspace) }?)
+            }
             (BoundSplit::Depth(parts), _) => (SPLIT_DEPTH, only(parts.as_ptr())),
             _ => (SPLIT_NONE, only(ptr::null())),
         };
@@ -155,9 +172,11 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
                     *codes = transpose.enqueue(stream, codes, workspace)?;
                 }
             }
-            let mut params = self.params(args, &codes, self.work(stream, &args.split, workspace)?)?;
+            let mut params =
+                self.params(args, &codes, self.work(stream, &args.split, workspace)?)?;
             if let Some(part_maps) = &self.part_maps {
-                params.part_maps = part_maps.enqueue(stream, &params, codes.each_ref(), workspace)?;
+                params.part_maps =
+                    part_maps.enqueue(stream, &params, codes.each_ref(), workspace)?;
             }
             self.entry.launch(stream, &self.launch, &params)
         })
@@ -183,6 +202,10 @@ impl Scales {
 impl Rows {
     fn of(rows: &Operand) -> Self {
         let bytes = |elements| rows.dtype.bytes(elements) as i64;
-        Self { first: rows.as_ptr(), group_stride: bytes(group_stride(rows)), row_stride: bytes(rows.strides()[1]) }
+        Self {
+            first: rows.as_ptr(),
+            group_stride: bytes(group_stride(rows)),
+            row_stride: bytes(rows.strides()[1]),
+        }
     }
 }

@@ -37,7 +37,9 @@ struct Hopper {
 impl Hopper {
     fn add_gemm<O: GemmOp>(self: &Arc<Self>, kernels: &mut Registry) {
         let hopper = Arc::clone(self);
-        kernels.add(move |op: &O, planning| gemm::GemmKernel::plan::<O>(&hopper, op.problem(), planning));
+        kernels.add(move |op: &O, planning| {
+            gemm::GemmKernel::plan::<O>(&hopper, op.problem(), planning)
+        });
     }
 
     fn load(&self, variant: &Variant) -> Result<Entry<GemmParams>> {
@@ -56,7 +58,9 @@ impl Hopper {
             }
         };
         let units = planning.options.max_compute_units.map_or(all, |limit| limit.min(all));
-        Ok(Machine { clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))) })
+        Ok(Machine {
+            clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))),
+        })
     }
 
     /// Every variant fills a multiprocessor, so any of them can stand for all.
@@ -64,7 +68,8 @@ impl Hopper {
         let entry = self.load(&VARIANTS[0])?;
         let mut clusters = [units; MAX_CLUSTER + 1];
         for (size, count) in clusters.iter_mut().enumerate().skip(2) {
-            *count = self.cuda.resident_clusters(entry.function(), &launch(&VARIANTS[0], 1, size))?;
+            *count =
+                self.cuda.resident_clusters(entry.function(), &launch(&VARIANTS[0], 1, size))?;
         }
         Ok(clusters)
     }

@@ -34,7 +34,12 @@ impl Transpose {
     ///
     /// # Safety
     /// `codes` was bound with the planned shape, and `workspace` is the plan's.
-    pub unsafe fn enqueue(&self, stream: &Stream, codes: &Operand, workspace: usize) -> Result<Operand> {
+    pub unsafe fn enqueue(
+        &self,
+        stream: &Stream,
+        codes: &Operand,
+        workspace: usize,
+    ) -> Result<Operand> {
         let mut copy = self.copy;
         copy.address += workspace;
         let [matrices, rows, k] = [0, 1, 2].map(|axis| copy.shape()[axis]);
@@ -62,7 +67,11 @@ pub(super) struct PartMaps {
 }
 
 impl PartMaps {
-    pub fn new(driver: &Arc<dyn GpuDriver>, groups: usize, workspace: &mut WorkspaceLayout) -> Result<Self> {
+    pub fn new(
+        driver: &Arc<dyn GpuDriver>,
+        groups: usize,
+        workspace: &mut WorkspaceLayout,
+    ) -> Result<Self> {
         let offset = workspace.reserve(2 * groups * size_of::<TensorMap>());
         Ok(Self { entry: Entry::load(driver, MODULE, "sm90_part_maps")?, offset })
     }

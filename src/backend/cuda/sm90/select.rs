@@ -71,14 +71,16 @@ impl Choice {
         };
         // The tensor cores take 4 clocks a column; narrow tiles cannot hide the promotion behind that.
         let promotion = if row_scales { 1.25 } else { 1.0 };
-        let multiply = (4 * tile_n + 90) as f64 * promotion * if load.rows > 64 { 1.0 } else { 0.8 };
+        let multiply =
+            (4 * tile_n + 90) as f64 * promotion * if load.rows > 64 { 1.0 } else { 0.8 };
         let shared_rows = load.rows / (2 * TILE_M) * 2 * TILE_M;
         let shared = match self.teamwork {
             Teamwork::Paired => shared_rows as f64 / load.rows.max(1) as f64,
             _ => 0.0,
         };
         let (a_bytes, b_bytes) = ((load.rows.min(TILE_M) * BLOCK) as f64, (tile_n * BLOCK) as f64);
-        let from_l2 = (a_bytes + b_bytes * (1.0 - shared / 2.0)) * (at_once * size) as f64 / L2_RATE;
+        let from_l2 =
+            (a_bytes + b_bytes * (1.0 - shared / 2.0)) * (at_once * size) as f64 / L2_RATE;
         let step = multiply.max((a_bytes + b_bytes) / INGEST_RATE).max(from_l2);
         // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
         let pairing = if self.teamwork == Teamwork::Paired { 1.01 - 0.03 * shared } else { 1.0 };
@@ -104,7 +106,9 @@ impl Load {
         let (matrices, rows, k) = match problem.split {
             Split::None => (1, m, k),
             Split::Depth => (groups, m, k / groups.max(1)),
-            Split::Rows(Grouping::Masked) => (groups, expected_rows.map_or(m, |rows| rows.min(m)), k),
+            Split::Rows(Grouping::Masked) => {
+                (groups, expected_rows.map_or(m, |rows| rows.min(m)), k)
+            }
             Split::Rows(_) => {
                 let rows = expected_rows.unwrap_or(m.div_ceil(groups.max(1))).clamp(1, m.max(1));
                 (groups.min(m.div_ceil(rows)), rows, k)
@@ -127,7 +131,9 @@ pub(super) fn rank(problem: &Problem, machine: &Machine) -> Vec<Choice> {
     let mut choices: Vec<_> = VARIANTS
         .iter()
         .filter(|variant| variant.row_scales == row_scales)
-        .flat_map(|variant| teams(variant).into_iter().map(move |teamwork| Choice { variant, teamwork }))
+        .flat_map(|variant| {
+            teams(variant).into_iter().map(move |teamwork| Choice { variant, teamwork })
+        })
         .filter(|choice| machine.clusters[choice.cluster_size()] > 0)
         .collect();
     let load = Load::expected(problem);

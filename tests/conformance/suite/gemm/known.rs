@@ -1,0 +1,162 @@
+//! Products whose exact value is known, and requests that must be refused.
+
+use moekit::format::{Fp8, ScaleBlock};
+use moekit::ops::*;
+use moekit::{DType, Error, PlanOptions};
+
+use crate::suite::numbers::E4M3;
+use crate::suite::{Case, Outcome, Rig, expect_invalid};
+
+const ONE: u8 = 0x38;
+const SIXTEEN: u8 = 0x58;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        Case::small("gemm::small_terms_survive", small_terms_survive),
+        Case::small("gemm::every_code", every_code),
+        Case::small("gemm::scales_by_row_and_block", scales_by_row_and_block),
+        Case::small("gemm::bad_descriptors", bad_descriptors),
+        Case::small("gemm::bad_operands", bad_operands),
+    ]
+}
+
+/// `[rows, k]` codes, with scales of 1 unless they are given.
+fn operand(
+    rig: &Rig,
+    codes: &[u8],
+    k: usize,
+    block: ScaleBlock,
+    scales: Option<&[f32]>,
+) -> Outcome<Fp8> {
+    let shape = [codes.len() / k, k];
+    let scale_shape = block.scale_shape(&shape);
+    let ones = vec![1.0; scale_shape.iter().product()];
+    let scales = rig.stream.upload(scales.unwrap_or(&ones), &scale_shape)?;
+    Ok(Fp8::new(rig.stream.upload_bytes(codes, DType::E4M3, &shape)?, scales, block))
+}
+
+fn expect_exactly(rig: &Rig, a: &Fp8, b: &Fp8, want: impl Fn(usize, usize) -> f64) -> Outcome {
+    let (m, n, k) = (a.codes.shape()[0], b.codes.shape()[0], a.codes.shape()[1]);
+    rig.each_kernel(Gemm::new(m, n, k).output(DType::F32), |plan| {
+        let mut out = rig.output(DType::F32, &[m, n])?;
+        rig.run(plan, GemmArgs::new(a.view(), b.view(), out.view_mut()))?;
+        for (index, got) in out.read::<f32>(rig)?.into_iter().enumerate() {
+            let want = want(index / n, index % n);
+            let same = f64::from(got) == want || (got.is_nan() && want.is_nan());
+            ensure!(same, "element {index} is {got}, not {want}");
+        }
+        Ok(())
+    })
+}
+
+/// Left in Hopper's FP8 accumulator, the 8192 ones would be lost beside 32,768.
+fn small_terms_survive(rig: &Rig) -> Outcome {
+    let row = [vec![SIXTEEN; 128], vec![ONE; 8192]].concat();
+    let a = operand(rig, &row, row.len(), ScaleBlock::Row, None)?;
+    let b = operand(rig, &row.repeat(16), row.len(), ScaleBlock::Tile, None)?;
+    expect_exactly(rig, &a, &b, |_, _| 40_960.0)
+}
+
+/// Each code times each other, subnormals and NaN included.
+fn every_code(rig: &Rig) -> Outcome {
+    let codes: Vec<u8> = (0..=u8::MAX).flat_map(|code| [code].into_iter().chain([0; 15])).collect();
+    let a = operand(rig, &codes, 16, ScaleBlock::Row, None)?;
+    let b = operand(rig, &codes, 16, ScaleBlock::Tile, None)?;
+    expect_exactly(rig, &a, &b, |row, column| E4M3[row] * E4M3[column])
+}
+
+fn scales_by_row_and_block(rig: &Rig) -> Outcome {
+    let a = operand(
+        rig,
+        &[ONE; 3 * 256],
+        256,
+        ScaleBlock::Row,
+        Some(&[1.0, 2.0, 4.0, 8.0, 16.0, 32.0]),
+    )?;
+    let b = operand(rig, &[ONE; 192 * 256], 256, ScaleBlock::Tile, Some(&[1.0, 1.0, 2.0, 2.0]))?;
+    expect_exactly(rig, &a, &b, |row, column| {
+        [384.0, 1536.0, 6144.0][row] * (1 + column / 128) as f64
+    })
+}
+
+fn bad_descriptors(Rig { device, .. }: &Rig) -> Outcome {
+    let (gemm, grouped) =
+        (Gemm::new(1, 16, 16), |grouping| GroupedGemm::new(grouping, 2, 1, 16, 16));
+    expect_invalid(device.plan(Gemm::new(1, 24, 16)), "n", "multiple of 16", "24")?;
+    expect_invalid(device.plan(Gemm::new(1, 16, 100)), "k", "multiple of 16", "100")?;
+    expect_invalid(device.plan(Gemm::new(usize::MAX, 16, 16)), "m", "at most", "1844")?;
+    expect_invalid(device.plan(gemm.output(DType::I32)), "output", "Bf16, F32", "I32")?;
+    expect_invalid(
+        device.plan(grouped(Grouping::Masked).layout(GemmLayout::Tn)),
+        "layout",
+        "Nt or Nn",
+        "Tn",
+    )?;
+    expect_invalid(device.plan(grouped(Grouping::PrefixSums(0))), "grouping", "alignment", "0")?;
+    expect_invalid(device.plan(KGroupedGemm::new(2, 16, 16, 192)), "k", "multiple of 128", "192")?;
+    let no_units = PlanOptions::new().max_compute_units(0);
+    expect_invalid(device.plan_with(gemm, &no_units), "max_compute_units", "at least 1", "0")?;
+    let unknown = device.plan_with(gemm, &PlanOptions::new().kernel("none"));
+    ensure!(matches!(unknown, Err(Error::Unsupported { .. })), "got {unknown:?}");
+    // The largest sizes may be planned or refused, but must not overflow.
+    let huge = device.plan(
+        GroupedGemm::new(Grouping::Spans, 1 << 30, 1 << 30, 1 << 30, 1 << 30)
+            .layout(GemmLayout::Nn),
+    );
+    ensure!(matches!(huge, Ok(_) | Err(Error::Invalid { .. })), "got {huge:?}");
+    Ok(())
+}
+
+fn bad_operands(rig @ Rig { stream, device }: &Rig) -> Outcome {
+    let plan = device.plan(Gemm::new(4, 32, 128))?;
+    let a = Fp8::zeros(stream, &[4, 128], ScaleBlock::Row)?;
+    let b = Fp8::zeros(stream, &[32, 128], ScaleBlock::Tile)?;
+    let wide = stream.zeros(DType::E4M3, &[4, 144])?;
+    let (odd, tall) =
+        (stream.zeros(DType::E4M3, &[4, 136])?, stream.zeros(DType::E4M3, &[128, 4])?);
+    let mut out = rig.output(DType::Bf16, &[4, 32])?;
+    let mut refuses = |a, b, operand, rule, seen| {
+        expect_invalid(
+            plan.run(stream, GemmArgs::new(a, b, out.view_mut()), None),
+            operand,
+            rule,
+            seen,
+        )
+    };
+    let with_codes = |codes| Fp8::new(codes, a.scales.view(), ScaleBlock::Row);
+    refuses(with_codes(wide.view()), b.view(), "a.codes", "shape [4, 128]", "[4, 144]")?;
+    refuses(
+        with_codes(wide.view().narrow(1, 8..136)?),
+        b.view(),
+        "a.codes",
+        "aligned to 16",
+        "0x",
+    )?;
+    refuses(
+        with_codes(odd.view().narrow(1, 0..128)?),
+        b.view(),
+        "a.codes",
+        "16 bytes apart",
+        "[136, 1]",
+    )?;
+    refuses(with_codes(tall.view().transpose(0, 1)?), b.view(), "a.codes", "stride 1", "[1, 4]")?;
+    refuses(with_codes(a.scales.view()), b.view(), "a.codes", "type E4M3", "F32")?;
+    refuses(a.view(), a.view(), "b", "Tile", "Row")?;
+    refuses(
+        a.view(),
+        Fp8::new(b.codes.view(), a.scales.view(), b.block),
+        "b.scales",
+        "[1, 1]",
+        "[4, 1]",
+    )?;
+    ensure!(
+        out.read_bytes(rig)?.iter().all(|&byte| byte == 0xFF),
+        "a refused run wrote its output"
+    );
+
+    let grouped = device.plan(GroupedGemm::new(Grouping::Spans, 1, 4, 32, 128))?;
+    let counts = stream.zeros(DType::I32, &[1])?;
+    let args =
+        GroupedGemmArgs::new(a.view(), b.view(), GroupRows::Masked(counts.view()), out.view_mut());
+    expect_invalid(grouped.run(stream, args, None), "rows", "Spans", "Masked")
+}

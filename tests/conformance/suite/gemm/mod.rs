@@ -1,0 +1,266 @@
+//! The FP8 GEMMs: awkward small problems on every kernel, and the shapes of real models.
+
+mod known;
+mod operands;
+mod oracle;
+mod run;
+mod spec;
+
+use std::iter::repeat_n;
+
+use moekit::ops::GemmLayout::{self, Nn, Nt, Tn, Tt};
+use moekit::ops::ScaleRecipe;
+use moekit::{BackendKind, DType};
+use rand::Rng;
+pub use run::{Kernels, check};
+pub use spec::{Addend, Spec, Split};
+
+use super::Case;
+use super::numbers::rng;
+
+pub const NOT_ON_ROCM: &str = "gfx1250 has no block-FP8 GEMM; it runs the MX GEMM";
+
+pub fn cases() -> Vec<Case> {
+    let small = [dense(), m_grouped(), k_grouped()].into_iter().flatten().map(|(name, spec)| {
+        Case::small(format!("gemm::{name}"), move |rig| check(rig, &spec, Kernels::Each))
+    });
+    let large = |specs: Named, kernels| {
+        specs.into_iter().map(move |(name, spec)| {
+            Case::model_sized(format!("gemm::{name}"), move |rig| check(rig, &spec, kernels))
+        })
+    };
+    let all = small.chain(known::cases()).chain(large(many_waves(), Kernels::Each));
+    let all = all.chain(large(models(), Kernels::Preferred));
+    all.map(|case| case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM)).collect()
+}
+
+type Named = Vec<(String, Spec)>;
+
+fn named<const N: usize>(specs: [(&str, Spec); N]) -> Named {
+    specs.into_iter().map(|(name, spec)| (name.to_owned(), spec)).collect()
+}
+
+fn dense() -> Named {
+    let shapes = [(0, 16, 16), (3, 0, 16), (3, 32, 0), (1, 16, 16), (3, 576, 128), (3, 192, 192)];
+    let shapes = shapes.into_iter().chain([
+        (3, 2880, 2880),
+        (65, 272, 1296),
+        (129, 400, 400),
+        (400, 528, 272),
+    ]);
+    let mut specs: Named =
+        shapes.map(|(m, n, k)| (format!("dense_{m}x{n}x{k}"), Spec::dense(m, n, k))).collect();
+    let ragged = Spec::dense(147, 208, 336);
+    for layout in [Nt, Nn, Tn, Tt] {
+        for recipe in [ScaleRecipe::RowByTile, ScaleRecipe::RowByRow] {
+            let column_major_scales = recipe == ScaleRecipe::RowByRow;
+            let spec =
+                Spec { layout, recipe, windows: true, column_major_scales, ..ragged.clone() };
+            specs.push((format!("dense_windows_{layout:?}_{recipe:?}"), spec));
+        }
+    }
+    for output in [DType::Bf16, DType::F32] {
+        for addend in [Addend::None, Addend::InPlace, Addend::Elsewhere] {
+            let spec =
+                Spec { output, addend, windows: true, column_major_scales: true, ..ragged.clone() };
+            specs.push((format!("dense_{output:?}_plus_{addend:?}"), spec));
+        }
+    }
+    specs.extend(named([
+        ("dense_aligned_Tn", Spec { layout: Tn, ..Spec::dense(260, 144, 272) }),
+        ("dense_only_addend", Spec { addend: Addend::Elsewhere, ..Spec::dense(20, 32, 0) }),
+        ("dense_one_unit", Spec { max_compute_units: Some(1), ..Spec::dense(300, 400, 144) }),
+        ("dense_two_bands", Spec { max_compute_units: Some(8), ..Spec::dense(2300, 336, 144) }),
+    ]));
+    specs
+}
+
+/// Each group's rows, then ids of -1 up to a multiple of `alignment`.
+fn padded_ids(counts: &[i32], alignment: usize) -> Vec<i32> {
+    let padded = |(group, &count): (usize, &i32)| {
+        let count = count as usize;
+        repeat_n(group as i32, count).chain(repeat_n(-1, count.next_multiple_of(alignment) - count))
+    };
+    counts.iter().enumerate().flat_map(padded).collect()
+}
+
+fn by_ids(groups: usize, ids: Vec<i32>, n: usize, k: usize) -> Spec {
+    let m = ids.len();
+    Spec::new(Split::RowIds { groups, ids }, m, n, k)
+}
+
+fn masked(counts: Vec<i32>, m: usize, n: usize, k: usize) -> Spec {
+    Spec::new(Split::Masked { counts }, m, n, k)
+}
+
+fn m_grouped() -> Named {
+    let spans = |starts: &[i32], counts: &[i32], m| {
+        Spec::new(Split::Spans { starts: starts.to_vec(), counts: counts.to_vec() }, m, 192, 272)
+    };
+    let sums = |alignment, ends: &[i32], m| {
+        Spec::new(Split::PrefixSums { alignment, ends: ends.to_vec() }, m, 144, 256)
+    };
+    let idle_tiles = [(0, 128), (-1, 128), (1, 128), (-1, 10_240)]
+        .into_iter()
+        .flat_map(|(id, rows)| repeat_n(id, rows));
+    let mut rng = rng(3);
+    let garbage = [i32::MIN, -2, -1, 0, 1, 2, 3, i32::MAX];
+    let shuffled = (0..300).map(|_| garbage[rng.random_range(0..garbage.len())]).collect();
+    let many = (0..70).map(|_| rng.random_range(-5..20)).collect();
+    named([
+        ("ids_padded_to_64", by_ids(3, padded_ids(&[128, 130, 65], 64), 256, 128)),
+        ("ids_padded_to_128", by_ids(4, padded_ids(&[300, 0, 1, 257], 128), 192, 192)),
+        ("ids_idle_tiles", by_ids(2, idle_tiles.collect(), 64, 128)),
+        ("ids_all_idle", by_ids(2, vec![-1; 500], 64, 128)),
+        ("ids_shuffled_garbage", by_ids(3, shuffled, 48, 144)),
+        ("ids_no_rows", by_ids(2, vec![], 64, 128)),
+        ("ids_no_groups", by_ids(0, vec![0; 5], 64, 128)),
+        (
+            "ids_Nn_windows",
+            Spec {
+                layout: Nn,
+                windows: true,
+                ..by_ids(3, padded_ids(&[5, 140, 64], 16), 208, 272)
+            },
+        ),
+        ("spans_unaligned", spans(&[0, 3, 3, 290], &[3, 0, 281, 17], 310)),
+        ("spans_f32", Spec { output: DType::F32, ..spans(&[100, 0], &[33, 64], 140) }),
+        (
+            "spans_garbage",
+            spans(
+                &[-5, i32::MAX, i32::MIN, 90, 40, 50],
+                &[20, i32::MAX, -1, i32::MAX, 20, 20],
+                100,
+            ),
+        ),
+        ("sums_aligned_128", sums(128, &[100, 128, 400, 513], 640)),
+        ("sums_unaligned", sums(1, &[0, 7, 7, 200], 200)),
+        ("sums_garbage", sums(64, &[i32::MIN, 30, 10, i32::MAX, 150], 200)),
+        ("masked_nan_padding", masked(vec![5, 8, 0, 3], 128, 256, 256)),
+        ("masked_all_empty", masked(vec![0; 3], 16, 64, 128)),
+        (
+            "masked_capacity_3",
+            Spec { column_major_scales: true, windows: true, ..masked(vec![3, 2], 3, 128, 256) },
+        ),
+        ("masked_garbage", masked(vec![-1, i32::MAX, i32::MIN, 151], 150, 80, 144)),
+        ("masked_70_groups", Spec { max_compute_units: Some(8), ..masked(many, 17, 272, 128) }),
+        (
+            "masked_wrong_hint",
+            Spec { expected_rows: Some(1), ..masked(vec![390, 129], 400, 144, 256) },
+        ),
+    ])
+}
+
+fn by_depth(parts: Vec<i32>, m: usize, n: usize, layout: GemmLayout, addend: Addend) -> Spec {
+    let k = parts.iter().map(|&part| part as usize).sum();
+    Spec { layout, addend, ..Spec::new(Split::Depth { parts }, m, n, k) }
+}
+
+fn k_grouped() -> Named {
+    let in_layout = |layout| {
+        let garbage = Split::Depth { parts: vec![-128, 130, i32::MIN, 5, i32::MAX, 128] };
+        let specs = named([
+            (
+                "empty_groups",
+                by_depth(vec![0, 128, 0, 256, 0], 128, 128, layout, Addend::Elsewhere),
+            ),
+            ("all_empty", by_depth(vec![0, 0], 128, 128, layout, Addend::Elsewhere)),
+            ("no_addend", by_depth(vec![384, 0, 128], 150, 208, layout, Addend::None)),
+            ("128_groups", by_depth(vec![128; 128], 40, 48, layout, Addend::InPlace)),
+            (
+                "windows",
+                Spec {
+                    windows: true,
+                    ..by_depth(vec![256, 128], 275, 80, layout, Addend::InPlace)
+                },
+            ),
+            (
+                "bf16",
+                Spec {
+                    output: DType::Bf16,
+                    ..by_depth(vec![128, 256], 33, 64, layout, Addend::InPlace)
+                },
+            ),
+            ("garbage", Spec { layout, ..Spec::new(garbage, 19, 32, 512) }),
+        ]);
+        specs.into_iter().map(move |(name, spec)| (format!("k_grouped_{layout:?}_{name}"), spec))
+    };
+    [Nt, Tn].into_iter().flat_map(in_layout).collect()
+}
+
+/// Counts within 30% of `mean`.
+fn jitter(groups: usize, mean: usize) -> Vec<i32> {
+    let mut rng = rng(mean as u64);
+    (0..groups).map(|_| (mean as f64 * rng.random_range(0.7..1.3)) as i32).collect()
+}
+
+/// Several tiles for every multiprocessor, so that each kernel's rings wrap around under load.
+fn many_waves() -> Named {
+    named([
+        ("waves_dense", Spec::dense(4400, 2880, 1168)),
+        ("waves_ids", by_ids(9, padded_ids(&jitter(9, 600), 64), 2112, 384)),
+        ("waves_masked", masked(jitter(40, 100), 130, 2880, 640)),
+        (
+            "waves_k_grouped",
+            by_depth(vec![256, 128, 0, 128, 1280], 2048, 2048, Nt, Addend::InPlace),
+        ),
+    ])
+}
+
+/// The shapes of DeepSeek's dense and expert layers, forward and backward.
+fn models() -> Named {
+    let forward = [
+        (1, 2112, 7168),
+        (128, 576, 7168),
+        (4096, 4096, 7168),
+        (4096, 7168, 2048),
+        (128, 7168, 16384),
+    ];
+    let dense =
+        forward.into_iter().chain([(4096, 7168, 2112), (2112, 4096, 7168), (524_416, 4096, 128)]);
+    let mut specs: Named =
+        dense.map(|(m, n, k)| (format!("dense_{m}x{n}x{k}"), Spec::dense(m, n, k))).collect();
+    let (recipe, output, addend) = (ScaleRecipe::RowByRow, DType::F32, Addend::InPlace);
+    specs.push((
+        "wgrad_2112x4096x7168".into(),
+        Spec { recipe, output, addend, ..Spec::dense(2112, 4096, 7168) },
+    ));
+    specs.push((
+        "dgrad_Nn_4096x7168x2112".into(),
+        Spec { layout: Nn, ..Spec::dense(4096, 7168, 2112) },
+    ));
+    for layout in [Nn, Tn, Tt] {
+        specs.push((
+            format!("dense_{layout:?}_128x4096x7168"),
+            Spec { layout, ..Spec::dense(128, 4096, 7168) },
+        ));
+    }
+    let contiguous = [(4, 8192, 6144, 7168), (8, 4096, 7168, 3072), (4, 8192, 4096, 4096)];
+    for (layout, count) in [(Nt, 3), (Nn, 2)] {
+        for &(groups, mean, n, k) in &contiguous[..count] {
+            let spec =
+                Spec { layout, ..by_ids(groups, padded_ids(&jitter(groups, mean), 128), n, k) };
+            specs.push((format!("contiguous_{layout:?}_{groups}x{mean}x{n}x{k}"), spec));
+        }
+    }
+    for (groups, mean, n, k) in [(6, 1024, 6144, 7168), (32, 192, 7168, 3072), (32, 50, 4096, 4096)]
+    {
+        let spec = Spec { expected_rows: Some(mean), ..masked(jitter(groups, mean), 4096, n, k) };
+        specs.push((format!("masked_{groups}x{mean}x{n}x{k}"), spec));
+    }
+    for layout in [Nt, Tn] {
+        for (groups, mean, empty) in
+            [(4, 8192, None), (8, 4096, None), (16, 2048, None), (4, 8192, Some(2))]
+        {
+            let mut parts: Vec<_> =
+                jitter(groups, mean).iter().map(|part| (part + 127) / 128 * 128).collect();
+            empty.into_iter().for_each(|group| parts[group] = 0);
+            let name = format!(
+                "k_grouped_{layout:?}_{groups}x4096x7168x{mean}{}",
+                empty.map_or("", |_| "_one_empty")
+            );
+            specs.push((name, by_depth(parts, 4096, 7168, layout, Addend::InPlace)));
+        }
+    }
+    specs
+}
