@@ -24,19 +24,41 @@ macro_rules! param_files {
     ($($name:ident),* $(,)?) => { $(pub(crate) mod $name;)* };
 }
 
+mod combine;
 pub(super) mod groups;
 mod launch;
 pub(super) mod params;
+mod permute;
+mod quantize;
+mod router;
+mod rows;
+pub(super) mod sort;
+mod swiglu;
 mod write_slice;
 
 use std::sync::Arc;
 
 pub(super) use launch::{CodeObject, Entry, GpuDriver, Launch, Modules};
 
-use super::Registry;
+use super::{Kernel, Planning, Registry};
+use crate::{Op, Result};
 
 /// Adds the planners of the portable kernels.
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
+    add(driver, kernels, combine::plan);
+    add(driver, kernels, permute::plan);
+    add(driver, kernels, quantize::plan_dequantize);
+    add(driver, kernels, quantize::plan_quantize);
+    add(driver, kernels, router::plan);
+    add(driver, kernels, swiglu::plan);
+    add(driver, kernels, |driver, _, _| write_slice::WriteSliceKernel::new(driver));
+}
+
+fn add<O: Op, K: Kernel<O> + 'static>(
+    driver: &Arc<dyn GpuDriver>,
+    kernels: &mut Registry,
+    planner: fn(&Arc<dyn GpuDriver>, &O, &Planning<'_>) -> Result<K>,
+) {
     let driver = Arc::clone(driver);
-    kernels.add(move |_, _| write_slice::WriteSliceKernel::new(&driver));
+    kernels.add(move |op, planning| planner(&driver, op, planning));
 }

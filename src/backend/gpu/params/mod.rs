@@ -2,6 +2,12 @@
 //! build script compiles them too, so they may use nothing of the crate but each other.
 
 param_files! {
+    combine,
     groups,
+    permute,
+    quantize,
+    router,
+    rows,
+    swiglu,
     write_slice,
 }

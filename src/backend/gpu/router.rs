@@ -1,0 +1,142 @@
+//! Plans `router_logits.cu`, and `router_choice.cu` after it.
+
+use std::sync::Arc;
+
+use super::params::router::*;
+use super::params::rows::{Integers, KIND_BF16, Matrices};
+use super::rows::{MAX_BLOCKS, WAVE};
+use super::{Entry, GpuDriver, Launch};
+use crate::backend::{Kernel, Planning};
+use crate::ops::router::{BoundRouter, RENORMALIZATION_EPSILON};
+use crate::ops::{Router, Scoring};
+use crate::tensor::Operand;
+use crate::{DType, Op, Result, Stream};
+
+/// The tokens and experts of one block, for aligned BF16 operands.
+const TILES: [usize; 3] = [16, 32, 64];
+
+fn name_of(tile: usize) -> String {
+    format!("router_logits_{tile}")
+}
+
+fn blocks(op: &Router, tile: usize) -> usize {
+    op.tokens.div_ceil(tile) * op.experts.div_ceil(tile)
+}
+
+fn choice_blocks(op: &Router) -> usize {
+    op.tokens.div_ceil((CHOICE_THREADS / WAVE) as usize)
+}
+
+pub(super) struct RouterKernel {
+    op: Router,
+    name: String,
+    tile: usize,
+    aligned_bf16: Entry<LogitsParams>,
+    general: Entry<LogitsParams>,
+    choice: Entry<ChoiceParams>,
+}
+
+pub(super) fn plan(
+    driver: &Arc<dyn GpuDriver>,
+    op: &Router,
+    planning: &Planning<'_>,
+) -> Result<RouterKernel> {
+    let groups = if op.routing.limits_groups() { op.routing.groups } else { 1 };
+    for (what, count, most) in [
+        ("experts", op.experts, MAX_ROUTED_EXPERTS as usize),
+        ("experts for each token", op.top_k, WAVE as usize),
+        ("groups", groups, WAVE as usize),
+        ("thread blocks", blocks(op, TILES[0]).max(choice_blocks(op)), MAX_BLOCKS),
+    ] {
+        if count > most {
+            return Err(
+                planning.unsupported::<Router>(format_args!("{count} {what} are more than {most}"))
+            );
+        }
+    }
+    // Larger tiles load less, so take the largest that still occupies most of the device.
+    let enough = planning.device.info().compute_units * 3 / 4;
+    let fits = |&tile: &usize| blocks(op, tile) >= enough && tile / 2 < op.experts.min(op.tokens);
+    let forced = TILES.into_iter().find(|&tile| planning.options.kernel == Some(name_of(tile)));
+    let tile = forced.or(TILES.into_iter().rfind(fits)).unwrap_or(TILES[0]);
+    Ok(RouterKernel {
+        op: *op,
+        name: name_of(tile),
+        tile,
+        aligned_bf16: Entry::load(driver, "router_logits", &name_of(tile))?,
+        general: Entry::load(driver, "router_logits", "router_logits_general")?,
+        choice: Entry::load(driver, "router_choice", "router_choice")?,
+    })
+}
+
+impl RouterKernel {
+    fn choice_params(&self, args: &BoundRouter, logits: Matrices) -> ChoiceParams {
+        let Router { tokens, experts, top_k, routing, .. } = self.op;
+        ChoiceParams {
+            logits,
+            correction: Matrices::optional(args.router.correction_bias.as_ref()),
+            given_ids: Integers::optional(args.ids_given.then_some(&args.ids)),
+            chosen_ids: args.ids.as_ptr(),
+            weights: args.weights.as_ptr(),
+            tokens: tokens as i32,
+            experts: experts as i32,
+            top_k: top_k as i32,
+            groups: if routing.limits_groups() { routing.groups as i32 } else { 1 },
+            kept_groups: routing.kept_groups as i32,
+            scoring: match routing.scoring {
+                Scoring::Softmax => SCORING_SOFTMAX,
+                Scoring::Sigmoid => SCORING_SIGMOID,
+                Scoring::SqrtSoftplus => SCORING_SQRT_SOFTPLUS,
+            },
+            renormalize: routing.renormalize.into(),
+            epsilon: RENORMALIZATION_EPSILON,
+            scale: routing.scale,
+        }
+    }
+}
+
+impl Kernel<Router> for RouterKernel {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn alternatives(&self) -> Vec<String> {
+        let others = TILES.into_iter().filter(|&tile| tile != self.tile);
+        [self.tile].into_iter().chain(others).map(name_of).collect()
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        DType::F32.bytes(self.op.tokens * self.op.experts)
+    }
+
+    unsafe fn enqueue(&self, stream: &Stream, args: &BoundRouter, workspace: usize) -> Result<()> {
+        let Router { tokens, experts, hidden, .. } = self.op;
+        if args.weights.is_empty() {
+            return Ok(());
+        }
+        let logits =
+            Matrices::of(&Operand::dense(Router::NAME, workspace, DType::F32, &[tokens, experts])?);
+        let params = LogitsParams {
+            hidden_states: Matrices::of(&args.hidden_states),
+            weight: Matrices::of(&args.router.weight),
+            bias: Matrices::optional(args.router.logit_bias.as_ref()),
+            logits,
+            tokens: tokens as i32,
+            experts: experts as i32,
+            hidden: hidden as i32,
+        };
+        let suits = |operand: Matrices| operand.kind == KIND_BF16 && operand.wide != 0;
+        let (entry, tile) = match suits(params.hidden_states) && suits(params.weight) {
+            true => (&self.aligned_bf16, self.tile),
+            false => (&self.general, GENERAL_LOGITS_TILE as usize),
+        };
+        let logits_launch = Launch::new(blocks(&self.op, tile) as u32, LOGITS_THREADS);
+        let choice_launch = Launch::new(choice_blocks(&self.op) as u32, CHOICE_THREADS);
+        // SAFETY: `bind` checked every operand, the workspace holds the logits, and `plan` checked
+        // the limits of the second kernel, which bounds the ids that it is given.
+        unsafe {
+            entry.launch(stream, &logits_launch, &params)?;
+            self.choice.launch(stream, &choice_launch, &self.choice_params(args, logits))
+        }
+    }
+}
