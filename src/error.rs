@@ -1,6 +1,7 @@
 //! The crate's one error type.
 
 use std::fmt::{Debug, Display};
+use std::path::PathBuf;
 
 use crate::{DeviceId, Unusable};
 
@@ -63,6 +64,15 @@ pub enum Error {
         code: i32,
         /// The runtime's description of the code.
         message: String,
+    },
+    /// A checkpoint cannot be read or written.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file or folder at fault.
+        path: PathBuf,
+        /// What is wrong with it, with the tensor or key and the values.
+        problem: String,
     },
 }
 

@@ -11,6 +11,8 @@
 
 mod backend;
 mod bind;
+#[cfg(feature = "checkpoint")]
+pub mod checkpoint;
 mod device;
 mod discovery;
 mod dtype;

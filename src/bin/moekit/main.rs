@@ -1,9 +1,13 @@
 //! The `moekit` command. Each subcommand is a file with an `Args` and a `run`.
 
+mod builtin;
 mod devices;
+mod moe;
+mod options;
+mod quantize;
 mod report;
+mod tensor_files;
 
-use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -14,20 +18,22 @@ use clap::Parser;
 enum Command {
     /// List the devices in order of preference, and why any cannot be used
     Devices(devices::Args),
+    /// Run and time one MoE layer: a model's, or a built-in one that is checked against a reference
+    Moe(moe::Args),
+    /// Save one layer of a model, quantized, as a checkpoint that `moe` loads
+    Quantize(quantize::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Devices(args) => devices::run(&args),
+        Command::Moe(args) => moe::run(&args),
+        Command::Quantize(args) => quantize::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
-            // A reader such as `head` has seen enough, and needs no message.
-            if kind != Some(io::ErrorKind::BrokenPipe) {
-                eprintln!("error: {error:#}");
-            }
+            eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }

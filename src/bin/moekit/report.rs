@@ -5,9 +5,12 @@ use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
 
-/// Like `println!`, but a closed or full stdout is an error and not a panic.
+/// Like `println!`, but it never panics, and the work goes on when a reader such as `head` leaves.
 pub fn print(text: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{text}")
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// An empty table that prints as Markdown.

@@ -1,0 +1,159 @@
+//! `moekit moe`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use comfy_table::CellAlignment;
+use moekit::checkpoint::{LoadedLayer, StoredLayer};
+use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage};
+use moekit::{BackendKind, Device, Tensor};
+
+use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
+use crate::options::{DeviceOption, Weights, open_layer};
+use crate::report::{print, table};
+use crate::tensor_files::{Input, Output};
+
+/// The whole layer is run until it has had this many runs or this much time.
+const TIMING: (usize, Duration) = (20, Duration::from_millis(100));
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    device: DeviceOption,
+    /// A Hugging Face model folder [default: a built-in layer]
+    #[arg(long, value_name = "DIR", requires = "layer")]
+    model: Option<PathBuf>,
+    /// The index of the model's layer, from 0
+    #[arg(long, value_name = "N", requires = "model")]
+    layer: Option<usize>,
+    /// Convert the experts on load [default: as stored; unquantized ones become fp8]
+    #[arg(long, ignore_case = true)]
+    weights: Option<Weights>,
+    /// A safetensors file with `hidden_states` [tokens, hidden] [default: seeded ones]
+    #[arg(long, value_name = "FILE", requires = "model")]
+    input: Option<PathBuf>,
+    /// The safetensors file to write `output` to
+    #[arg(long, value_name = "FILE", requires = "input")]
+    output: Option<PathBuf>,
+    /// The number of seeded tokens [default: 4096 on a GPU, 128 on the CPU]
+    #[arg(long, value_name = "N", conflicts_with = "input")]
+    tokens: Option<usize>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let device = args.device.open()?;
+    print(format_args!("device  {} ({})", device.id(), device.info().name))?;
+    let usual = if device.id().backend == BackendKind::Cpu { 128 } else { 4096 };
+    let tokens = args.tokens.unwrap_or(usual);
+    match args.model.as_deref().zip(args.layer) {
+        Some((model, layer)) => run_model(args, device, model, layer, tokens),
+        None => run_builtin(args, device, tokens),
+    }
+}
+
+fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: usize) -> Result<()> {
+    let stored = open_layer(model, index, args.weights)?;
+    let (config, table) = (stored.config(device)?, stored.token_table());
+    let input = match &args.input {
+        Some(path) => Input::read(path, config.hidden, table.is_some())?,
+        None => seeded_input(tokens, config.hidden, table.map(|table| table.vocabulary()))?,
+    };
+    let files = args.output.as_deref().zip(args.input.as_deref());
+    let output = files.map(|(output, input)| Output::prepare(output, input, model)).transpose()?;
+    let name = format!("{index} of {}", model.display());
+    let outcome = execute(device, &name, stored, &input)?;
+    print_stages(&outcome)?;
+    output.map_or(Ok(()), |output| output.write(&input, &outcome.output))
+}
+
+fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
+    let builtin = Builtin::new();
+    let folder = tempfile::tempdir().context("the built-in layer needs a temporary folder")?;
+    builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
+    let stored = open_layer(folder.path(), 0, args.weights)?;
+    let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
+    let outcome = execute(device, "built-in", stored, &input)?;
+
+    let Errors { whole, worst_token } = builtin.errors(&input, &outcome.output);
+    let Errors { whole: limit, worst_token: token_limit } = TOLERANCE;
+    print(format_args!(
+        "error   {whole:.4} relative L2 (limit {limit}), {worst_token:.4} for the worst token \
+         (limit {token_limit}), against an f64 reference"
+    ))?;
+    print_stages(&outcome)?;
+    ensure!(whole <= limit && worst_token <= token_limit, "the output differs from the reference");
+    Ok(())
+}
+
+struct Outcome {
+    output: Vec<u8>,
+    stages: Vec<Stage>,
+    /// The fastest whole run.
+    time: Duration,
+}
+
+fn execute(device: Device, name: &str, stored: StoredLayer, input: &Input) -> Result<Outcome> {
+    let (config, tokens) = (stored.config(device)?, input.tokens());
+    let MoeConfig { experts, top_k, hidden, intermediate, format, .. } = config;
+    let shared = config.shared.map(|it| format!(", shared {} ({:?})", it.intermediate, it.format));
+    print(format_args!(
+        "layer   {name}: top {top_k} of {experts} experts, hidden {hidden}, \
+         intermediate {intermediate} ({format:?}){}",
+        shared.unwrap_or_default()
+    ))?;
+    print(format_args!("input   {tokens} tokens ({:?})", input.dtype))?;
+
+    // What can be refused is refused before the load, which may be long.
+    let plan = device.plan(MoeLayer::new(config, tokens).dtype(input.dtype))?;
+    let stream = device.stream()?;
+    let lookup = stored.token_table().zip(input.token_ids.as_ref());
+    let ids = lookup.map(|(table, ids)| stream.upload(&table.experts_of(ids)?, &[tokens, top_k]));
+    let ids = ids.transpose()?;
+    let mut workspace = stream.workspace(plan.workspace_bytes())?;
+    let states = stream.upload_bytes(&input.bytes, input.dtype, &[tokens, hidden])?;
+    let mut out = stream.zeros(input.dtype, &[tokens, hidden])?;
+    let layer = stored.load(&stream)?;
+    // This clears its progress bar.
+    drop(stored);
+
+    let args = operands(&layer, &states, ids.as_ref(), &mut out);
+    let stages = plan.profile(&stream, args, workspace.view_mut())?;
+    let mut times = Vec::new();
+    while times.len() < TIMING.0 && times.iter().sum::<Duration>() < TIMING.1 {
+        let args = operands(&layer, &states, ids.as_ref(), &mut out);
+        times.push(stream.time(|| plan.run(&stream, args, workspace.view_mut()))?);
+    }
+    let time = times.into_iter().min().unwrap_or_default();
+    Ok(Outcome { output: stream.download_bytes(out.view())?, stages, time })
+}
+
+fn operands<'a>(
+    layer: &'a LoadedLayer,
+    states: &'a Tensor,
+    ids: Option<&'a Tensor>,
+    out: &'a mut Tensor,
+) -> MoeLayerArgs<'a> {
+    let args = MoeLayerArgs::new(states.view(), layer.weights.view(), out.view_mut());
+    match ids {
+        Some(ids) => args.ids(ids.view()),
+        None => args,
+    }
+}
+
+fn print_stages(Outcome { stages, time, .. }: &Outcome) -> Result<()> {
+    let row = |name: &str, time: Duration, flops: u64, bytes: u64| {
+        let rate = |work: u64| match work as f64 / time.as_secs_f64() / 1e12 {
+            rate if !rate.is_normal() => "-".to_owned(),
+            // Three significant digits, for CPUs and GPUs alike.
+            rate => format!("{rate:.*}", (2.0 - rate.log10().floor()).max(0.0) as usize),
+        };
+        [name.to_owned(), format!("{:.1}", time.as_secs_f64() * 1e6), rate(flops), rate(bytes)]
+    };
+    let mut table = table(&["stage", "time (us)", "TFLOPS", "TB/s"]);
+    table.add_rows(stages.iter().map(|it| row(&it.name, it.time, it.flops, it.bytes)));
+    let total = |part: fn(&Stage) -> u64| stages.iter().map(part).sum();
+    table.add_row(row("whole layer", *time, total(|it| it.flops), total(|it| it.bytes)));
+    table.column_iter_mut().skip(1).for_each(|it| it.set_cell_alignment(CellAlignment::Right));
+    Ok(print(format_args!("\n{table}"))?)
+}

@@ -1,0 +1,57 @@
+//! Options that several subcommands take.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use moekit::Device;
+use moekit::checkpoint::{Checkpoint, StoredLayer};
+use moekit::ops::WeightFormat;
+
+/// Less than this loads before a bar could be read.
+const LONG_LOAD_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct DeviceOption {
+    /// auto, cpu, cuda[:N] or rocm[:N]; auto is $MOEKIT_DEVICE, or else the best usable device
+    #[arg(long, default_value = "auto")]
+    device: String,
+}
+
+impl DeviceOption {
+    pub fn open(&self) -> moekit::Result<Device> {
+        match self.device.as_str() {
+            "auto" => Device::auto(),
+            name => Device::open(name.parse()?),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Weights {
+    /// E4M3 with an FP32 scale for each 128x128 block
+    Fp8,
+}
+
+impl From<Weights> for WeightFormat {
+    fn from(weights: Weights) -> Self {
+        match weights {
+            Weights::Fp8 => Self::Fp8,
+        }
+    }
+}
+
+/// Finds a layer, which shows a progress bar on a terminal when it is read.
+pub fn open_layer(model: &Path, layer: usize, weights: Option<Weights>) -> Result<StoredLayer> {
+    let layer = Checkpoint::open(model)?.layer(layer)?.format(weights.map(Into::into));
+    let style =
+        ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    Ok(layer.progress(move |done, total| {
+        if total >= LONG_LOAD_BYTES {
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    }))
+}

@@ -1,0 +1,30 @@
+//! `moekit quantize`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::options::{DeviceOption, Weights, open_layer};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hugging Face model folder
+    #[arg(long, value_name = "DIR")]
+    model: PathBuf,
+    /// The index of the layer, from 0
+    #[arg(long, value_name = "N")]
+    layer: usize,
+    /// The format of the saved experts
+    #[arg(long, ignore_case = true)]
+    weights: Weights,
+    /// A new or empty folder, for config.json and model.safetensors
+    #[arg(long, value_name = "DIR")]
+    output: PathBuf,
+    #[command(flatten)]
+    device: DeviceOption,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let layer = open_layer(&args.model, args.layer, Some(args.weights))?;
+    Ok(layer.save(&args.device.open()?.stream()?, &args.output)?)
+}

@@ -1,0 +1,125 @@
+//! The input and output files of `moekit moe`.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use moekit::DType;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use tempfile::NamedTempFile;
+
+const FLOATS: [(Dtype, DType); 3] =
+    [(Dtype::BF16, DType::Bf16), (Dtype::F16, DType::F16), (Dtype::F32, DType::F32)];
+
+/// Hidden states on the host.
+pub struct Input {
+    pub bytes: Vec<u8>,
+    pub dtype: DType,
+    /// Its last axis is the hidden size, and the others count tokens.
+    pub shape: Vec<usize>,
+    /// Read only for a hash-routed layer.
+    pub token_ids: Option<Vec<i64>>,
+}
+
+impl Input {
+    pub fn read(path: &Path, hidden: usize, hashed: bool) -> Result<Self> {
+        let parse = || {
+            let file = fs::read(path)?;
+            let tensors = SafeTensors::deserialize(&file).context("this is not safetensors")?;
+            Self::from_tensors(&tensors, hidden, hashed)
+        };
+        parse().with_context(|| path.display().to_string())
+    }
+
+    fn from_tensors(tensors: &SafeTensors<'_>, hidden: usize, hashed: bool) -> Result<Self> {
+        let named = |name| {
+            let mut present = tensors.names();
+            present.sort_unstable();
+            present.truncate(8);
+            let missing = || format!("there is no tensor `{name}` among {present:?}");
+            tensors.tensor(name).ok().with_context(missing)
+        };
+        let states = named("hidden_states")?;
+        let (stored, shape) = (states.dtype(), states.shape());
+        let Some(&(_, dtype)) = FLOATS.iter().find(|row| row.0 == stored) else {
+            bail!("`hidden_states` must be BF16, F16 or F32, but is {stored}");
+        };
+        let fits = matches!(shape, [_, .., width] if *width == hidden);
+        ensure!(fits, "`hidden_states` must have shape [tokens, {hidden}], but has {shape:?}");
+        let read_ids = || {
+            let ids = named("input_ids").context("this layer is routed by token id")?;
+            let (needed, found) = (&shape[..shape.len() - 1], ids.shape());
+            ensure!(found == needed, "`input_ids` must have shape {needed:?}, but has {found:?}");
+            integers(&ids)
+        };
+        let token_ids = hashed.then(read_ids).transpose()?;
+        Ok(Self { bytes: states.data().to_vec(), dtype, shape: shape.to_vec(), token_ids })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
+    }
+}
+
+fn integers(ids: &TensorView<'_>) -> Result<Vec<i64>> {
+    let bytes = ids.data();
+    Ok(match ids.dtype() {
+        Dtype::I64 => bytemuck::pod_collect_to_vec(bytes),
+        Dtype::I32 => {
+            bytemuck::pod_collect_to_vec::<_, i32>(bytes).into_iter().map(i64::from).collect()
+        }
+        other => bail!("`input_ids` must be I64 or I32, but is {other}"),
+    })
+}
+
+/// A place for a file, which appears there whole or not at all.
+pub struct Output(PathBuf);
+
+impl Output {
+    /// Refuses a bad place now, and not after the work.
+    pub fn prepare(path: &Path, input: &Path, model: &Path) -> Result<Self> {
+        let check = || {
+            let output = Self(path.canonicalize().or_else(|_| std::path::absolute(path))?);
+            if let Ok(existing) = output.0.metadata() {
+                ensure!(existing.is_file(), "the output must be a regular file");
+                let is_output =
+                    |source: &Path| source.canonicalize().is_ok_and(|it| it == output.0);
+                let of_model = |file: &fs::DirEntry| {
+                    let name = file.file_name().to_string_lossy().into_owned();
+                    name.starts_with("model") || name == "config.json"
+                };
+                let mut files = fs::read_dir(model)?.flatten().filter(of_model);
+                let needed = is_output(input) || files.any(|file| is_output(&file.path()));
+                ensure!(!needed, "the output would overwrite the input or the model");
+            }
+            output.partial()?;
+            Ok(output)
+        };
+        check().with_context(|| path.display().to_string())
+    }
+
+    fn partial(&self) -> Result<NamedTempFile> {
+        // Made by `File`, which honours the umask.
+        let folder = self.0.parent().unwrap_or(&self.0);
+        Ok(tempfile::Builder::new()
+            .prefix(".partial-")
+            .make_in(folder, |path| fs::File::create_new(path))?)
+    }
+
+    /// Writes `output`, with the type and shape of the input.
+    pub fn write(&self, like: &Input, bytes: &[u8]) -> Result<()> {
+        let write = || -> Result<()> {
+            let stored =
+                FLOATS.iter().find(|row| row.1 == like.dtype).context("not a float type")?;
+            let tensor = TensorView::new(stored.0, like.shape.clone(), bytes)?;
+            let mut partial = self.partial()?;
+            partial.write_all(&safetensors::serialize([("output", tensor)], None)?)?;
+            partial.as_file().sync_all()?;
+            partial.persist(&self.0).map_err(|failure| failure.error)?;
+            Ok(())
+        };
+        write().with_context(|| self.0.display().to_string())
+    }
+}

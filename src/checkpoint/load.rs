@@ -1,0 +1,142 @@
+//! Copies a stored layer to a device.
+
+use std::ops::Range;
+
+use super::encode::{Encoder, Encoding, upload_floats};
+use super::layout::Expert;
+use super::{StoredLayer, TokenTable};
+use crate::error::require;
+use crate::format::{Fp8, ScaleBlock};
+use crate::ops::{
+    ExpertBiases, ExpertWeights, MoeConfig, MoeWeights, RouterWeights, Weight, WeightFormat,
+};
+use crate::{Frozen, Result, Stream, Tensor};
+
+/// All that a [`MoeLayer`](crate::ops::MoeLayer) needs, on a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadedLayer {
+    /// For [`MoeLayer::new`](crate::ops::MoeLayer::new).
+    pub config: MoeConfig,
+    /// For [`MoeLayerArgs::new`](crate::ops::MoeLayerArgs::new), on any stream of the device.
+    pub weights: MoeWeights,
+    /// Present in a hash-routed layer, such as DeepSeek-V4's first three. Each run of such a layer
+    /// must be given its tokens' experts with [`MoeLayerArgs::ids`](crate::ops::MoeLayerArgs::ids).
+    pub token_table: Option<TokenTable>,
+}
+
+impl StoredLayer {
+    /// Reads the layer into the memory of the stream's device, and waits for that.
+    pub fn load(&self, stream: &Stream) -> Result<LoadedLayer> {
+        self.load_experts(stream, 0..self.experts.len())
+    }
+
+    /// Loads one shard, for [`MoeLayer::held_experts`](crate::ops::MoeLayer::held_experts). The
+    /// shared expert goes with expert 0, so the outputs of all shards add up to the layer's.
+    pub fn load_experts(&self, stream: &Stream, held: Range<usize>) -> Result<LoadedLayer> {
+        let mut config = self.config(stream.device())?;
+        let MoeConfig { experts: count, hidden, intermediate, format, .. } = config;
+        let inside = held.start <= held.end && held.end <= count;
+        require!(inside, "load_experts", "held", "lie within 0..{count}", held);
+        config.shared = config.shared.filter(|_| held.contains(&0));
+        let (routed, shared) = (&self.experts[held], self.shared.as_ref().zip(config.shared));
+
+        let encoder = self.encoder(stream, routed.iter().chain(shared.map(|(expert, _)| expert)));
+        let mut loader = Loader { stream, encoder, hidden };
+        let experts = loader.experts(routed, &[routed.len()], intermediate, format)?;
+        let shared = shared.map(|(expert, shared)| {
+            loader.experts(std::slice::from_ref(expert), &[], shared.intermediate, shared.format)
+        });
+        let biases = self.model.family.has_biases().then(|| loader.biases(routed, intermediate));
+        let weights = MoeWeights::new(experts)
+            .shared(shared.transpose()?)
+            .biases(biases.transpose()?)
+            .router(self.load_router(stream)?);
+        Ok(LoadedLayer { config, weights, token_table: self.token_table.clone() })
+    }
+
+    fn load_router(&self, stream: &Stream) -> Result<RouterWeights> {
+        let router = &self.router;
+        let weight =
+            upload_floats(stream, &router.map(0..router.bytes)?, router.dtype, &router.shape)?;
+        let bias = |bias: &Option<Vec<f32>>| {
+            bias.as_ref().map(|bias| stream.freeze(stream.upload(bias, &[bias.len()])?)).transpose()
+        };
+        Ok(RouterWeights::new(stream.freeze(weight)?)
+            .logit_bias(bias(&self.logit_bias)?)
+            .correction_bias(bias(&self.correction_bias)?))
+    }
+}
+
+struct Loader<'a> {
+    stream: &'a Stream,
+    encoder: Encoder<'a>,
+    hidden: usize,
+}
+
+impl Loader<'_> {
+    fn experts(
+        &mut self,
+        experts: &[Expert],
+        leading: &[usize],
+        intermediate: usize,
+        format: WeightFormat,
+    ) -> Result<ExpertWeights> {
+        let (inward, outward) = ([intermediate, self.hidden], [self.hidden, intermediate]);
+        let mut stack = |which, extent| self.stack(experts, which, leading, extent, format);
+        Ok(ExpertWeights::new(stack(0, inward)?, stack(1, inward)?, stack(2, outward)?))
+    }
+
+    /// Projection `which` of every expert.
+    fn stack(
+        &mut self,
+        experts: &[Expert],
+        which: usize,
+        leading: &[usize],
+        extent: [usize; 2],
+        format: WeightFormat,
+    ) -> Result<Weight> {
+        let (stream, encoding) = (self.stream, Encoding::of(format));
+        let filling = |dtype, matrix: [usize; 2]| {
+            stream
+                .zeros(dtype, &[leading, &matrix].concat())
+                .map(|tensor| Filling { tensor, done: 0 })
+        };
+        let mut codes = filling(encoding.code_type, extent)?;
+        let mut scales = filling(encoding.scale_type, encoding.scale_shape(extent))?;
+        for expert in experts {
+            self.encoder.encode(&expert[which].weight, format, |band| {
+                codes.append(stream, &band.codes)?;
+                scales.append(stream, &band.scales)
+            })?;
+        }
+        let (codes, scales) = (stream.freeze(codes.tensor)?, stream.freeze(scales.tensor)?);
+        Ok(match format {
+            WeightFormat::Fp8 => Fp8::new(codes, scales, ScaleBlock::Tile).into(),
+        })
+    }
+
+    fn biases(&self, experts: &[Expert], intermediate: usize) -> Result<ExpertBiases> {
+        let stack = |which: usize, width| -> Result<Frozen> {
+            let rows = experts.iter().filter_map(|expert| expert[which].bias.as_ref());
+            let values: Vec<f32> = rows.flatten().copied().collect();
+            self.stream.freeze(self.stream.upload(&values, &[experts.len(), width])?)
+        };
+        let (gate, up) = (stack(0, intermediate)?, stack(1, intermediate)?);
+        Ok(ExpertBiases::new(gate, up, stack(2, self.hidden)?))
+    }
+}
+
+/// A tensor that is written from front to back.
+struct Filling {
+    tensor: Tensor,
+    done: usize,
+}
+
+impl Filling {
+    fn append(&mut self, stream: &Stream, bytes: &[u8]) -> Result<()> {
+        let place = self.done..self.done + bytes.len();
+        self.done = place.end;
+        stream.write_bytes(self.tensor.whole_bytes()?.narrow(0, place)?, bytes)
+    }
+}

@@ -1,0 +1,284 @@
+//! One weight matrix as a checkpoint stores it: float values, or codes with a grid of scales.
+
+use std::ops::{Deref, Range};
+
+use memmap2::Mmap;
+use safetensors::Dtype;
+
+use super::file::StoredTensor;
+use crate::format::e4m3;
+use crate::{Result, bf16, f16};
+
+pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
+/// Byte `b` of these means `2^(b - 127)`.
+const EXPONENTS: [Dtype; 2] = [Dtype::F8_E8M0, Dtype::U8];
+/// Two E2M1 codes to a byte. `F4` counts the codes in its shape, and the others the bytes.
+const PACKED: [Dtype; 3] = [Dtype::U8, Dtype::I8, Dtype::F4];
+pub(super) const TILE: [usize; 2] = [128, 128];
+pub(super) const MX_RUN: [usize; 2] = [1, 32];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Codes {
+    Float(Dtype),
+    E4M3,
+    E2M1,
+}
+
+impl Codes {
+    pub fn of(tensor: &StoredTensor) -> Result<Self> {
+        tensor.expect_dtype(&[&FLOATS[..], &[Dtype::F8_E4M3], &PACKED].concat())?;
+        Ok(match tensor.dtype {
+            Dtype::F8_E4M3 => Self::E4M3,
+            dtype if PACKED.contains(&dtype) => Self::E2M1,
+            dtype => Self::Float(dtype),
+        })
+    }
+
+    pub fn row_bytes(self, columns: usize) -> usize {
+        let bits = match self {
+            Self::Float(dtype) => dtype.bitsize(),
+            Self::E4M3 => 8,
+            Self::E2M1 => 4,
+        };
+        (columns * bits).div_ceil(8)
+    }
+}
+
+/// A tensor of matrices whose shapes have been checked.
+#[derive(Clone, Debug)]
+pub(super) struct Stack {
+    values: StoredTensor,
+    codes: Codes,
+    /// The scales, and the rows and columns that each one covers.
+    scales: Option<(StoredTensor, [usize; 2])>,
+    /// Rows (outputs) and columns (inputs) of each matrix.
+    extent: [usize; 2],
+    transposed: bool,
+}
+
+impl Stack {
+    /// `leading` is the shape of the axes before the matrix.
+    pub fn floats(
+        values: StoredTensor,
+        leading: &[usize],
+        extent: [usize; 2],
+        transposed: bool,
+    ) -> Result<Self> {
+        values.expect_dtype(&FLOATS)?;
+        let stored = if transposed { [extent[1], extent[0]] } else { extent };
+        values.expect_shape(&[leading, &stored].concat())?;
+        Ok(Self { codes: Codes::Float(values.dtype), values, scales: None, extent, transposed })
+    }
+
+    /// FP8 scales are in `declared` blocks, or else in any usual ones that fit their shape.
+    pub fn quantized(
+        values: StoredTensor,
+        scales: StoredTensor,
+        leading: &[usize],
+        extent @ [rows, columns]: [usize; 2],
+        declared: Option<[usize; 2]>,
+    ) -> Result<Self> {
+        let codes = Codes::of(&values)?;
+        let (mut row, blocks) = (vec![columns], declared.map(|block| vec![block]));
+        let blocks = if codes == Codes::E2M1 {
+            if !columns.is_multiple_of(MX_RUN[1]) {
+                let text = format!("holds MXFP4, but its {columns} columns are no multiple of 32");
+                return Err(values.problem(text));
+            }
+            scales.expect_dtype(&EXPONENTS)?;
+            let per_item = if values.dtype == Dtype::F4 { 1 } else { 2 };
+            // gpt-oss gives each run of 32 an axis of its own.
+            let in_runs = values.shape.len() == leading.len() + 3;
+            row =
+                if in_runs { vec![columns / 32, 32 / per_item] } else { vec![columns / per_item] };
+            vec![MX_RUN]
+        } else {
+            scales.expect_dtype(&[&FLOATS[..], &EXPONENTS].concat())?;
+            blocks.unwrap_or_else(|| vec![TILE, MX_RUN, [1, columns], extent])
+        };
+        values.expect_shape(&[leading, &[rows], &row].concat())?;
+
+        let shape_for = |&block: &[usize; 2]| [leading, &grid(extent, block)].concat();
+        let squeezed = |shape: &[usize]| -> Vec<usize> {
+            shape.iter().copied().filter(|&size| size != 1).collect()
+        };
+        let fits = |block: &&[usize; 2]| shape_for(block) == scales.shape;
+        let nearly = |block: &&[usize; 2]| squeezed(&shape_for(block)) == squeezed(&scales.shape);
+        let Some(&block) = blocks.iter().find(fits).or(blocks.iter().find(nearly)) else {
+            let (found, block, needed) = (&scales.shape, blocks[0], shape_for(&blocks[0]));
+            return Err(scales.problem(format!(
+                "has shape {found:?}, but a {extent:?} matrix in {block:?} blocks needs {needed:?}"
+            )));
+        };
+        Ok(Self { values, codes, scales: Some((scales, block)), extent, transposed: false })
+    }
+
+    pub fn matrix(&self, index: usize) -> Matrix {
+        Matrix { stack: self.clone(), index, first: 0, step: 1, rows: self.extent[0] }
+    }
+}
+
+/// The shape of the scales of a matrix.
+pub(super) fn grid(extent: [usize; 2], block: [usize; 2]) -> [usize; 2] {
+    [extent[0].div_ceil(block[0]), extent[1].div_ceil(block[1])]
+}
+
+/// Rows `first`, `first + step` and so on of one matrix of a [`Stack`].
+#[derive(Clone, Debug)]
+pub(super) struct Matrix {
+    stack: Stack,
+    index: usize,
+    first: usize,
+    step: usize,
+    rows: usize,
+}
+
+impl Matrix {
+    pub fn extent(&self) -> [usize; 2] {
+        [self.rows, self.stack.extent[1]]
+    }
+
+    pub fn codes(&self) -> Codes {
+        self.stack.codes
+    }
+
+    pub fn tensor(&self) -> &StoredTensor {
+        &self.stack.values
+    }
+
+    /// The size of its codes or values in the file.
+    pub fn stored_bytes(&self) -> u64 {
+        (self.rows * self.row_bytes()) as u64
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.codes().row_bytes(self.stack.extent[1])
+    }
+
+    pub fn narrow(&self, rows: Range<usize>) -> Self {
+        Self { first: self.first + rows.start * self.step, rows: rows.len(), ..self.clone() }
+    }
+
+    /// Its even rows, and its odd rows.
+    pub fn deinterleave(&self) -> [Self; 2] {
+        let (step, rows) = (2 * self.step, self.rows / 2);
+        [0, self.step].map(|skip| Self { first: self.first + skip, step, rows, ..self.clone() })
+    }
+
+    /// The rows and columns that each stored scale covers.
+    pub fn scale_block(&self) -> Option<[usize; 2]> {
+        self.stack.scales.as_ref().map(|(_, block)| *block)
+    }
+
+    /// Whether each `block` of this matrix lies under one stored scale.
+    pub fn scales_are_constant_over(&self, block: [usize; 2]) -> bool {
+        let Some([high, wide]) = self.scale_block() else { return false };
+        let whole_rows =
+            self.step == 1 && self.first.is_multiple_of(block[0]) && high.is_multiple_of(block[0]);
+        (block[0] == 1 || high >= self.stack.extent[0] || whole_rows)
+            && (wide >= self.stack.extent[1] || wide.is_multiple_of(block[1]))
+    }
+
+    pub fn has_exponent_scales(&self) -> bool {
+        self.stack.scales.as_ref().is_some_and(|(scales, _)| EXPONENTS.contains(&scales.dtype))
+    }
+
+    /// Its codes or values, dense and row-major.
+    pub fn bytes(&self) -> Result<Bytes> {
+        let ([all_rows, columns], row_bytes) = (self.stack.extent, self.row_bytes());
+        let start = self.index * all_rows * row_bytes;
+        let rows = (self.first..).step_by(self.step).take(self.rows);
+        if self.step == 1 && !self.stack.transposed {
+            let start = start + self.first * row_bytes;
+            return Ok(Bytes::Mapped(self.tensor().map(start..start + self.rows * row_bytes)?));
+        }
+        let whole = self.tensor().map(start..start + all_rows * row_bytes)?;
+        let mut dense = Vec::with_capacity(self.rows * row_bytes);
+        for row in rows {
+            if self.stack.transposed {
+                let size = row_bytes / columns;
+                for column in whole.chunks_exact(all_rows * size) {
+                    dense.extend_from_slice(&column[row * size..][..size]);
+                }
+            } else {
+                dense.extend_from_slice(&whole[row * row_bytes..][..row_bytes]);
+            }
+        }
+        Ok(Bytes::Owned(dense))
+    }
+
+    /// The stored scale at the start of each `block`. Float values have scales of 1.
+    pub fn scales(&self, block: [usize; 2]) -> Result<Vec<f32>> {
+        let [rows, columns] = grid(self.extent(), block);
+        let Some((tensor, stored_block)) = &self.stack.scales else {
+            return Ok(vec![1.0; rows * columns]);
+        };
+        let [stored_rows, stored_columns] = grid(self.stack.extent, *stored_block);
+        let row_bytes = stored_columns * tensor.dtype.bitsize() / 8;
+        let start = self.index * stored_rows * row_bytes;
+        let whole = tensor.map(start..start + stored_rows * row_bytes)?;
+        let mut scales = Vec::with_capacity(rows * columns);
+        for row in 0..rows {
+            let stored_row = (self.first + row * block[0] * self.step) / stored_block[0];
+            let stored = to_floats(tensor.dtype, &whole[stored_row * row_bytes..][..row_bytes]);
+            scales.extend((0..columns).map(|column| stored[column * block[1] / stored_block[1]]));
+        }
+        Ok(scales)
+    }
+
+    /// The value of every element.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        let bytes = self.bytes()?;
+        let mut values: Vec<_> = match self.codes() {
+            Codes::Float(dtype) => return Ok(to_floats(dtype, &bytes)),
+            Codes::E4M3 => bytes.iter().map(|&code| e4m3::values()[usize::from(code)]).collect(),
+            Codes::E2M1 => bytes.iter().flat_map(|pair| [pair & 15, pair >> 4]).map(e2m1).collect(),
+        };
+        let (columns, run) = (self.extent()[1], self.scale_block().map_or(1, |block| block[1]));
+        let runs = values.chunks_mut(columns).flat_map(|row| row.chunks_mut(run));
+        for (run, scale) in runs.zip(self.scales([1, run])?) {
+            run.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(values)
+    }
+}
+
+fn e2m1(code: u8) -> f32 {
+    microfloat::f4e2m1fn::from_bits(code).to_f32()
+}
+
+/// Reads a whole float tensor of a known shape.
+pub(super) fn read_floats(tensor: &StoredTensor, shape: &[usize]) -> Result<Vec<f32>> {
+    tensor.expect_dtype(&FLOATS)?;
+    tensor.expect_shape(shape)?;
+    Ok(to_floats(tensor.dtype, &tensor.map(0..tensor.bytes)?))
+}
+
+/// `dtype` is one of [`FLOATS`] or [`EXPONENTS`]. A tensor need not be aligned in its file.
+fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
+    fn each<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+        bytes.as_chunks().0.iter().copied().map(convert).collect()
+    }
+    match dtype {
+        Dtype::F32 => each(bytes, f32::from_le_bytes),
+        Dtype::F16 => each(bytes, |bits| f16::from_le_bytes(bits).to_f32()),
+        Dtype::BF16 => each(bytes, |bits| bf16::from_le_bytes(bits).to_f32()),
+        _ => each(bytes, |[byte]| microfloat::f8e8m0fnu::from_bits(byte).to_f32()),
+    }
+}
+
+pub(super) enum Bytes {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Writes one quantized layer as a checkpoint of its own. `docs/formats.md` defines the layout, which
+//! every later release has to open.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
+
+use super::config::CONFIG_FILE;
+use super::encode::Encoding;
+use super::layout::{self, Expert};
+use super::matrix::Matrix;
+use super::model::FORMAT_VERSION;
+use super::shards::SINGLE_FILE;
+use super::{InFile, StoredLayer, problem};
+use crate::format::Fp8Scales;
+use crate::ops::{MoeConfig, WeightFormat};
+use crate::{Result, Stream};
+
+impl StoredLayer {
+    /// Writes the layer to `folder` as a checkpoint of its own, under the same index. The stream's
+    /// device does the quantizing. Loading the result gives the same bits as loading this layer.
+    ///
+    /// `folder` must be new or empty, and its parent must exist. It appears whole or not at all.
+    pub fn save(&self, stream: &Stream, folder: impl AsRef<Path>) -> Result<()> {
+        let config = self.config(stream.device())?;
+        let folder = &vacant(folder.as_ref())?;
+        let parent = folder.parent().unwrap_or(folder);
+        let partial =
+            tempfile::Builder::new().prefix(".partial-").tempdir_in(parent).in_file(folder)?;
+
+        let mut file = File::create(partial.path().join(CONFIG_FILE)).in_file(folder)?;
+        writeln!(file, "{:#}", self.saved_config(&config)).in_file(folder)?;
+        file.sync_all().in_file(folder)?;
+        let file = File::create(partial.path().join(SINGLE_FILE)).in_file(folder)?;
+        self.write_tensors(stream, &config, file, folder)?;
+        fs::rename(partial.path(), folder).in_file(folder)
+    }
+
+    fn saved_config(&self, layer: &MoeConfig) -> Value {
+        let mut root = self.model.config.root.clone();
+        let forget_storage = |scope: &mut Map<String, Value>| {
+            scope.retain(|key, _| key != "quantization_config" && key != "expert_dtype");
+        };
+        forget_storage(&mut root);
+        root.get_mut("text_config").and_then(Value::as_object_mut).map(forget_storage);
+        let mut scheme = match layer.format {
+            WeightFormat::Fp8 => json!({
+                "quant_method": "fp8",
+                "fmt": "e4m3",
+                "activation_scheme": "dynamic",
+                "weight_block_size": Encoding::of(layer.format).block,
+            }),
+        };
+        if layer.input_scales == Fp8Scales::PowerOfTwo {
+            scheme["scale_fmt"] = "ue8m0".into();
+        }
+        root.insert("quantization_config".into(), scheme);
+        root.insert(FORMAT_VERSION.0.into(), FORMAT_VERSION.1.into());
+        root.into()
+    }
+
+    /// `shown` is the path that errors name.
+    fn write_tensors(
+        &self,
+        stream: &Stream,
+        config: &MoeConfig,
+        file: File,
+        shown: &Path,
+    ) -> Result<()> {
+        let mut contents =
+            Contents { prefix: layout::block_prefix(self.index), ..Contents::default() };
+        let router = self.router.map(0..self.router.bytes)?;
+        contents.small(layout::ROUTER[0], self.router.dtype, &self.router.shape, &router);
+        contents.bias(layout::LOGIT_BIAS[0], &self.logit_bias);
+        contents.bias(layout::CORRECTION_BIAS[0], &self.correction_bias);
+        if let Some(ids) = self.token_table.as_ref().map(|table| table.as_slice()) {
+            let shape = [ids.len() / config.top_k, config.top_k];
+            contents.small(layout::TOKEN_TABLE, Dtype::I32, &shape, bytemuck::cast_slice(ids));
+        }
+        for (index, expert) in self.experts.iter().enumerate() {
+            contents.expert(&format!("experts.{index}"), expert, config.format);
+        }
+        if let Some((expert, shared)) = self.shared.as_ref().zip(config.shared) {
+            contents.expert(layout::SHARED, expert, shared.format);
+        }
+
+        let mut writer = Writer::start(file, contents.tensors).in_file(shown)?;
+        for (name, bytes) in contents.small {
+            writer.append(&name, bytes).in_file(shown)?;
+        }
+        let mut encoder = self.encoder(stream, self.experts.iter().chain(&self.shared));
+        for Quantized { codes, scales, matrix, format } in contents.quantized {
+            encoder.encode(matrix, format, |band| {
+                writer.append(&codes, &band.codes).in_file(shown)?;
+                writer.append(&scales, &band.scales).in_file(shown)
+            })?;
+        }
+        writer.file.sync_all().in_file(shown)
+    }
+}
+
+/// Resolves the path of a folder that can be created or replaced without loss.
+fn vacant(folder: &Path) -> Result<std::path::PathBuf> {
+    match fs::read_dir(folder).map(|mut entries| entries.next().is_none()) {
+        Ok(true) => folder.canonicalize().in_file(folder),
+        Ok(false) => Err(problem(folder, "the folder is not empty; name a new one")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            std::path::absolute(folder).in_file(folder)
+        }
+        Err(error) => Err(problem(folder, error)),
+    }
+}
+
+struct Entry {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+/// A matrix, and the names of its two tensors.
+struct Quantized<'a> {
+    codes: String,
+    scales: String,
+    matrix: &'a Matrix,
+    format: WeightFormat,
+}
+
+/// The tensors to write, and where their data comes from.
+#[derive(Default)]
+struct Contents<'a> {
+    prefix: String,
+    tensors: Vec<Entry>,
+    small: Vec<(String, &'a [u8])>,
+    quantized: Vec<Quantized<'a>>,
+}
+
+impl<'a> Contents<'a> {
+    /// Returns the full name.
+    fn declare(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> String {
+        let name = format!("{}{name}", self.prefix);
+        self.tensors.push(Entry { name: name.clone(), dtype, shape: shape.to_vec() });
+        name
+    }
+
+    fn small(&mut self, name: &str, dtype: Dtype, shape: &[usize], bytes: &'a [u8]) {
+        let name = self.declare(name, dtype, shape);
+        self.small.push((name, bytes));
+    }
+
+    fn bias(&mut self, name: &str, bias: &'a Option<Vec<f32>>) {
+        if let Some(bias) = bias {
+            self.small(name, Dtype::F32, &[bias.len()], bytemuck::cast_slice(bias));
+        }
+    }
+
+    fn expert(&mut self, name: &str, expert: &'a Expert, format: WeightFormat) {
+        let (code_type, scale_name, scale_type) = match format {
+            WeightFormat::Fp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::F32),
+        };
+        let encoding = Encoding::of(format);
+        for (module, projection) in layout::PROJECTIONS.iter().zip(expert) {
+            let matrix = &projection.weight;
+            let extent @ [rows, columns] = matrix.extent();
+            let code_shape = [rows, encoding.codes.row_bytes(columns)];
+            let codes = self.declare(&format!("{name}.{module}.weight"), code_type, &code_shape);
+            let scales = format!("{name}.{module}.{scale_name}");
+            let scales = self.declare(&scales, scale_type, &encoding.scale_shape(extent));
+            self.quantized.push(Quantized { codes, scales, matrix, format });
+            self.bias(&format!("{name}.{module}.bias"), &projection.bias);
+        }
+    }
+}
+
+/// Writes safetensors piece by piece. The crate's own writer wants each tensor whole and in its own
+/// order, which would mean holding the layer in memory or quantizing it twice.
+struct Writer {
+    file: File,
+    /// Where the next bytes of each tensor go.
+    positions: HashMap<String, u64>,
+}
+
+impl Writer {
+    fn start(mut file: File, mut tensors: Vec<Entry>) -> io::Result<Self> {
+        // The widest types first, so that every tensor is aligned.
+        tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
+        let (mut header, mut positions) =
+            (json!({"__metadata__": {"format": "pt"}}), HashMap::new());
+        let mut start = 0;
+        for Entry { name, dtype, shape } in tensors {
+            let end = start + (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64;
+            header[&name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
+            positions.insert(name, start);
+            start = end;
+        }
+        let mut header = header.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        let data_start = file.stream_position()?;
+        positions.values_mut().for_each(|position| *position += data_start);
+        Ok(Self { file, positions })
+    }
+
+    fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let position = self.positions.get_mut(name).expect("every tensor was declared");
+        self.file.seek(SeekFrom::Start(*position))?;
+        *position += bytes.len() as u64;
+        self.file.write_all(bytes)
+    }
+}
