@@ -5,6 +5,8 @@ mod params;
 mod compile;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "rocm")]
+mod hip;
 #[cfg(feature = "cuda")]
 mod sm90;
 
@@ -23,6 +25,8 @@ pub fn build() -> Result<()> {
     }
     #[cfg(feature = "cuda")]
     cuda::build(&out)?;
+    #[cfg(feature = "rocm")]
+    hip::build(&out)?;
     Ok(())
 }
 

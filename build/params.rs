@@ -57,7 +57,10 @@ pub fn c_struct<T: CType>(fields: &[Field]) -> String {
     text.extend(fields.iter().map(|Field { name: field, offset, .. }| {
         format!("static_assert(__builtin_offsetof({name}, {field}) == {offset});\n")
     }));
-    text
+    // For a kernel that takes the fields as separate arguments.
+    let list = |part: fn(&Field) -> &str| fields.iter().map(part).collect::<Vec<_>>().join(", ");
+    text += &format!("#define {name}_DECLARATIONS {}\n", list(|field| &field.declaration));
+    text + &format!("#define {name}_NAMES {}\n", list(|field| field.name))
 }
 
 /// Declares the items as the library's macro does, and `header()`, which returns their C++. A file

@@ -61,6 +61,21 @@ need_nvcc() {
     export MOEKIT_NVCC=$folder/nvidia/cu13/bin/nvcc
 }
 
+# A MOEKIT_HIP_CLANG that is already set, or ROCm's own compiler, wins over Debian's.
+need_hip_clang() {
+    [[ -z ${MOEKIT_HIP_CLANG:-} && ! -x ${ROCM_PATH:-/opt/rocm}/llvm/bin/clang ]] || return 0
+    type clang-22 ld.lld-22 llvm-objdump-22 g++ &>/dev/null || apt_install clang-22 lld-22 llvm-22 g++
+    export MOEKIT_HIP_CLANG=clang-22
+}
+
+# AMD's own runtime and headers. Debian's are too old for gfx1250, but are the real thing.
+need_hip_runtime() {
+    export HIP_PATH=${HIP_PATH:-${ROCM_PATH:-/opt/rocm}}
+    [[ ! -f $HIP_PATH/include/hip/hip_runtime_api.h ]] || return 0
+    [[ -f /usr/include/hip/hip_runtime_api.h ]] || apt_install libamdhip64-dev
+    HIP_PATH=/usr
+}
+
 # cargo_with FEATURES SUBCOMMAND ARGUMENT...: installs the compilers that the features need, then
 # runs cargo with them. FEATURES is separated by commas, or is `none`.
 cargo_with() {
@@ -68,6 +83,8 @@ cargo_with() {
     shift 2
     need_rust
     [[ $features != *cuda* ]] || need_nvcc
+    [[ $features != *rocm* && $features != *hip-sys* ]] || need_hip_clang
+    [[ $features != *hip-sys* ]] || need_hip_runtime
     echo "--> cargo $subcommand --features '$features' $*" >&2
     cargo "$subcommand" --locked --features "$features" "$@"
 }

@@ -1,6 +1,6 @@
 //! The one trait that a device implements, and the list of implementations.
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "rocm"))]
 #[macro_use]
 mod gpu;
 
@@ -9,6 +9,8 @@ mod cpu;
 mod cuda;
 pub(crate) mod layer;
 mod registry;
+#[cfg(feature = "rocm")]
+mod rocm;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -99,6 +101,8 @@ pub(crate) fn probe(kind: BackendKind) -> Probe {
         BackendKind::Cpu => Ok(vec![Ok(cpu::info())]),
         #[cfg(feature = "cuda")]
         BackendKind::Cuda => cuda::probe(),
+        #[cfg(feature = "rocm")]
+        BackendKind::Rocm => rocm::probe(),
         _ => Err(Unusable::FeatureOff),
     }
 }
@@ -109,6 +113,8 @@ pub(crate) fn open(id: DeviceId) -> Result<Arc<dyn Backend>> {
         BackendKind::Cpu => Ok(Arc::new(cpu::Cpu::new())),
         #[cfg(feature = "cuda")]
         BackendKind::Cuda => Ok(Arc::new(cuda::Cuda::open(id)?)),
+        #[cfg(feature = "rocm")]
+        BackendKind::Rocm => Ok(Arc::new(rocm::Rocm::open(id)?)),
         _ => Err(Error::Unavailable { device: id, reason: Unusable::FeatureOff }),
     }
 }

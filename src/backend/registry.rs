@@ -64,6 +64,14 @@ impl Registry {
         self.0.insert(TypeId::of::<O>(), Box::new(planner));
     }
 
+    /// Makes planning `O` fail with this reason, which should name an alternative.
+    #[cfg(feature = "rocm")]
+    pub fn refuse<O: Op>(&mut self, reason: &'static str) {
+        let planner: Planner<O> =
+            Box::new(move |_, planning| Err(planning.unsupported::<O>(reason)));
+        self.0.insert(TypeId::of::<O>(), Box::new(planner));
+    }
+
     pub fn plan<O: Op>(&self, op: &O, planning: &Planning<'_>) -> Result<Box<dyn Kernel<O>>> {
         match self.0.get(&TypeId::of::<O>()).and_then(|any| any.downcast_ref::<Planner<O>>()) {
             Some(planner) => planner(op, planning),

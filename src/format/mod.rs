@@ -2,8 +2,8 @@
 
 pub(crate) mod e4m3;
 mod fp8;
-pub(crate) mod minifloat;
 mod mx;
+pub(crate) mod mx_block;
 
 pub(crate) use fp8::{BLOCK, Fp8Operand};
 pub use fp8::{Fp8, Fp8Scales, ScaleBlock};

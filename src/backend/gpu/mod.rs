@@ -27,6 +27,7 @@ macro_rules! param_files {
 mod combine;
 pub(super) mod groups;
 mod launch;
+mod mx_convert;
 pub(super) mod params;
 mod permute;
 mod quantize;
@@ -46,6 +47,9 @@ use crate::{Op, Result};
 /// Adds the planners of the portable kernels.
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
     add(driver, kernels, combine::plan);
+    add(driver, kernels, mx_convert::plan_dequantize);
+    add(driver, kernels, mx_convert::plan_quantize);
+    add(driver, kernels, mx_convert::plan_shuffle);
     add(driver, kernels, permute::plan);
     add(driver, kernels, quantize::plan_dequantize);
     add(driver, kernels, quantize::plan_quantize);

@@ -86,6 +86,18 @@ impl<P> TiledKernel<P> {
         batch: Batch,
         shape: TileShape,
     ) -> Result<Self> {
+        let dtype = format!("{dtype:?}").to_lowercase();
+        let load = |access| Entry::load(driver, module, &format!("{name}_{dtype}_{access}"));
+        Self::with_entries::<O>(load, planning, batch, shape)
+    }
+
+    /// `load` is asked for the `"wide"` kernel and the `"narrow"` one.
+    pub fn with_entries<O: Op>(
+        load: impl Fn(&'static str) -> Result<Entry<P>>,
+        planning: &Planning<'_>,
+        batch: Batch,
+        shape: TileShape,
+    ) -> Result<Self> {
         let (rows, columns, per_block) = match shape {
             TileShape::Wave(rows, columns) => (rows, columns, ROW_THREADS / WAVE),
             TileShape::Block(rows, columns) => (rows, columns, 1),
@@ -98,8 +110,6 @@ impl<P> TiledKernel<P> {
                 planning.unsupported::<O>(format_args!("{tiles} tiles are too many; split it"))
             );
         }
-        let dtype = format!("{dtype:?}").to_lowercase();
-        let load = |access| Entry::load(driver, module, &format!("{name}_{dtype}_{access}"));
         let blocks = tiles.div_ceil(per_block as usize).min(MAX_BLOCKS);
         let masked_blocks =
             blocks.min(MASKED_BLOCKS_PER_UNIT * planning.device.info().compute_units);

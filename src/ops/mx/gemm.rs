@@ -1,7 +1,7 @@
 //! The MX GEMM, dense and M-grouped.
 
-use super::{MxSpec, Plane};
-use crate::bind::Binder;
+use super::{ALIGNMENT, MxSpec, Plane};
+use crate::bind::{Binder, Expected};
 use crate::error::require;
 use crate::format::{MX_BLOCK, MX_STEP, Mx, MxLayout};
 use crate::ops::grouping::BoundGroups;
@@ -131,10 +131,12 @@ impl Checked for MxGemm {
                 return Err(Error::invalid(Self::NAME, "rows", rule, rows));
             }
         };
+        let shape = [self.a.count(), self.a.rows, self.b.rows];
+        let out = Expected::rows(DType::Bf16, self.a.batch().given(&shape), ALIGNMENT);
         Ok(BoundMxGemm {
             a: self.a.read_aligned("a", args.a, MX_STEP / MX_BLOCK, binder)?,
             b: self.b.read("b", args.b, binder)?,
-            out: self.a.bind_plain("out", args.out.0, DType::Bf16, self.b.rows, binder)?,
+            out: binder.write("out", args.out, out)?.with_rank(3),
             rows,
         })
     }

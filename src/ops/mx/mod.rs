@@ -4,14 +4,14 @@ pub(crate) mod gemm;
 pub(crate) mod quantize;
 pub(crate) mod shuffle;
 
-use super::{check_dtype, check_sizes};
+use super::batch::Batch;
+use super::check_dtype;
 use crate::bind::{Binder, Expected};
 use crate::error::require;
 use crate::format::{MX_BLOCK, Mx, MxLayout, Tile};
-use crate::tensor::Operand;
 use crate::{DType, Result, View, ViewMut};
 
-/// The bytes that rows of codes, and of the values that they come from, are aligned to.
+/// The bytes that rows of codes, and of a GEMM's output, are aligned to.
 const ALIGNMENT: usize = 16;
 
 /// An MX matrix or a stack of them, as it is before any padding.
@@ -55,7 +55,7 @@ impl MxSpec {
     }
 
     fn validate(&self, op: &'static str) -> Result<()> {
-        check_sizes(op, &[("matrices", self.count()), ("rows", self.rows), ("k", self.k)])?;
+        self.batch().validate(op)?;
         require!(self.k.is_multiple_of(MX_BLOCK), op, "k", "be a multiple of {MX_BLOCK}", self.k);
         check_dtype(op, "codes", self.codes, &[DType::E4M3, DType::E2M1])?;
         let fits = self.layout != MxLayout::ShuffledA || self.codes == DType::E4M3;
@@ -63,18 +63,9 @@ impl MxSpec {
         Ok(())
     }
 
-    /// Checks a plain tensor with a row of `columns` for each of this one's, and gives it three axes.
-    fn bind_plain(
-        &self,
-        name: &'static str,
-        given: View<'_>,
-        dtype: DType,
-        columns: usize,
-        binder: &mut Binder<'_>,
-    ) -> Result<Operand> {
-        let shape = [self.count(), self.rows, columns];
-        let expected = Expected::rows(dtype, self.axes(&shape), ALIGNMENT);
-        Ok(binder.read(name, given, expected)?.with_rank(3))
+    /// The values that it stands for.
+    pub fn batch(&self) -> Batch {
+        Batch { matrices: self.matrices, rows: self.rows, columns: self.k }
     }
 
     fn read(
@@ -112,8 +103,11 @@ impl MxSpec {
         );
         let mut plane = |part, view, dtype: DType, [rows, columns]: [usize; 2], tile, alignment| {
             let (name, shape) = (format_args!("{name}.{part}"), [self.count(), rows, columns]);
-            let operand =
-                binder.read(name, view, Expected::rows(dtype, self.axes(&shape), alignment))?;
+            let operand = binder.read(
+                name,
+                view,
+                Expected::rows(dtype, self.batch().given(&shape), alignment),
+            )?;
             require!(
                 tile == Tile::NONE || operand.is_dense(),
                 binder.op,
@@ -140,10 +134,5 @@ impl MxSpec {
             )?,
             layout,
         ))
-    }
-
-    /// Strips the first axis unless there is a stack of matrices.
-    fn axes<'s>(&self, shape: &'s [usize; 3]) -> &'s [usize] {
-        &shape[usize::from(self.matrices.is_none())..]
     }
 }

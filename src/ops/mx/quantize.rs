@@ -3,16 +3,15 @@
 use super::{MxSpec, Plane};
 use crate::bind::Binder;
 use crate::format::{Mx, MxLayout, MxScaleRule};
+use crate::ops::batch::FLOATS;
 use crate::ops::check_dtype;
 use crate::plan::Checked;
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, View, ViewMut};
 
-const FLOATS: &[DType] = &[DType::Bf16, DType::F16, DType::F32];
-
 /// Quantizes `x`, `[rows, k]`, to MXFP8 or MXFP4 in any layout, and writes that layout's padding.
 ///
-/// `k` is a multiple of 32, and rows of `x` are aligned to 16 bytes. Values are divided by their
+/// `k` is a multiple of 32, and rows of `x` may have gaps between them. Values are divided by their
 /// block's scale, rounded to nearest with ties to even, and saturated. A block of zeros gets the
 /// smallest scale. A block with a NaN or an infinity gets the NaN scale and codes of 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +31,7 @@ impl MxQuantize {
 
     /// Gives every operand a leading axis of this many matrices.
     #[must_use]
-    pub fn matrices(mut self, matrices: usize) -> Self {
+    pub fn batch(mut self, matrices: usize) -> Self {
         self.out.matrices = Some(matrices);
         self
     }
@@ -57,12 +56,20 @@ impl MxQuantize {
 pub struct MxQuantizeArgs<'a> {
     x: View<'a>,
     out: Mx<ViewMut<'a>>,
+    valid_rows: Option<View<'a>>,
 }
 
 impl<'a> MxQuantizeArgs<'a> {
     /// [`Mx::zeros`] allocates a fitting `out`.
     pub fn new(x: View<'a>, out: Mx<ViewMut<'a>>) -> Self {
-        Self { x, out }
+        Self { x, out, valid_rows: None }
+    }
+
+    /// Converts only the leading rows of each matrix: the others are neither read nor written.
+    /// `counts` is [`DType::I32`] or [`DType::I64`], `[batch]` (`[1]` with no batch axis).
+    #[must_use]
+    pub fn valid_rows(self, counts: View<'a>) -> Self {
+        Self { valid_rows: Some(counts), ..self }
     }
 }
 
@@ -71,6 +78,7 @@ impl<'a> MxQuantizeArgs<'a> {
 pub(crate) struct BoundConversion {
     pub floats: Operand,
     pub mx: Mx<Plane>,
+    pub counts: Option<Operand>,
 }
 
 impl Op for MxQuantize {
@@ -87,14 +95,15 @@ impl Checked for MxQuantize {
     }
 
     fn bind(&self, args: MxQuantizeArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundConversion> {
-        let floats = self.out.bind_plain("x", args.x, self.input, self.out.k, binder)?;
-        Ok(BoundConversion { floats, mx: self.out.write("out", args.out, binder)? })
+        let floats = self.out.batch().bind("x", args.x, self.input, binder)?;
+        let counts = self.out.batch().bind_counts(args.valid_rows, binder)?;
+        Ok(BoundConversion { floats, mx: self.out.write("out", args.out, binder)?, counts })
     }
 }
 
 /// Multiplies each code by its scale in FP32, and rounds that into `out`, `[rows, k]`.
 ///
-/// `k` is a multiple of 32, and rows of `out` are aligned to 16 bytes. Padding is not read.
+/// `k` is a multiple of 32, and rows of `out` may have gaps between them. Padding is not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MxDequantize {
     pub(crate) x: MxSpec,
@@ -110,7 +119,7 @@ impl MxDequantize {
 
     /// Gives every operand a leading axis of this many matrices.
     #[must_use]
-    pub fn matrices(mut self, matrices: usize) -> Self {
+    pub fn batch(mut self, matrices: usize) -> Self {
         self.x.matrices = Some(matrices);
         self
     }
@@ -152,7 +161,7 @@ impl Checked for MxDequantize {
 
     fn bind(&self, args: MxDequantizeArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundConversion> {
         let mx = self.x.read("x", args.x, binder)?;
-        let floats = self.x.bind_plain("out", args.out.0, self.output, self.x.k, binder)?;
-        Ok(BoundConversion { floats, mx })
+        let floats = self.x.batch().bind("out", args.out.0, self.output, binder)?;
+        Ok(BoundConversion { floats, mx, counts: None })
     }
 }

@@ -24,12 +24,12 @@ impl MxShuffle {
 
     /// Gives every operand a leading axis of this many matrices. Each is padded by itself.
     #[must_use]
-    pub fn matrices(mut self, matrices: usize) -> Self {
+    pub fn batch(mut self, matrices: usize) -> Self {
         self.x.matrices = Some(matrices);
         self
     }
 
-    fn out(&self) -> MxSpec {
+    pub(crate) fn out(&self) -> MxSpec {
         MxSpec { layout: self.to, ..self.x }
     }
 }
@@ -83,7 +83,7 @@ impl Mx<View<'_>> {
         require!(from == MxLayout::RowMajor, OP, "x", "be in the layout RowMajor", from);
         let op = match *shape {
             [rows, k] => MxShuffle::new(codes, rows, k, from, layout),
-            [matrices, rows, k] => MxShuffle::new(codes, rows, k, from, layout).matrices(matrices),
+            [matrices, rows, k] => MxShuffle::new(codes, rows, k, from, layout).batch(matrices),
             _ => return Err(Error::invalid(OP, "x.codes", "have 2 or 3 axes", shape)),
         };
         let plan = stream.device().plan(op)?;

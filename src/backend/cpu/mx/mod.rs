@@ -5,7 +5,7 @@ mod gemm;
 
 use super::add;
 use crate::backend::Registry;
-use crate::format::{MX_BLOCK, Mx, e4m3, minifloat};
+use crate::format::{MX_BLOCK, Mx, e4m3, mx_block};
 use crate::ops::mx::Plane;
 use crate::{DType, ops};
 
@@ -63,13 +63,13 @@ impl Row<'_> {
         // SAFETY: the caller's promise.
         let Block { codes, scale } = unsafe { self.read(block) };
         let values: [f32; MX_BLOCK] = if self.codes == DType::E2M1 {
-            let pairs = minifloat::e2m1_pairs();
+            let pairs = mx_block::e2m1_pairs();
             bytemuck::cast(codes[0].map(|byte| pairs[usize::from(byte)]))
         } else {
             let values = e4m3::values();
             bytemuck::cast::<_, [u8; MX_BLOCK]>(codes).map(|code| values[usize::from(code)])
         };
-        let scale = minifloat::scale_value(scale);
+        let scale = mx_block::scale_value(scale);
         values.map(|value| value * scale)
     }
 }

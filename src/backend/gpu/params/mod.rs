@@ -4,6 +4,7 @@
 param_files! {
     combine,
     groups,
+    mx_convert,
     permute,
     quantize,
     router,

@@ -28,6 +28,7 @@ pub fn cases() -> Vec<Case> {
         Case::small("mx_quantize::known_values", known_values),
         Case::small("mx_quantize::every_boundary", every_boundary),
         Case::small("mx_quantize::extremes", extremes),
+        Case::small("mx_quantize::valid_rows", valid_rows),
         Case::small("mx_dequantize::every_code_and_scale", every_code_and_scale),
         Case::small("mx_shuffle::aiter_offsets", aiter_offsets),
         Case::small("mx_shuffle::bad_operands", bad_operands),
@@ -61,7 +62,7 @@ pub fn round_trip(
         check_dequantize(rig, mx.view(), &host, floats)?;
         for to in layouts(codes) {
             let op = MxShuffle::new(codes, shape.rows, shape.k, from, to);
-            rig.each_kernel(shape.matrices.map_or(op, |count| op.matrices(count)), |plan| {
+            rig.each_kernel(shape.matrices.map_or(op, |count| op.batch(count)), |plan| {
                 let mut out = MxOutput::new(rig, codes, shape, to)?;
                 rig.run(plan, MxShuffleArgs::new(mx.view(), out.view_mut()))?;
                 out.expect(rig, &host).map_err(|error| format!("from {from:?}: {error}").into())
@@ -127,16 +128,18 @@ fn check_quantize(
     let (bytes, x): (Vec<_>, Vec<_>) = x.iter().map(|&value| rounded(value, floats)).unzip();
     let wanted = oracle(&x, codes, shape, rule);
     // NaN follows every row, where a read beyond `k` would find it.
-    let gap = vec![0xFF; BLOCK * floats.bits() / 8];
+    // An odd gap misaligns the rows, which GPUs have other kernels for.
+    let columns = if layout == MxLayout::ShuffledScales { 1 } else { BLOCK };
+    let gap = vec![0xFF; columns * floats.bits() / 8];
     let rows = (0..shape.matrices.unwrap_or(1) * shape.rows)
         .flat_map(|row| [bytes[row * shape.k..][..shape.k].concat(), gap.clone()].concat());
-    let wide = Shape { k: shape.k + BLOCK, ..shape }.axes();
+    let wide = Shape { k: shape.k + columns, ..shape }.axes();
     let x = rig.stream.upload_bytes(&rows.collect::<Vec<_>>(), floats, &wide)?;
     let x = x.view().narrow(wide.len() - 1, 0..shape.k)?;
 
     let op = MxQuantize::new(floats, codes, shape.rows, shape.k).layout(layout).rule(rule);
     let mut out = MxOutput::new(rig, codes, shape, layout)?;
-    rig.each_kernel(shape.matrices.map_or(op, |count| op.matrices(count)), |plan| {
+    rig.each_kernel(shape.matrices.map_or(op, |count| op.batch(count)), |plan| {
         out = MxOutput::new(rig, codes, shape, layout)?;
         rig.run(plan, MxQuantizeArgs::new(x, out.view_mut()))?;
         out.expect(rig, &wanted).map_err(|error| format!("{rule:?} of {floats:?}: {error}").into())
@@ -147,11 +150,21 @@ fn check_quantize(
 fn check_dequantize(rig: &Rig, x: Mx<moekit::View<'_>>, host: &HostMx, floats: DType) -> Outcome {
     let shape = host.shape;
     let op = MxDequantize::new(host.dtype, floats, shape.rows, shape.k).layout(x.layout);
-    rig.each_kernel(shape.matrices.map_or(op, |count| op.matrices(count)), |plan| {
-        let mut out = rig.output(floats, &shape.axes())?;
-        rig.run(plan, MxDequantizeArgs::new(x, out.view_mut()))?;
-        let bytes = out.read_bytes(rig)?;
-        for (at, (got, value)) in bytes.chunks(floats.bits() / 8).zip(host.values()).enumerate() {
+    rig.each_kernel(shape.matrices.map_or(op, |count| op.batch(count)), |plan| {
+        let (gap, size) = (usize::from(x.layout == MxLayout::ShuffledScales), floats.bits() / 8);
+        let wide = Shape { k: shape.k + gap, ..shape }.axes();
+        let mut out = rig.output(floats, &wide)?;
+        rig.run(
+            plan,
+            MxDequantizeArgs::new(x, out.view_mut().narrow(wide.len() - 1, 0..shape.k)?),
+        )?;
+        let mut bytes = Vec::new();
+        for row in out.read_bytes(rig)?.chunks(((shape.k + gap) * size).max(1)) {
+            let (row, gap) = row.split_at(shape.k * size);
+            ensure!(gap.iter().all(|&byte| byte == 0xFF), "a gap between rows was written");
+            bytes.extend_from_slice(row);
+        }
+        for (at, (got, value)) in bytes.chunks(size).zip(host.values()).enumerate() {
             let got_nan = match (floats, got) {
                 (DType::Bf16, &[low, high]) => bf16::from_le_bytes([low, high]).is_nan(),
                 (_, &[low, high]) => f16::from_le_bytes([low, high]).is_nan(),
@@ -229,6 +242,25 @@ fn extremes(rig: &Rig) -> Outcome {
         ensure!(broken.iter().all(|value| value.is_nan()), "a broken block is not all NaN");
     }
     Ok(())
+}
+
+fn valid_rows(rig: &Rig) -> Outcome {
+    let (shape, counts) = (Shape { matrices: Some(4), rows: 32, k: 128 }, [5, -1, i32::MAX, 9]);
+    let x = rig.stream.upload(&vec![3f32; shape.elements()], &shape.axes())?;
+    let mut wanted = oracle(&vec![3.0; shape.elements()], DType::E4M3, shape, MxScaleRule::RoundUp);
+    for row in (0..4 * 32).filter(|row| *row as i32 % 32 >= counts[row / 32]) {
+        wanted.codes[row * 128..][..128].fill(0xFF);
+        wanted.scales[row * 4..][..4].fill(0xFF);
+    }
+    let (counts, layout) = (rig.stream.upload(&counts, &[4])?, MxLayout::ShuffledA);
+    rig.each_kernel(
+        MxQuantize::new(DType::F32, DType::E4M3, 32, 128).batch(4).layout(layout),
+        |plan| {
+            let mut out = MxOutput::new(rig, DType::E4M3, shape, layout)?;
+            rig.run(plan, MxQuantizeArgs::new(x.view(), out.view_mut()).valid_rows(counts.view()))?;
+            out.expect(rig, &wanted)
+        },
+    )
 }
 
 fn every_code_and_scale(rig: &Rig) -> Outcome {

@@ -18,12 +18,13 @@ pub fn cases() -> Vec<Case> {
     ];
     for weights in FORMATS {
         let name = |case| format!("mx_gemm::{}::{case}", name_of(weights));
+        let far = |case| format!("mx_gemm::far_offsets::{}_{case}", name_of(weights));
         cases.extend([
             Case::small(name("padded_k"), move |rig| padded_k(rig, weights)),
             Case::small(name("far_scales_and_nan"), move |rig| far_scales_and_nan(rig, weights)),
             Case::small(name("batch_invariance"), move |rig| batch_invariance(rig, weights)),
-            Case::model_sized(name("far_groups"), move |rig| far_offsets(rig, weights, true)),
-            Case::model_sized(name("far_rows"), move |rig| far_offsets(rig, weights, false)),
+            Case::model_sized(far("groups"), move |rig| far_offsets(rig, weights, true)),
+            Case::model_sized(far("rows"), move |rig| far_offsets(rig, weights, false)),
         ]);
     }
     cases

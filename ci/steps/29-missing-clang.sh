@@ -1,0 +1,9 @@
+# shellcheck shell=bash
+# The build must stop, name what it tried, and give a recipe for the compiler that is tested here.
+need_rust
+if log=$(MOEKIT_HIP_CLANG=/no/such/clang cargo check --locked --features rocm 2>&1); then
+    fail "the feature rocm built without clang"
+fi
+for advice in /no/such/clang "apt-get install clang-22 lld-22" MOEKIT_HIP_CLANG; do
+    grep -qF -- "$advice" <<<"$log" || fail "the build error lacks '$advice': $log"
+done

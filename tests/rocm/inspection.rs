@@ -1,0 +1,167 @@
+//! Reads the shipped machine code for what neither the wave model nor an emulator would notice.
+
+use std::fs;
+
+use libtest_mimic::Trial;
+
+use crate::code_object::{CodeObject, Instruction, Kernel, OUT_DIR, value_in};
+use crate::{Outcome, ensure};
+
+const LDS_LIMIT: usize = 327_680;
+const SCALED_WMMA: &str = "v_wmma_scale_f32_16x16x128_f8f6f4";
+const MOST_INSTRUCTIONS_PER_WMMA: f64 = 3.5;
+/// The arguments up to the group strides.
+const PRELOADED_WORDS: &str = "28";
+
+pub fn trials() -> Vec<Trial> {
+    let trial = |object: CodeObject| {
+        Trial::test(format!("code_object::{}", object.stem), move || {
+            let kernels = object.kernels()?;
+            ensure(!kernels.is_empty(), || "it has no kernel".to_owned())?;
+            kernels.iter().try_for_each(|kernel| {
+                let named = |error: libtest_mimic::Failed| {
+                    format!("{}: {}", kernel.name(), error.message().unwrap_or_default()).into()
+                };
+                inspect(&object, kernel).map_err(named)
+            })
+        })
+    };
+    CodeObject::all().into_iter().map(trial).collect()
+}
+
+fn inspect(object: &CodeObject, kernel: &Kernel) -> Outcome {
+    let code = object.instructions(kernel)?;
+    let scratch = kernel.number(".private_segment_fixed_size:")?;
+    ensure(scratch == 0, || format!("it uses {scratch} bytes of scratch"))?;
+    let lds = kernel.number(".group_segment_fixed_size:")?;
+    ensure(lds <= LDS_LIMIT, || format!("it uses {lds} bytes of LDS"))?;
+    check_entry(&code)?;
+    if kernel.number(".vgpr_count:")? > 256 {
+        check_high_registers(&code, &object.assembly()?)?;
+    }
+    if !object.is_gemm() {
+        return check_struct_argument(kernel);
+    }
+    check_field_arguments(kernel)?;
+    let descriptor = object.descriptors()?;
+    let preloaded = value_in(&descriptor, ".amdhsa_user_sgpr_kernarg_preload_length");
+    ensure(preloaded == Some(PRELOADED_WORDS), || format!("it preloads {preloaded:?} words"))?;
+    check_wmmas(&code, object.stem.contains("a8w4"))?;
+    check_main_loop(&code, &object.stem)
+}
+
+/// The two errata that concern the start of a kernel.
+fn check_entry(code: &[Instruction]) -> Outcome {
+    let is_vector_memory = |name: &str| {
+        ["global_", "flat_", "buffer_", "scratch_", "tensor_", "cluster_"]
+            .iter()
+            .any(|kind| name.starts_with(kind))
+    };
+    let first = code.iter().position(|instruction| is_vector_memory(&instruction.name));
+    let first = first.ok_or("it has no vector memory instruction")?;
+    let names: Vec<_> = code.iter().map(|instruction| instruction.name.as_str()).collect();
+    let opened = matches!(names[first..], ["global_prefetch_b8" | "global_wb", "v_nop", ..]);
+    ensure(opened, || format!("its first vector memory instruction is a plain {}", names[first]))?;
+    let skippable = names[..first].iter().any(|name| name.contains("branch"));
+    ensure(!skippable, || "a branch comes before the opening prefetch".to_owned())?;
+    let folded =
+        code.iter().any(|one| one.name.starts_with("s_setreg") && one.operands.contains(", 0x"));
+    ensure(!folded, || "a write to MODE carries a switch to the high registers".to_owned())?;
+    let lost = code.windows(2).any(|pair| {
+        pair[0].name.starts_with("s_setreg")
+            && pair[0].operands.contains("MODE")
+            && pair[1].name == "s_set_vgpr_msb"
+    });
+    ensure(!lost, || "s_set_vgpr_msb directly follows a write to MODE".to_owned())
+}
+
+/// Registers above v255 are selected by a mode, and clang 22 can switch it one instruction early.
+/// Both listings name them in comments: the compiler's as meant, the disassembler's by the mode.
+fn check_high_registers(code: &[Instruction], assembly: &str) -> Outcome {
+    let high = |text: &str| -> Vec<String> {
+        text.split("/*")
+            .skip(1)
+            .filter_map(|rest| Some(rest.split_once("*/")?.0.to_owned()))
+            .collect()
+    };
+    let mut meant = assembly.lines().map(high).filter(|registers| !registers.is_empty());
+    for Instruction { name, operands, address } in code {
+        let used = high(operands);
+        let right = used.is_empty() || meant.next() == Some(used);
+        ensure(right, || format!("at {address:#x}, {name} {operands} is not what was meant"))?;
+    }
+    ensure(meant.next().is_none(), || "a high register was meant, and a low one is used".to_owned())
+}
+
+/// The values of the assertions that start with `subject` in the headers made from the Rust structs.
+fn rust_layout(subject: &str) -> Outcome<Vec<usize>> {
+    let mut values = Vec::new();
+    for header in fs::read_dir(format!("{OUT_DIR}/include/params"))? {
+        for line in fs::read_to_string(header?.path())?.lines() {
+            if line.starts_with(&format!("static_assert({subject}")) {
+                values
+                    .push(value_in(line, "==").unwrap_or_default().trim_end_matches(");").parse()?);
+            }
+        }
+    }
+    Ok(values)
+}
+
+/// The compiler has asserted the offsets within the struct, and the stand-in HIP library compares
+/// this size with that of the struct that each launch passes.
+fn check_struct_argument(kernel: &Kernel) -> Outcome {
+    let (arguments, sizes) = (kernel.arguments(), rust_layout("sizeof(")?);
+    let one_struct = matches!(arguments[..], [(0, size)] if sizes.contains(&size));
+    ensure(one_struct, || format!("its arguments, {arguments:?}, are not one Rust struct"))
+}
+
+fn check_field_arguments(kernel: &Kernel) -> Outcome {
+    let rust =
+        [rust_layout("__builtin_offsetof(MxGemmParams,")?, rust_layout("sizeof(MxGemmParams)")?];
+    let offsets = kernel.arguments().into_iter().map(|(offset, _)| offset).collect();
+    let compiled = [offsets, vec![kernel.argument_bytes()]];
+    ensure(compiled == rust, || format!("offsets and size are {compiled:?}, but {rust:?} in Rust"))
+}
+
+fn check_wmmas(code: &[Instruction], fp4: bool) -> Outcome {
+    for Instruction { name, operands, .. } in code.iter().filter(|one| one.name.contains("wmma")) {
+        // From a scalar register or a constant, the hardware would take one scale for all rows.
+        let scales = operands.split(", ").skip(4).filter(|scale| scale.starts_with('v')).count();
+        let right = name == SCALED_WMMA
+            && scales == 2
+            && operands.contains("matrix_a_fmt:MATRIX_FMT_FP4") == fp4
+            && !operands.contains("matrix_b_fmt")
+            && !operands.contains("reuse");
+        ensure(right, || format!("unexpected {name} {operands}"))?;
+    }
+    Ok(())
+}
+
+/// The main loop is the shortest one that holds a WMMA.
+fn check_main_loop(code: &[Instruction], stem: &str) -> Outcome {
+    let count = |body: &[Instruction], name| body.iter().filter(|one| one.name == name).count();
+    let loop_ending_at = |(end, branch): (usize, &Instruction)| {
+        let words = branch
+            .operands
+            .trim()
+            .parse::<u16>()
+            .ok()
+            .filter(|_| branch.name.contains("branch"))?;
+        let target = branch.address.checked_add_signed(4 + 4 * i64::from(words.cast_signed()))?;
+        code.get(code.iter().position(|one| one.address == target)?..=end)
+    };
+    let loops = code.iter().enumerate().filter_map(loop_ending_at);
+    let body = loops.filter(|body| count(body, SCALED_WMMA) > 0).min_by_key(|body| body.len());
+    let body = body.ok_or("no loop holds a scaled WMMA")?;
+    let wmmas = count(body, SCALED_WMMA);
+    ensure(wmmas == count(code, SCALED_WMMA), || {
+        "some WMMAs are outside the main loop".to_owned()
+    })?;
+    for needed in ["tensor_load_to_lds", "s_wait_tensorcnt", "s_barrier_signal", "s_barrier_wait"] {
+        ensure(count(body, needed) == 1, || format!("the main loop lacks its one {needed}"))?;
+    }
+    let ratio = body.len() as f64 / wmmas as f64;
+    println!("{stem}: {} instructions for {wmmas} WMMAs, {ratio:.2} each", body.len());
+    let lean = !stem.contains("256x256") || ratio <= MOST_INSTRUCTIONS_PER_WMMA;
+    ensure(lean, || format!("the main loop has {ratio:.2} instructions per WMMA"))
+}
