@@ -3,9 +3,9 @@
 use safetensors::Dtype;
 
 use super::layout::Expert;
-use super::matrix::{Bytes, Codes, Matrix, TILE, grid};
-use crate::format::{Fp8, Fp8Scales, ScaleBlock};
-use crate::ops::{Quantize, QuantizeArgs, WeightFormat};
+use super::matrix::{Bytes, Codes, MX_RUN, Matrix, TILE, grid};
+use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, MxScaleRule, ScaleBlock};
+use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, WeightFormat};
 use crate::{DType, Device, Result, Stream, Tensor};
 
 /// Matrices are read in bands of about this many elements, which bounds the host memory in use.
@@ -24,6 +24,8 @@ impl Encoding {
     pub fn of(format: WeightFormat) -> Self {
         let (codes, code_type, scale_type, block) = match format {
             WeightFormat::Fp8 => (Codes::E4M3, DType::E4M3, DType::F32, TILE),
+            WeightFormat::Mxfp8 => (Codes::E4M3, DType::E4M3, DType::E8M0, MX_RUN),
+            WeightFormat::Mxfp4 => (Codes::E2M1, DType::E2M1, DType::E8M0, MX_RUN),
         };
         Self { codes, code_type, scale_type, block }
     }
@@ -110,6 +112,18 @@ impl<'a> Encoder<'a> {
                 let mut out = Fp8::zeros(stream, &extent, ScaleBlock::Tile)?;
                 let args = QuantizeArgs::new(input.view(), out.view_mut());
                 plan.run(stream, args, stream.workspace(plan.workspace_bytes())?.view_mut())?;
+                (out.codes, out.scales)
+            }
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+                // With only eight magnitudes, clipping the largest a little costs less than halving all.
+                let rule = match format {
+                    WeightFormat::Mxfp4 => MxScaleRule::Even,
+                    _ => MxScaleRule::RoundUp,
+                };
+                let op = MxQuantize::new(input.dtype(), format.codes(), rows, columns).rule(rule);
+                let mut out = Mx::zeros(stream, format.codes(), &extent, MxLayout::RowMajor)?;
+                let args = MxQuantizeArgs::new(input.view(), out.view_mut());
+                stream.device().plan(op)?.run(stream, args, None)?;
                 (out.codes, out.scales)
             }
         };

@@ -6,7 +6,7 @@ use super::encode::{Encoder, Encoding, upload_floats};
 use super::layout::Expert;
 use super::{StoredLayer, TokenTable};
 use crate::error::require;
-use crate::format::{Fp8, ScaleBlock};
+use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::{
     ExpertBiases, ExpertWeights, MoeConfig, MoeWeights, RouterWeights, Weight, WeightFormat,
 };
@@ -113,6 +113,10 @@ impl Loader<'_> {
         let (codes, scales) = (stream.freeze(codes.tensor)?, stream.freeze(scales.tensor)?);
         Ok(match format {
             WeightFormat::Fp8 => Fp8::new(codes, scales, ScaleBlock::Tile).into(),
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+                let plain = Mx::new(codes.view(), scales.view(), MxLayout::RowMajor);
+                plain.shuffled(stream, MxLayout::ShuffledB)?.freeze(stream)?.into()
+            }
         })
     }
 

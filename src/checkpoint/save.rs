@@ -48,8 +48,9 @@ impl StoredLayer {
         forget_storage(&mut root);
         root.get_mut("text_config").and_then(Value::as_object_mut).map(forget_storage);
         let mut scheme = match layer.format {
-            WeightFormat::Fp8 => json!({
-                "quant_method": "fp8",
+            WeightFormat::Mxfp4 => json!({"quant_method": "quark"}),
+            WeightFormat::Fp8 | WeightFormat::Mxfp8 => json!({
+                "quant_method": if layer.format == WeightFormat::Fp8 { "fp8" } else { "mxfp8" },
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
                 "weight_block_size": Encoding::of(layer.format).block,
@@ -160,6 +161,8 @@ impl<'a> Contents<'a> {
     fn expert(&mut self, name: &str, expert: &'a Expert, format: WeightFormat) {
         let (code_type, scale_name, scale_type) = match format {
             WeightFormat::Fp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::F32),
+            WeightFormat::Mxfp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::U8),
+            WeightFormat::Mxfp4 => (Dtype::U8, "weight_scale", Dtype::U8),
         };
         let encoding = Encoding::of(format);
         for (module, projection) in layout::PROJECTIONS.iter().zip(expert) {

@@ -4,12 +4,15 @@ use super::Parts;
 use super::buffers::{Buffer, Scratch};
 use super::experts::RoutedRows;
 use super::timeline::Cost;
-use crate::format::{BLOCK, Fp8, ScaleBlock};
+use crate::format::{BLOCK, Fp8, MX_BLOCK, Mx, MxLayout, ScaleBlock};
 use crate::ops::{
-    Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MoeConfig, Quantize,
-    QuantizeArgs, Weight, WeightFormat,
+    Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MoeConfig, MxGemm,
+    MxGemmArgs, MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightFormat,
 };
 use crate::{DType, Plan, Result, View, ViewMut};
+
+/// Of MX rows. It pads their width as the weights' is padded.
+const MX_ROWS: MxLayout = MxLayout::ShuffledScales;
 
 /// `[rows, inputs]` times `[groups, outputs, inputs]`, with no group axis for the shared expert.
 #[derive(Clone, Copy)]
@@ -32,6 +35,7 @@ pub(super) struct Projection {
 
 enum Plans {
     Fp8(Plan<Quantize>, Product<Gemm, GroupedGemm>),
+    Mx(Plan<MxQuantize>, Plan<MxGemm>),
 }
 
 enum Product<Dense: crate::Op, Grouped: crate::Op> {
@@ -67,6 +71,21 @@ impl Projection {
                     shape,
                 })
             }
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+                let quantize = MxQuantize::new(input, DType::E4M3, m, k).layout(MX_ROWS);
+                let codes @ [_, padded] = MX_ROWS.code_matrix([m, k]);
+                let mut gemm = MxGemm::new(format.codes(), m, n, padded).a_layout(MX_ROWS);
+                if let Some(groups) = groups {
+                    gemm = gemm.grouped(Grouping::Spans, groups).expected_rows(expected_rows);
+                }
+                Ok(Self {
+                    plans: Plans::Mx(parts.plan(quantize)?, parts.plan(gemm)?),
+                    codes: parts.buffer(DType::E4M3, &codes)?,
+                    scales: parts.buffer(DType::E8M0, &MX_ROWS.scale_matrix([m, k]))?,
+                    weight_bytes: format.codes().bytes(n * padded) + n * padded / MX_BLOCK,
+                    shape,
+                })
+            }
         }
     }
 
@@ -80,6 +99,13 @@ impl Projection {
         match &self.plans {
             Plans::Fp8(quantize, _) => {
                 let mut args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
+                if let Some(rows) = routed {
+                    args = args.valid_rows(rows.total);
+                }
+                scratch.run(quantize, args)?;
+            }
+            Plans::Mx(quantize, _) => {
+                let mut args = MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS));
                 if let Some(rows) = routed {
                     args = args.valid_rows(rows.total);
                 }
@@ -107,6 +133,10 @@ impl Projection {
             (Plans::Fp8(_, Product::Grouped(gemm)), Weight::Fp8(b), Some(spans)) => {
                 let a = Fp8::new(codes, scales, ScaleBlock::Row);
                 scratch.run(gemm, GroupedGemmArgs::new(a, b, spans, out))?;
+            }
+            (Plans::Mx(_, gemm), Weight::Mx(b), spans) => {
+                let args = MxGemmArgs::new(Mx::new(codes, scales, MX_ROWS), b, out);
+                scratch.run(gemm, spans.into_iter().fold(args, MxGemmArgs::rows))?;
             }
             _ => unreachable!("`bind` checked the weights against the planned format"),
         }

@@ -32,12 +32,18 @@ impl DeviceOption {
 pub enum Weights {
     /// E4M3 with an FP32 scale for each 128x128 block
     Fp8,
+    /// E4M3 with a power-of-two scale for every 32 values
+    Mxfp8,
+    /// E2M1 with a power-of-two scale for every 32 values
+    Mxfp4,
 }
 
 impl From<Weights> for WeightFormat {
     fn from(weights: Weights) -> Self {
         match weights {
             Weights::Fp8 => Self::Fp8,
+            Weights::Mxfp8 => Self::Mxfp8,
+            Weights::Mxfp4 => Self::Mxfp4,
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use super::{MoeConfig, WeightFormat};
 use crate::bind::{Binder, Expected};
-use crate::format::{Fp8, ScaleBlock};
+use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::RouterWeights;
+use crate::ops::mx::MxSpec;
 use crate::tensor::Operand;
 use crate::{DType, Error, Frozen, Result, View};
 
@@ -13,6 +14,9 @@ use crate::{DType, Error, Frozen, Result, View};
 pub enum Weight<T = Frozen> {
     /// For [`WeightFormat::Fp8`]: [`ScaleBlock::Tile`] scales, and rows aligned to 16 bytes.
     Fp8(Fp8<T>),
+    /// For [`WeightFormat::Mxfp8`] and [`WeightFormat::Mxfp4`]: in [`MxLayout::ShuffledB`], as
+    /// [`Mx::shuffled`] makes it. Shuffled tensors are contiguous, so gate and up are two tensors.
+    Mx(Mx<T>),
 }
 
 impl<T> From<Fp8<T>> for Weight<T> {
@@ -21,10 +25,17 @@ impl<T> From<Fp8<T>> for Weight<T> {
     }
 }
 
+impl<T> From<Mx<T>> for Weight<T> {
+    fn from(weight: Mx<T>) -> Self {
+        Self::Mx(weight)
+    }
+}
+
 impl<T> Weight<T> {
     fn map<'s, U>(&'s self, convert: impl Fn(&'s T) -> U) -> Weight<U> {
         match self {
             Self::Fp8(fp8) => Fp8::new(convert(&fp8.codes), convert(&fp8.scales), fp8.block).into(),
+            Self::Mx(mx) => Mx::new(convert(&mx.codes), convert(&mx.scales), mx.layout).into(),
         }
     }
 }
@@ -41,6 +52,24 @@ impl Weight<View<'_>> {
             (WeightFormat::Fp8, Self::Fp8(given)) => {
                 let codes = Expected::rows(DType::E4M3, shape, 16);
                 binder.read_fp8(name, given, ScaleBlock::Tile, codes).map(Weight::Fp8)
+            }
+            (WeightFormat::Mxfp8 | WeightFormat::Mxfp4, Self::Mx(given)) => {
+                let (leading, matrix) = shape.split_at(shape.len() - 2);
+                let (matrices, codes) = (leading.first().copied(), format.codes());
+                let spec = MxSpec {
+                    matrices,
+                    rows: matrix[0],
+                    k: matrix[1],
+                    codes,
+                    layout: MxLayout::ShuffledB,
+                };
+                spec.read(name, given, binder)?;
+                Ok(self.map(|view| view.operand))
+            }
+            _ => {
+                let seen = if matches!(self, Self::Fp8(_)) { "block FP8" } else { "MX" };
+                let rule = format_args!("be in the planned format, {format:?}");
+                Err(Error::invalid(binder.op, name, rule, format_args!("{seen} weights")))
             }
         }
     }

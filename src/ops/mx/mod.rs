@@ -68,7 +68,7 @@ impl MxSpec {
         Batch { matrices: self.matrices, rows: self.rows, columns: self.k }
     }
 
-    fn read(
+    pub fn read(
         &self,
         name: &'static str,
         given: Mx<View<'_>>,
