@@ -1,6 +1,7 @@
 //! Seeded property tests: random shapes and routing, through the same checks as the fixed cases.
 
 mod gemm;
+mod layer;
 mod mx;
 mod write_slice;
 
@@ -12,6 +13,7 @@ use crate::suite::{Case, Outcome, Rig};
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     cases.extend(gemm::cases());
+    cases.extend(layer::cases());
     cases.extend(mx::cases());
     cases.extend(write_slice::cases());
     cases

@@ -14,11 +14,19 @@ macro_rules! ensure {
     };
 }
 
+pub mod combine;
 pub mod gemm;
+mod large_offsets;
+pub mod layer;
 pub mod mx;
 pub mod numbers;
+pub mod permute;
+pub mod placed;
+pub mod quantize;
 mod rig;
+pub mod router;
 mod runtime;
+pub mod swiglu;
 pub mod write_slice;
 
 use moekit::{BackendKind, Device};
@@ -27,6 +35,13 @@ pub use rig::{Guarded, Rig, expect_invalid};
 pub fn cases() -> Vec<Case> {
     let mut cases = runtime::cases();
     cases.extend(gemm::cases());
+    cases.extend(quantize::cases());
+    cases.extend(router::cases());
+    cases.extend(permute::cases());
+    cases.extend(combine::cases());
+    cases.extend(swiglu::cases());
+    cases.extend(large_offsets::cases());
+    cases.extend(layer::cases());
     cases.extend(mx::cases());
     cases.extend(write_slice::cases());
     cases

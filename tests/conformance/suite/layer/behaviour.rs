@@ -1,0 +1,202 @@
+//! What the layer promises besides its values.
+
+use moekit::ops::{MoeLayer, MoeLayerArgs};
+use moekit::{BackendKind, DType};
+
+use super::model::Model;
+use super::{GivenRoutes, Spec, compare, run};
+use crate::suite::placed::*;
+use crate::suite::runtime::NO_GRAPHS;
+use crate::suite::swiglu::{ACTIVATIONS, AT_THE_LIMITS};
+use crate::suite::{Case, Outcome, Rig, expect_invalid};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        Case::small("layer::bad_tokens", bad_tokens),
+        Case::small("layer::activation_limits", activation_limits),
+        Case::small("layer::graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
+        Case::small("layer::profile", profile),
+        Case::small("layer::workspace", workspace),
+        Case::small("layer::bad_operands", bad_operands),
+        Case::model_sized("layer::large_offsets", large_offsets),
+    ]
+}
+
+/// A bad token is also routed differently, which moves the other tokens' rows.
+fn bad_tokens(rig: &Rig) -> Outcome {
+    const HIDDEN: usize = 528;
+    for tokens in [3, 41] {
+        let spec = Spec { shared: Some(64), ..Spec::sized([tokens, 2, 4, HIDDEN, 144]) };
+        let spec = Spec {
+            router: super::router::Spec { dtype: DType::F32, ..spec.router.clone() },
+            ..spec
+        };
+        let (model, states) = (Model::random(&spec), spec.states());
+        let clean = run(rig, &model, &states)?;
+        for bad in [f64::NAN, f64::INFINITY, 0.0, 1000.0] {
+            let (mut changed, row) = (states.clone(), HIDDEN..2 * HIDDEN);
+            changed[row.clone()].fill(bad);
+            let mut got = run(rig, &model, &changed)?;
+            let fits = |&value: &f64| match bad {
+                0.0 => value == 0.0,
+                _ => value.is_finite() == bad.is_finite() && !is_untouched(value),
+            };
+            ensure!(
+                got[row.clone()].iter().all(fits),
+                "a token of {bad} gave {:?}",
+                &got[row][..4]
+            );
+            got[row.clone()].copy_from_slice(&clean[row]);
+            expect_same(&format!("beside {bad}, out"), &got, &clean)?;
+        }
+    }
+    Ok(())
+}
+
+/// Gate reads the first input and up the second, and down passes the result to the first output.
+fn activation_limits(rig: &Rig) -> Outcome {
+    let state = |(pair, _): ([f64; 2], _)| [&pair[..], &[0.0; 14]].concat();
+    let states: Vec<_> = AT_THE_LIMITS.into_iter().flat_map(state).collect();
+    for (index, activation) in ACTIVATIONS.into_iter().enumerate() {
+        let mut model =
+            Model::random(&Spec { activation, shared: Some(16), ..Spec::sized([4, 1, 1, 16, 16]) });
+        for expert in model.shared.iter_mut().chain([&mut model.experts]) {
+            for (matrix, column) in expert.iter_mut().zip([0, 1, 0]) {
+                matrix.scales.fill(1.0);
+                matrix.codes.fill(0);
+                matrix.codes[column] = 0x38;
+            }
+        }
+        for (got, (pair, known)) in run(rig, &model, &states)?.chunks(16).zip(AT_THE_LIMITS) {
+            let both = 2.0 * known[index];
+            let close = (got[0] - both).abs() <= both.abs() / 128.0;
+            ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
+        }
+    }
+    Ok(())
+}
+
+/// The plan's first run is the captured one, and a larger run comes between it and the replays.
+fn graph(rig: &Rig) -> Outcome {
+    let (stream, shape) = (&rig.stream, [4, 128]);
+    for given in [None, Some(Integers::i32([0, 1, 0, 1, 1, 0, 0, 1]))] {
+        let mut spec =
+            Spec { shared: Some(32), given_weights: true, ..Spec::sized([4, 2, 6, 128, 64]) };
+        spec.router.given_ids = given;
+        let (mut model, plan) = (Model::random(&spec), rig.device.plan(spec.op(4))?);
+        let (weights, mut routes) = (model.upload(rig)?, GivenRoutes::upload(rig, &spec)?);
+        let (mut input, mut out) = (
+            stream.zeros(DType::Bf16, &shape)?,
+            Placed::output(rig, DType::Bf16, &shape, Margins::NONE)?,
+        );
+        let mut workspace = rig.output(DType::U8, &[plan.workspace_bytes()])?;
+        let args = routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()));
+        let graph = stream.capture(|| plan.run(stream, args, workspace.view_mut()))?;
+        super::check(rig, &Spec::sized([200, 2, 6, 128, 64]))?;
+
+        for (sign, new_ids) in [(1.0, [5, 4, 3, 2, 2, 2, 0, 5]), (-1.0, [3, -1, 3, 1, 9, 3, 3, 4])]
+        {
+            let states: Vec<_> = spec.states().iter().map(|value| sign * value).collect();
+            stream.copy(
+                input.view_mut(),
+                Placed::input(rig, &states, DType::Bf16, &shape, Margins::NONE)?.view(),
+            )?;
+            if let Some(ids) = &mut routes.ids {
+                stream.write(ids.view_mut(), &new_ids)?;
+                model.spec.router.given_ids = Some(Integers::i32(new_ids));
+            }
+            graph.replay(stream)?;
+            let replayed = out.read(rig)?;
+            compare(&model, &states, &replayed)?;
+            expect_same("the replay", &replayed, &run(rig, &model, &states)?)?;
+        }
+        workspace.check_guards(rig)?;
+    }
+    Ok(())
+}
+
+/// Five slots are kept, on two of the experts.
+fn profile(rig: &Rig) -> Outcome {
+    let mut spec =
+        Spec { shared: Some(32), given_weights: true, ..Spec::sized([3, 2, 64, 256, 128]) };
+    spec.router.given_ids = Some(Integers::i32([7, 9, 9, -1, 7, 9]));
+    let (model, states, plan) = (Model::random(&spec), spec.states(), rig.device.plan(spec.op(3))?);
+    let (weights, routes) = (model.upload(rig)?, GivenRoutes::upload(rig, &spec)?);
+    let input = Placed::input(rig, &states, DType::Bf16, &[3, 256], Margins::NONE)?;
+    let mut out = Placed::output(rig, DType::Bf16, &[3, 256], Margins::NONE)?;
+    let args = routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()));
+    let stages =
+        plan.profile(&rig.stream, args, rig.stream.workspace(plan.workspace_bytes())?.view_mut())?;
+    compare(&model, &states, &out.read(rig)?)?;
+    let flops: u64 = stages.iter().map(|stage| stage.flops).sum();
+    ensure!(flops == 6 * 256 * (5 * 128 + 3 * 32), "{flops} FLOPs in {stages:?}");
+    let (bytes, weight_bytes) =
+        (stages.iter().map(|stage| stage.bytes).sum(), 3 * 256 * (2 * 128 + 32));
+    ensure!((weight_bytes..weight_bytes * 5 / 4).contains(&bytes), "{bytes} bytes in {stages:?}");
+    ensure!(stages.iter().any(|stage| !stage.time.is_zero()), "no time in {stages:?}");
+    Ok(())
+}
+
+fn workspace(rig: &Rig) -> Outcome {
+    let bytes = |tokens, experts| -> Outcome<_> {
+        Ok(rig
+            .device
+            .plan(Spec::sized([tokens, 8, experts, 2048, 768]).op(tokens))?
+            .workspace_bytes())
+    };
+    let (base, more_tokens, more_experts) =
+        (bytes(1000, 32)?, bytes(10_000, 32)?, bytes(1000, 512)?);
+    ensure!(more_tokens <= 10 * base, "{base} bytes became {more_tokens} for 10 times the tokens");
+    ensure!(
+        more_experts <= base * 21 / 20,
+        "{base} bytes became {more_experts} for 16 times the experts"
+    );
+    Ok(())
+}
+
+fn bad_operands(rig: &Rig) -> Outcome {
+    let (Rig { device, stream }, spec) = (rig, Spec::sized([3, 2, 4, 128, 64]));
+    let plan_sized = |sizes| device.plan(Spec::sized(sizes).op(3));
+    expect_invalid(plan_sized([3, 5, 4, 128, 64]), "top_k", "4 eligible", "5")?;
+    expect_invalid(plan_sized([3, 2, 4, 100, 64]), "hidden", "multiple of 16", "100")?;
+    expect_invalid(plan_sized([3, 2, 4, 128, 0]), "intermediate", "1..=", "0")?;
+    expect_invalid(device.plan(spec.op(3).held_experts(2..5)), "held_experts", "0..4", "2..5")?;
+    expect_invalid(device.plan(spec.op(usize::MAX)), "tokens", "at most", "1844")?;
+
+    let on_device = Model::random(&spec).upload(rig)?;
+    let (weights, input) = (on_device.view(), stream.zeros(DType::Bf16, &[3, 128])?);
+    let mut out = Placed::output(rig, DType::Bf16, &[3, 128], Margins::NONE)?;
+    let mut workspace = stream.workspace(1 << 20)?;
+    let mut run = |op: MoeLayer, weights, bytes| {
+        let args = MoeLayerArgs::new(input.view(), weights, out.view_mut());
+        device.plan(op)?.run(stream, args, workspace.view_mut().narrow(0, 0..bytes)?)
+    };
+    let (op, all) = (spec.op(3), 1 << 20);
+    expect_invalid(run(spec.op(2), weights, all), "hidden_states", "[2, 128]", "[3, 128]")?;
+    expect_invalid(run(op, weights, 256), "workspace", "hold", "256")?;
+    expect_invalid(run(op, weights.router(None), all), "router", "be given", "None")?;
+    expect_invalid(run(op, weights.shared(weights.experts), all), "shared", "None", "Some")?;
+    let mut swapped = weights;
+    swapped.experts.down = weights.experts.up;
+    expect_invalid(run(op, swapped, all), "experts.down.codes", "[4, 128, 64]", "[4, 64, 128]")?;
+    expect_same("out after refusals", &out.read(rig)?, &[UNTOUCHED; 3 * 128])
+}
+
+/// The sorted rows have more than 2^31 elements. Tokens repeat, and so must their outputs.
+fn large_offsets(rig: &Rig) -> Outcome {
+    const PERIOD: usize = 11;
+    let (tokens, hidden) = (37_450, 7168);
+    let spec = Spec::sized([PERIOD, 8, 12, hidden, 128]);
+    let (model, states) = (Model::random(&spec), spec.states());
+    let pattern = Placed::input(rig, &states, DType::Bf16, &[PERIOD, hidden], Margins::NONE)?;
+    let (input, weights) = (repeated(rig, pattern.view(), tokens)?, model.upload(rig)?);
+    let mut out = rig.output(DType::Bf16, &[tokens, hidden])?;
+    rig.run(
+        &rig.device.plan(spec.op(tokens))?,
+        MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()),
+    )?;
+    let first = rig.stream.download_bytes(out.view().narrow(0, 0..PERIOD)?)?;
+    compare(&model, &states, &values_of(DType::Bf16, &first))?;
+    expect_rows(rig, out.view(), |token| &first[token % PERIOD * 2 * hidden..][..2 * hidden])?;
+    out.check_guards(rig)
+}
