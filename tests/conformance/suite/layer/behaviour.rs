@@ -131,7 +131,7 @@ fn profile(rig: &Rig) -> Outcome {
     let flops: u64 = stages.iter().map(|stage| stage.flops).sum();
     ensure!(flops == 6 * 256 * (5 * 128 + 3 * 32), "{flops} FLOPs in {stages:?}");
     let (bytes, weight_bytes) =
-        (stages.iter().map(|stage| stage.bytes).sum(), 3 * 256 * (2 * 128 + 32));
+        (stages.iter().map(|stage| stage.bytes).sum::<u64>(), 3 * 256 * (2 * 128 + 32));
     ensure!((weight_bytes..weight_bytes * 5 / 4).contains(&bytes), "{bytes} bytes in {stages:?}");
     ensure!(stages.iter().any(|stage| !stage.time.is_zero()), "no time in {stages:?}");
     Ok(())
