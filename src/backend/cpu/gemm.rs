@@ -118,6 +118,15 @@ unsafe fn multiply_tile(
 /// `sums[m, n] += a[m, k] * b[n, k]^T`.
 pub(super) fn add_product(sums: &mut [f32], a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) {
     assert!(sums.len() == m * n && a.len() == m * k && b.len() == n * k);
+    // For one row, or up to 256 sums, `gemm` adds in another order. A row's bits would then depend
+    // on how many others share its expert.
+    let fewest_rows = (256 / n.max(1) + 1).max(2);
+    if m < fewest_rows {
+        let padded = |rows: &[f32], width| [rows, &vec![0.0; (fewest_rows - m) * width]].concat();
+        let mut all_sums = padded(sums, n);
+        add_product(&mut all_sums, &padded(a, k), b, [fewest_rows, n, k]);
+        return sums.copy_from_slice(&all_sums[..m * n]);
+    }
     let (sums, a, b) = (sums.as_mut_ptr(), a.as_ptr(), b.as_ptr());
     let (row, depth, serial) = (n as isize, k as isize, gemm::Parallelism::None);
     // SAFETY: the assertion gives each matrix the size that these strides cover.
