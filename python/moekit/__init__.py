@@ -1,0 +1,70 @@
+"""Low-precision Mixture-of-Experts kernels for NVIDIA Hopper, AMD gfx1250 and CPUs.
+
+An op runs on the device of its tensors, on the current stream, without copying them. It returns a
+new tensor unless it is given `out`, which may not overlap its inputs. Wrong arguments raise
+ValueError or TypeError, and a problem that the device has no kernel for NotImplementedError.
+"""
+
+from ._gemm import gemm, grouped_gemm, k_grouped_gemm
+from ._moe import combine, moe_layer, permute, permute_capacity, route, swiglu
+from ._native import VERSION as __version__
+from ._quantize import dequantize, quantize
+from ._runtime import (
+    DeviceInfo,
+    PlanInfo,
+    backends,
+    devices,
+    force_kernel,
+    last_plan,
+    max_compute_units,
+    set_max_compute_units,
+)
+from ._types import (
+    Clamped,
+    Experts,
+    Fp8,
+    GptOss,
+    Masked,
+    Permuted,
+    PrefixSums,
+    Router,
+    Routes,
+    RowIds,
+    Spans,
+)
+from ._write_slice import write_slice
+
+__all__ = [
+    "Clamped",
+    "DeviceInfo",
+    "Experts",
+    "Fp8",
+    "GptOss",
+    "Masked",
+    "Permuted",
+    "PlanInfo",
+    "PrefixSums",
+    "Router",
+    "Routes",
+    "RowIds",
+    "Spans",
+    "__version__",
+    "backends",
+    "combine",
+    "dequantize",
+    "devices",
+    "force_kernel",
+    "gemm",
+    "grouped_gemm",
+    "k_grouped_gemm",
+    "last_plan",
+    "max_compute_units",
+    "moe_layer",
+    "permute",
+    "permute_capacity",
+    "quantize",
+    "route",
+    "set_max_compute_units",
+    "swiglu",
+    "write_slice",
+]

@@ -1,0 +1,59 @@
+"""The native functions as PyTorch custom ops. `(a!)` marks a tensor that is written."""
+
+from . import _native
+from ._interop import custom_op
+
+_OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales"
+_ROUTER_BIASES = "Tensor? logit_bias, Tensor? correction_bias"
+_ROUTING = "str scoring, bool renormalize, float scale, SymInt groups, SymInt kept_groups"
+_ACTIVATION = "float? limit, float? alpha"
+
+gemm = custom_op(_native.gemm, f"{_OPERANDS}, Tensor? c, Tensor(a!) out")
+grouped_gemm = custom_op(
+    _native.grouped_gemm,
+    f"{_OPERANDS}, Tensor first, Tensor? second, Tensor(a!) out, "
+    "str grouping, SymInt alignment, SymInt? expected_rows",
+)
+k_grouped_gemm = custom_op(
+    _native.k_grouped_gemm, f"{_OPERANDS}, Tensor parts, Tensor? c, Tensor(a!) out, bool k_first"
+)
+quantize = custom_op(
+    _native.quantize,
+    "Tensor x, Tensor? valid_rows, Tensor(a!) codes, Tensor(b!) scales, "
+    "str block, bool power_of_two",
+)
+dequantize = custom_op(
+    _native.dequantize, "Tensor codes, Tensor scales, Tensor? valid_rows, Tensor(a!) out, str block"
+)
+route = custom_op(
+    _native.route,
+    f"Tensor hidden_states, Tensor? ids, Tensor weight, {_ROUTER_BIASES}, "
+    f"Tensor(a!)? out_ids, Tensor(b!) out_weights, {_ROUTING}",
+)
+permute = custom_op(
+    _native.permute,
+    "Tensor hidden_states, Tensor ids, Tensor(a!) rows, Tensor(b!) padded_offsets, "
+    "Tensor(c!) padded_sizes, Tensor(d!) offsets, Tensor(e!) slot_rows, Tensor(f!)? row_slots, "
+    "Tensor(g!)? row_experts, SymInt experts, SymInt block_m, SymInt first_expert",
+)
+combine = custom_op(
+    _native.combine,
+    "Tensor rows, Tensor slot_rows, Tensor weights, Tensor? bias, Tensor? row_experts, "
+    "Tensor? addend, Tensor(a!) out",
+)
+swiglu = custom_op(
+    _native.swiglu,
+    "Tensor gate_up, Tensor? valid_rows, Tensor[] biases, Tensor? row_experts, Tensor(a!) out, "
+    f"bool interleaved, {_ACTIVATION}",
+)
+write_slice = custom_op(
+    _native.write_slice,
+    "Tensor source, Tensor? position, Tensor(a!) dest, SymInt[] starts, SymInt axis",
+)
+moe_layer = custom_op(
+    _native.moe_layer,
+    "Tensor hidden_states, Tensor? ids, Tensor? weights, Tensor[] experts, Tensor[] biases, "
+    f"Tensor[] shared, Tensor? router_weight, {_ROUTER_BIASES}, Tensor(a!) out, "
+    f"{_ROUTING}, SymInt top_k, {_ACTIVATION}, bool power_of_two, "
+    "SymInt first_expert, SymInt total_experts",
+)

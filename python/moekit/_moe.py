@@ -1,0 +1,219 @@
+"""The Mixture-of-Experts layer, and the steps round its GEMMs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from . import _library
+from ._interop import empty, shape_of
+from ._types import (
+    Activation,
+    Experts,
+    Permuted,
+    Router,
+    Routes,
+    flatten_activation,
+    flatten_experts,
+    flatten_routing,
+)
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+def route(hidden_states: Tensor, router: Router, *, ids: Tensor | None = None) -> Routes:
+    """Picks each token's experts from FP32 logits, the best first. Ties go to the lower id.
+
+    Args:
+        hidden_states: `[tokens, hidden]`.
+        router: The parameters and the rule.
+        ids: Scores these experts instead of choosing, as a hash-routed layer does.
+    """
+    if router.top_k < 0:
+        raise ValueError(f"router: `top_k` must not be negative, but got {router.top_k}")
+    shape = shape_of("router", "hidden_states", hidden_states, 2)[0], router.top_k
+    weights = empty(hidden_states, shape, "float32")
+    chosen = empty(hidden_states, shape, "int32") if ids is None else ids
+    out_ids = chosen if ids is None else None
+    _library.route(
+        hidden_states,
+        ids,
+        router.weight,
+        router.logit_bias,
+        router.correction_bias,
+        out_ids,
+        weights,
+        *flatten_routing(router),
+    )
+    return Routes(chosen, weights)
+
+
+def permute_capacity(tokens: int, top_k: int, experts: int, block_m: int = 64) -> int:
+    """The rows of `permute`'s output: the most that any routing can need."""
+    for name, value, least in (("experts", experts, 0), ("block_m", block_m, 1)):
+        if value < least:
+            raise ValueError(f"permute: `{name}` must be at least {least}, but got {value}")
+    used = min(experts, tokens * top_k)
+    return (used + (tokens * top_k - used) // block_m) * block_m
+
+
+def permute(
+    hidden_states: Tensor,
+    ids: Tensor,
+    experts: int,
+    *,
+    block_m: int = 64,
+    first_expert: int = 0,
+    row_slots: Tensor | None = None,
+    row_experts: Tensor | None = None,
+    out: Permuted | None = None,
+) -> Permuted:
+    """Copies each token's row once for each of its experts, sorted by expert and then by token.
+
+    Each expert's rows are padded with zeros. Rows after the last expert's are left untouched.
+
+    Args:
+        hidden_states: `[tokens, hidden]`.
+        ids: `int32` or `int64 [tokens, top_k]`. Those of no expert here are dropped.
+        experts: How many there are here.
+        block_m: The multiple that each expert's rows are padded to.
+        first_expert: The id of the first of them.
+        row_slots: Receives each row's slot, or -1: `int32 [permute_capacity(...)]`.
+        row_experts: Receives each row's expert, or -1: `int32 [permute_capacity(...)]`.
+        out: The five outputs.
+    """
+    if out is None:
+        tokens, hidden = shape_of("permute", "hidden_states", hidden_states, 2)
+        top_k = shape_of("permute", "ids", ids, 2)[1]
+        capacity = permute_capacity(tokens, top_k, experts, block_m)
+        out = Permuted(
+            empty(hidden_states, (capacity, hidden), hidden_states.dtype),
+            empty(hidden_states, (experts,), "int32"),
+            empty(hidden_states, (experts,), "int32"),
+            empty(hidden_states, (experts + 1,), "int64"),
+            empty(hidden_states, (tokens * top_k,), "int32"),
+        )
+    settings = experts, block_m, first_expert
+    _library.permute(hidden_states, ids, *out, row_slots, row_experts, *settings)
+    return out
+
+
+def combine(
+    rows: Tensor,
+    slot_rows: Tensor,
+    weights: Tensor,
+    *,
+    bias: Tensor | None = None,
+    row_experts: Tensor | None = None,
+    addend: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The inverse of `permute`: each token's weighted sum of its rows, in FP32, rounded once.
+
+    Args:
+        rows: `[capacity, hidden]`.
+        slot_rows: From `permute`. A slot whose row is out of range is left out.
+        weights: `float32 [tokens, top_k]`.
+        bias: `[experts, hidden]`, added to each row before its weight is applied.
+        row_experts: From `permute`; it goes with `bias`.
+        addend: `[tokens, hidden]`, added last: a shared expert's output.
+        dtype: For a new result. By default that of `rows`.
+        out: `[tokens, hidden]`.
+    """
+    if out is None:
+        tokens = shape_of("combine", "weights", weights, 2)[0]
+        out = empty(rows, (tokens, shape_of("combine", "rows", rows, 2)[1]), dtype or rows.dtype)
+    _library.combine(rows, slot_rows, weights, bias, row_experts, addend, out)
+    return out
+
+
+def swiglu(
+    gate_up: Tensor,
+    valid_rows: Tensor | None = None,
+    *,
+    activation: Activation = None,
+    interleaved: bool = False,
+    biases: tuple[Tensor, Tensor] | None = None,
+    row_experts: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`silu(gate) * up`, or another activation, in FP32 and rounded once.
+
+    Args:
+        gate_up: `[rows, 2 * intermediate]`, or a batch of such matrices.
+        valid_rows: Reads and writes only this many leading rows of each matrix: `int32` or
+            `int64 [batch]`.
+        activation: `Clamped` or `GptOss`.
+        interleaved: The gate is the even columns, instead of the first half.
+        biases: For the gate and the up, `[experts, intermediate]` each. Matrix `i` is expert `i`'s.
+        row_experts: The expert whose biases each row gets instead: `int32`.
+        out: `gate_up`'s shape with half of its columns.
+    """
+    if out is None:
+        *outer, columns = shape_of("swiglu", "gate_up", gate_up, 2, 3)
+        out = empty(gate_up, (*outer, columns // 2), gate_up.dtype)
+    settings = interleaved, *flatten_activation("swiglu", activation)
+    _library.swiglu(gate_up, valid_rows, [*(biases or ())], row_experts, out, *settings)
+    return out
+
+
+def moe_layer(
+    hidden_states: Tensor,
+    experts: Experts,
+    router: Router | None = None,
+    *,
+    ids: Tensor | None = None,
+    weights: Tensor | None = None,
+    activation: Activation = None,
+    biases: tuple[Tensor, Tensor, Tensor] | None = None,
+    shared: Experts | None = None,
+    power_of_two: bool = False,
+    first_expert: int = 0,
+    total_experts: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A whole layer: routing, each token's experts, and their weighted sum.
+
+    Args:
+        hidden_states: `[tokens, hidden]`: `bfloat16`, `float16` or `float32`.
+        experts: The routed experts that are held here.
+        router: Needed unless both `ids` and `weights` are given.
+        ids: Each token's experts, in place of the router's choice: `int32` or
+            `int64 [tokens, top_k]`. Those of no expert here are dropped.
+        weights: Their weights, in place of the router's scores: `float32 [tokens, top_k]`.
+        activation: `Clamped` or `GptOss`, in place of plain SwiGLU.
+        biases: Of the gate, the up and the down projection, each with a leading axis of experts.
+        shared: An expert that every token passes through, with weight 1.
+        power_of_two: Quantizes the experts' inputs with such scales.
+        first_expert: The id of the first expert held. The outputs of such shards add up to the
+            layer's, if just one of them has `shared`.
+        total_experts: The experts of all shards. By default the router's, or those up to the last
+            one held.
+        out: Like `hidden_states`, and not the same memory.
+    """
+    op = "moe_layer"
+    routed = flatten_experts(op, "experts", experts)
+    router_tensors: tuple[Tensor | None, Tensor | None, Tensor | None] = None, None, None
+    if router is not None:
+        top_k, known_experts = router.top_k, shape_of(op, "router.weight", router.weight, 2)[0]
+        router_tensors = router.weight, router.logit_bias, router.correction_bias
+    elif ids is not None and weights is not None:
+        top_k = shape_of(op, "ids", ids, 2)[1]
+        known_experts = max(first_expert + shape_of(op, "experts.gate", routed[0], 3)[0], top_k)
+    else:
+        raise ValueError(f"{op}: `router` must be given unless ids and weights are, but got None")
+    if out is None:
+        shape = shape_of(op, "hidden_states", hidden_states, 2)
+        out = empty(hidden_states, shape, hidden_states.dtype)
+    lists = (
+        routed,
+        [*(biases or ())],
+        [] if shared is None else flatten_experts(op, "shared", shared),
+    )
+    tensors = hidden_states, ids, weights, *lists, *router_tensors, out
+    rule = *flatten_routing(router), top_k, *flatten_activation(op, activation), power_of_two
+    shard = first_expert, known_experts if total_experts is None else total_experts
+    _library.moe_layer(*tensors, *rule, *shard)
+    return out

@@ -1,0 +1,122 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+VERSION: str
+
+def backends() -> list[str]: ...
+def devices() -> list[dict[str, Any]]: ...
+def last_plan() -> tuple[str, str, list[str], int] | None: ...
+def swap_forced_kernel(name: str | None) -> str | None: ...
+def max_compute_units() -> int | None: ...
+def set_max_compute_units(units: int) -> None: ...
+def gemm(
+    a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, c: Tensor | None, out: Tensor
+) -> None: ...
+def grouped_gemm(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    out: Tensor,
+    grouping: str,
+    alignment: int,
+    expected_rows: int | None,
+) -> None: ...
+def k_grouped_gemm(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    parts: Tensor,
+    c: Tensor | None,
+    out: Tensor,
+    k_first: bool,
+) -> None: ...
+def quantize(
+    x: Tensor,
+    valid_rows: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    block: str,
+    power_of_two: bool,
+) -> None: ...
+def dequantize(
+    codes: Tensor, scales: Tensor, valid_rows: Tensor | None, out: Tensor, block: str
+) -> None: ...
+def route(
+    hidden_states: Tensor,
+    ids: Tensor | None,
+    weight: Tensor,
+    logit_bias: Tensor | None,
+    correction_bias: Tensor | None,
+    out_ids: Tensor | None,
+    out_weights: Tensor,
+    scoring: str,
+    renormalize: bool,
+    scale: float,
+    groups: int,
+    kept_groups: int,
+) -> None: ...
+def permute(
+    hidden_states: Tensor,
+    ids: Tensor,
+    rows: Tensor,
+    padded_offsets: Tensor,
+    padded_sizes: Tensor,
+    offsets: Tensor,
+    slot_rows: Tensor,
+    row_slots: Tensor | None,
+    row_experts: Tensor | None,
+    experts: int,
+    block_m: int,
+    first_expert: int,
+) -> None: ...
+def combine(
+    rows: Tensor,
+    slot_rows: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    row_experts: Tensor | None,
+    addend: Tensor | None,
+    out: Tensor,
+) -> None: ...
+def swiglu(
+    gate_up: Tensor,
+    valid_rows: Tensor | None,
+    biases: Sequence[Tensor],
+    row_experts: Tensor | None,
+    out: Tensor,
+    interleaved: bool,
+    limit: float | None,
+    alpha: float | None,
+) -> None: ...
+def write_slice(
+    source: Tensor, position: Tensor | None, dest: Tensor, starts: Sequence[int], axis: int
+) -> None: ...
+def moe_layer(
+    hidden_states: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    experts: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    shared: Sequence[Tensor],
+    router_weight: Tensor | None,
+    logit_bias: Tensor | None,
+    correction_bias: Tensor | None,
+    out: Tensor,
+    scoring: str,
+    renormalize: bool,
+    scale: float,
+    groups: int,
+    kept_groups: int,
+    top_k: int,
+    limit: float | None,
+    alpha: float | None,
+    power_of_two: bool,
+    first_expert: int,
+    total_experts: int,
+) -> None: ...

@@ -1,0 +1,184 @@
+"""The values that ops take and return, and their flat forms in the native functions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Pair: TypeAlias = "tuple[Tensor, Tensor]"
+
+BLOCK = 128
+
+
+class Fp8(NamedTuple):
+    """`float8_e4m3fn` codes, and a `float32` scale for each block. Ops take any such pair."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def mT(self) -> Fp8:
+        """Both with their last two axes swapped. No data moves."""
+        return Fp8(self.codes.mT, self.scales.mT)
+
+
+class RowIds(NamedTuple):
+    """The group of each row: `int32 [m]`.
+
+    A row whose id is out of range belongs to no group. Its output is zeroed if its aligned block of
+    128 rows holds a row that does belong to one.
+    """
+
+    ids: Tensor
+
+
+class Spans(NamedTuple):
+    """Each group's first row and number of rows, as `permute` makes them: `int32 [groups]`."""
+
+    starts: Tensor
+    sizes: Tensor
+
+
+class PrefixSums(NamedTuple):
+    """Each group's end: `int32 [groups]`. The next starts there, rounded up to `alignment`."""
+
+    ends: Tensor
+    alignment: int = 1
+
+
+class Masked(NamedTuple):
+    """Each group has a matrix of its own, and this many leading rows in use: `int32 [groups]`."""
+
+    counts: Tensor
+
+
+Groups: TypeAlias = RowIds | Spans | PrefixSums | Masked
+
+
+class Clamped(NamedTuple):
+    """`silu(min(gate, limit)) * clamp(up, -limit, limit)`."""
+
+    limit: float
+
+
+class GptOss(NamedTuple):
+    """`g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, where `g = min(gate, limit)`."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+
+
+Activation: TypeAlias = Clamped | GptOss | None
+
+
+class Router(NamedTuple):
+    """A router's parameters, each `bfloat16`, `float16` or `float32`, and its rule."""
+
+    weight: Tensor
+    """`[experts, hidden]`."""
+    top_k: int
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    renormalize: bool = True
+    """Whether the chosen scores are divided by their sum."""
+    scale: float = 1.0
+    """The factor that the weights are multiplied by last."""
+    groups: int = 1
+    """The number of equal, consecutive groups that the experts form."""
+    kept_groups: int = 1
+    """How many groups a token may use: those with the largest sum of their two best scores."""
+    logit_bias: Tensor | None = None
+    """`[experts]`, added to the logits."""
+    correction_bias: Tensor | None = None
+    """`[experts]`, added to the scores to rank them. The weights do not include it."""
+
+
+class Routes(NamedTuple):
+    """Each token's experts, `int32`, and their `float32` weights: `[tokens, top_k]`."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+class Permuted(NamedTuple):
+    """What `permute` makes. Slot `token * top_k + j` is the token's `j`th choice."""
+
+    rows: Tensor
+    """The sorted rows: `[capacity, hidden]`."""
+    padded_offsets: Tensor
+    """Each expert's first row: `int32 [experts]`."""
+    padded_sizes: Tensor
+    """Each expert's rows, padding included: `int32 [experts]`."""
+    offsets: Tensor
+    """The number of slots before each expert's, then their total: `int64 [experts + 1]`."""
+    slot_rows: Tensor
+    """Each slot's row, or -1 if it was dropped: `int32 [tokens * top_k]`."""
+
+    @property
+    def spans(self) -> Spans:
+        """The groups of `rows`, for `grouped_gemm`."""
+        return Spans(self.padded_offsets, self.padded_sizes)
+
+
+class Experts(NamedTuple):
+    """Quantized projections with 128x128 scales. Routed experts have a leading axis of experts."""
+
+    gate: Pair
+    """`[intermediate, hidden]`."""
+    up: Pair
+    """`[intermediate, hidden]`."""
+    down: Pair
+    """`[hidden, intermediate]`."""
+
+    @staticmethod
+    def from_fused(gate_up: Pair, down: Pair) -> Experts:
+        """Views the first half of `gate_up`'s rows as the gate, and the second as the up."""
+        codes, scales = unpack("from_fused", "gate_up", gate_up)
+        rows = codes.shape[-2]
+        if rows % 2 or (scales.shape[-2] != rows and rows % (2 * BLOCK)):
+            rule = "have halves that share no scale block"
+            raise ValueError(f"from_fused: `gate_up` must {rule}, but got {rows} rows")
+        gate, up = zip(codes.chunk(2, -2), scales.chunk(2, -2), strict=True)
+        return Experts(Fp8(*gate), Fp8(*up), down)
+
+
+def unpack(op: str, name: str, pair: Pair) -> Pair:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        kind = type(pair).__name__
+        raise TypeError(f"{op}: `{name}` must be a pair of codes and scales, but got {kind}")
+    return pair[0], pair[1]
+
+
+def flatten_groups(op: str, groups: Groups) -> tuple[Tensor, Tensor | None, str, int]:
+    if isinstance(groups, RowIds):
+        return groups.ids, None, "row_ids", 1
+    if isinstance(groups, Spans):
+        return groups.starts, groups.sizes, "spans", 1
+    if isinstance(groups, PrefixSums):
+        return groups.ends, None, "prefix_sums", groups.alignment
+    if isinstance(groups, Masked):
+        return groups.counts, None, "masked", 1
+    kind = type(groups).__name__
+    raise TypeError(f"{op}: `rows` must be RowIds, Spans, PrefixSums or Masked, but got {kind}")
+
+
+def flatten_activation(op: str, activation: Activation) -> tuple[float | None, float | None]:
+    if activation is None:
+        return None, None
+    if isinstance(activation, Clamped):
+        return activation.limit, None
+    if isinstance(activation, GptOss):
+        return activation.limit, activation.alpha
+    raise TypeError(f"{op}: `activation` must be Clamped, GptOss or None, but got {activation!r}")
+
+
+def flatten_routing(router: Router | None) -> tuple[str, bool, float, int, int]:
+    if router is None:
+        return "softmax", True, 1.0, 1, 1
+    return router.scoring, router.renormalize, router.scale, router.groups, router.kept_groups
+
+
+def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
+    gate, up, down = experts
+    return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]

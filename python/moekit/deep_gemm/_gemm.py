@@ -1,0 +1,255 @@
+"""The GEMMs. Each writes into `d`.
+
+`compiled_dims` and `disable_ue8m0_cast` have no effect: nothing is compiled at run time, and scales
+are used as they are given, as DeepGEMM does on Hopper.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from .._gemm import gemm, grouped_gemm, k_grouped_gemm
+from .._types import BLOCK, Groups, Masked, Pair, PrefixSums, RowIds, unpack
+from .utils.layout import get_mk_alignment_for_contiguous_layout
+
+__all__ = [
+    "fp8_fp4_gemm_nn",
+    "fp8_fp4_gemm_nt",
+    "fp8_fp4_gemm_tn",
+    "fp8_fp4_gemm_tt",
+    "fp8_gemm_nn",
+    "fp8_gemm_nt",
+    "fp8_gemm_tn",
+    "fp8_gemm_tt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "k_grouped_fp8_gemm_tn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+]
+
+Recipe = Sequence[int] | None
+
+
+def _operand(name: str, pair: Pair, stored_k_first: bool = False) -> Pair:
+    codes, scales = unpack("deep_gemm", name, pair)
+    if codes.dtype == torch.int8:
+        raise NotImplementedError(f"deep_gemm: `{name}` is packed FP4, and only FP8 is supported")
+    return (codes.mT, scales.mT) if stored_k_first else (codes, scales)
+
+
+def _check_recipe(b: Pair, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> None:
+    """moekit reads the recipe off the scales, so one that is given only has to agree."""
+    if recipe_a is None and recipe_b is None:
+        if recipe is None:
+            return
+        recipe_a, recipe_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
+    elif recipe is not None or recipe_a is None or recipe_b is None:
+        raise ValueError("deep_gemm: give either `recipe`, or both `recipe_a` and `recipe_b`")
+    if tuple(recipe_a) != (1, BLOCK) or tuple(recipe_b) not in ((1, BLOCK), (BLOCK, BLOCK)):
+        supported = "scale blocks are 1x128 by 128x128 or by 1x128"
+        raise NotImplementedError(f"deep_gemm: {supported}, but got {recipe_a} by {recipe_b}")
+    codes, scales = b
+    if codes.dim() > 1 and scales.shape[-2:-1] != (-(-codes.shape[-2] // recipe_b[0]),):
+        seen = f"{list(scales.shape)} for {list(codes.shape)}"
+        raise ValueError(f"deep_gemm: `b` must have scale blocks of {recipe_b}, but got {seen}")
+
+
+class _Dense(Protocol):
+    def __call__(
+        self,
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        c: Tensor | None = None,
+        recipe: Recipe = None,
+        recipe_a: Recipe = None,
+        recipe_b: Recipe = None,
+        compiled_dims: str = "",
+        disable_ue8m0_cast: bool = False,
+    ) -> None: ...
+
+
+def _dense(layout: str) -> _Dense:
+    def run(
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        c: Tensor | None = None,
+        recipe: Recipe = None,
+        recipe_a: Recipe = None,
+        recipe_b: Recipe = None,
+        compiled_dims: str = "",
+        disable_ue8m0_cast: bool = False,
+    ) -> None:
+        a, b = _operand("a", a, layout[0] == "t"), _operand("b", b, layout[1] == "n")
+        _check_recipe(b, recipe, recipe_a, recipe_b)
+        gemm(a, b, c=c, out=d)
+
+    run.__name__ = run.__qualname__ = f"fp8_fp4_gemm_{layout}"
+    a, b = "a.T" if layout[0] == "t" else "a", "b.T" if layout[1] == "t" else "b"
+    run.__doc__ = f"`d = {a} @ {b} (+ c)`."
+    return run
+
+
+fp8_gemm_nt = fp8_fp4_gemm_nt = _dense("nt")
+fp8_gemm_nn = fp8_fp4_gemm_nn = _dense("nn")
+fp8_gemm_tn = fp8_fp4_gemm_tn = _dense("tn")
+fp8_gemm_tt = fp8_fp4_gemm_tt = _dense("tt")
+
+
+def _ids_of_prefix_sums(ends: Tensor, m: int, alignment: int) -> Tensor:
+    rows = torch.arange(m, dtype=torch.int32, device=ends.device)
+    # The first group that ends after a row has it, unless the row is padding before its start.
+    ids = torch.searchsorted(ends, rows, right=True, out_int32=True)
+    starts = (torch.nn.functional.pad(ends, (1, 0)) + alignment - 1) // alignment * alignment
+    return torch.where(rows < starts[ids], -1, ids)
+
+
+def m_grouped_fp8_fp4_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`d[row] = a[row] @ b[group].T`, with each row's group or -1 in `grouped_layout`.
+
+    With `use_psum_layout` it holds each group's end instead. The padding between groups is then
+    zeroed only with `ensure_zero_padding`, which costs a few small launches.
+    """
+    a, b = _operand("a", a), _operand("b", b)
+    _check_recipe(b, recipe, recipe_a, recipe_b)
+    rows: Groups = RowIds(grouped_layout)
+    if use_psum_layout:
+        alignment = get_mk_alignment_for_contiguous_layout()
+        rows = PrefixSums(grouped_layout, alignment)
+        # The op itself refuses a layout of the wrong shape.
+        if ensure_zero_padding and grouped_layout.shape == b[0].shape[:1]:
+            rows = RowIds(_ids_of_prefix_sums(grouped_layout, len(d), alignment))
+    grouped_gemm(a, b, rows, expected_rows=expected_m_for_psum_layout, out=d)
+
+
+def m_grouped_fp8_fp4_gemm_nn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """Like the NT form, for a `b` of `[groups, k, n]`."""
+    m_grouped_fp8_fp4_gemm_nt_contiguous(
+        a,
+        _operand("b", b, stored_k_first=True),
+        d,
+        grouped_layout,
+        recipe,
+        recipe_a,
+        recipe_b,
+        use_psum_layout=use_psum_layout,
+        ensure_zero_padding=ensure_zero_padding,
+    )
+
+
+def m_grouped_fp8_fp4_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[g] = a[g] @ b[g].T` on the first `masked_m[g]` rows. `expected_m` is only a hint."""
+    a, b = _operand("a", a), _operand("b", b)
+    _check_recipe(b, recipe, recipe_a, recipe_b)
+    grouped_gemm(a, b, Masked(masked_m), expected_rows=expected_m, out=d)
+
+
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
+m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
+m_grouped_fp8_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
+
+
+class _KGrouped(Protocol):
+    def __call__(
+        self,
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        ks_cpu: Sequence[int] | None,
+        grouped_layout: Tensor,
+        c: Tensor | None = None,
+        recipe: Sequence[int] = ...,
+        compiled_dims: str = "",
+        use_psum_layout: bool = False,
+    ) -> None: ...
+
+
+def _as_matrix(name: str, pair: Pair, rows: int) -> Pair:
+    """The NT form passes its codes flat."""
+    codes, scales = pair
+    k = scales.shape[-1] * BLOCK
+    if codes.numel() != rows * k or not codes.is_contiguous():
+        rule = f"be {rows} x {k} contiguous codes"
+        raise ValueError(f"deep_gemm: `{name}` must {rule}, but got {list(codes.shape)}")
+    return codes.view(rows, k), scales
+
+
+def _k_grouped(layout: Literal["tn", "nt"]) -> _KGrouped:
+    def run(
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        ks_cpu: Sequence[int] | None,
+        grouped_layout: Tensor,
+        c: Tensor | None = None,
+        recipe: Sequence[int] = (1, 1, BLOCK),
+        compiled_dims: str = "",
+        use_psum_layout: bool = False,
+    ) -> None:
+        """One product for each part of `k`. `grouped_layout` is `ks_cpu` on the device."""
+        if tuple(recipe) != (1, 1, BLOCK) or use_psum_layout:
+            rule = "k-grouped GEMMs take the recipe (1, 1, 128) and no prefix sums"
+            raise NotImplementedError(f"deep_gemm: {rule}, but got {recipe}, {use_psum_layout=}")
+        a, b = _operand("a", a), _operand("b", b)
+        if layout == "nt":
+            a, b = _as_matrix("a", a, d.shape[-2]), _as_matrix("b", b, d.shape[-1])
+        k = a[0].shape[-1 if layout == "nt" else 0]
+        if ks_cpu and (
+            len(ks_cpu) != len(d)
+            or sum(ks_cpu) != k
+            or any(part < 0 or part % BLOCK for part in ks_cpu)
+        ):
+            rule = f"be {len(d)} multiples of {BLOCK} that add up to {k}"
+            raise ValueError(f"deep_gemm: `ks_cpu` must {rule}, but got {list(ks_cpu)}")
+        k_grouped_gemm(a, b, grouped_layout, layout=layout, c=c, out=d)
+
+    run.__name__ = run.__qualname__ = f"k_grouped_fp8_gemm_{layout}_contiguous"
+    return run
+
+
+k_grouped_fp8_gemm_nt_contiguous = _k_grouped("nt")
+k_grouped_fp8_gemm_tn_contiguous = _k_grouped("tn")

@@ -1,0 +1,216 @@
+//! One call of one op: borrows its tensors, and runs it on their device and current stream.
+
+use std::cell::RefCell;
+use std::hash::Hash;
+use std::ptr;
+
+use moekit::{BackendKind, DType, Device, Op, Stream, View, ViewMut};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::dlpack::{Borrowed, Object};
+use crate::error::{Error, Result};
+use crate::plans;
+
+/// Views borrow from it, since it keeps their memory allocated.
+pub struct Call<'py> {
+    op: &'static str,
+    /// The tensor that names the device, the stream and the allocator.
+    anchor: Object<'py>,
+    operands: RefCell<Vec<Operand>>,
+}
+
+struct Operand {
+    name: &'static str,
+    tensor: Borrowed,
+    written: bool,
+}
+
+/// A tensor that an op adds to its result.
+pub enum Addend<'a> {
+    None,
+    /// It is the output itself.
+    InPlace,
+    Other(View<'a>),
+}
+
+impl<'py> Call<'py> {
+    /// `anchor` is the operand that will be borrowed first.
+    pub fn new<O: Op>(anchor: &Object<'py>) -> Self {
+        Self { op: O::NAME, anchor: anchor.clone(), operands: RefCell::new(Vec::with_capacity(8)) }
+    }
+
+    pub fn read(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
+        let tensor = self.borrow(name, object)?;
+        self.read_as(name, tensor.dtype(), tensor)
+    }
+
+    pub fn read_optional(
+        &self,
+        name: &'static str,
+        object: Option<&Object<'_>>,
+    ) -> Result<Option<View<'_>>> {
+        object.map(|object| self.read(name, object)).transpose()
+    }
+
+    /// A list holds a tensor for each name, or none at all.
+    pub fn read_list<const N: usize>(
+        &self,
+        names: [&'static str; N],
+        objects: &[Object<'_>],
+    ) -> Result<Option<[View<'_>; N]>> {
+        if objects.len() != N && !objects.is_empty() {
+            return Err(self.invalid(
+                names[0],
+                format_args!("be one of {N} tensors"),
+                objects.len(),
+            ));
+        }
+        let views = names.into_iter().zip(objects).map(|(name, object)| self.read(name, object));
+        Ok(views.collect::<Result<Vec<_>>>()?.try_into().ok())
+    }
+
+    pub fn write(&self, name: &'static str, object: &Object<'_>) -> Result<ViewMut<'_>> {
+        let tensor = self.borrow(name, object)?;
+        self.write_as(name, tensor.dtype(), tensor)
+    }
+
+    /// Comes after the output's [`Call::write`].
+    pub fn addend(&self, name: &'static str, object: Option<&Object<'_>>) -> Result<Addend<'_>> {
+        let Some(object) = object else { return Ok(Addend::None) };
+        let tensor = self.borrow(name, object)?;
+        let identity = |tensor: &Borrowed| (tensor.device, tensor.element, tensor.footprint);
+        let is_it = |other: &Operand| other.written && identity(&other.tensor) == identity(&tensor);
+        if self.operands.borrow().iter().any(is_it) {
+            return Ok(Addend::InPlace);
+        }
+        self.read_as(name, tensor.dtype(), tensor).map(Addend::Other)
+    }
+
+    /// With [`Call::read_as`] and [`Call::write_as`], for an op that picks the element type itself.
+    pub fn borrow(&self, name: &'static str, object: &Object<'_>) -> Result<Borrowed> {
+        Borrowed::new(self.op, name, object)
+    }
+
+    pub fn read_as(
+        &self,
+        name: &'static str,
+        dtype: Option<DType>,
+        tensor: Borrowed,
+    ) -> Result<View<'_>> {
+        self.admit(
+            Operand { name, tensor, written: false },
+            dtype,
+            |device, at, dtype, shape, strides| {
+                // SAFETY: DLPack describes live memory. `operands` holds it until the work is queued,
+                // and the producer orders later writes and its release on the stream that `run` uses.
+                unsafe {
+                    View::from_raw(device, ptr::with_exposed_provenance(at), dtype, shape, strides)
+                }
+            },
+        )
+    }
+
+    pub fn write_as(
+        &self,
+        name: &'static str,
+        dtype: Option<DType>,
+        tensor: Borrowed,
+    ) -> Result<ViewMut<'_>> {
+        if !tensor.is_writable() {
+            return Err(self.invalid(name, "be writable", format_args!("a read-only tensor")));
+        }
+        self.admit(
+            Operand { name, tensor, written: true },
+            dtype,
+            |device, at, dtype, shape, strides| {
+                let address = ptr::with_exposed_provenance_mut(at);
+                // SAFETY: as in `read_as`. It is writable, and `admit` refuses any overlap with it.
+                unsafe { ViewMut::from_raw(device, address, dtype, shape, strides) }
+            },
+        )
+    }
+
+    fn admit<V>(
+        &self,
+        new: Operand,
+        dtype: Option<DType>,
+        view: impl FnOnce(Device, usize, DType, &[usize], &[usize]) -> moekit::Result<V>,
+    ) -> Result<V> {
+        let (name, tensor, at) = (new.name, &new.tensor, &new.tensor.footprint);
+        let Some(dtype) = dtype.filter(|dtype| dtype.bits() == 8 * at.element_bytes) else {
+            let seen = tensor.type_name();
+            return Err(self.invalid(
+                name,
+                "have a type that this op takes",
+                format_args!("{seen}"),
+            ));
+        };
+        let (shape, strides) = (&at.shape[..at.rank], &at.strides[..at.rank]);
+        let view = match view(Device::open(tensor.device)?, at.address, dtype, shape, strides) {
+            Err(moekit::Error::Invalid { operand, rule, seen, .. }) => {
+                let name = format!("{name}.{operand}");
+                return Err(self.invalid(&name, rule, format_args!("{seen}")));
+            }
+            view => view?,
+        };
+        let mut operands = self.operands.borrow_mut();
+        let clashes = |old: &&Operand| {
+            (old.written || new.written)
+                && old.tensor.device == tensor.device
+                && old.tensor.footprint.may_overlap(at)
+        };
+        if let Some(old) = operands.iter().find(clashes) {
+            let rule = format_args!("not overlap `{}`", old.name);
+            return Err(self.invalid(name, rule, format_args!("views of the same memory")));
+        }
+        operands.push(new);
+        Ok(view)
+    }
+
+    pub fn invalid(
+        &self,
+        name: &str,
+        rule: impl std::fmt::Display,
+        seen: impl std::fmt::Debug,
+    ) -> Error {
+        Error::invalid(self.op, name, rule, seen)
+    }
+
+    /// Plans `op`, or finds its plan, and queues it. The GIL is released meanwhile.
+    pub fn run<'a, O: Op<Args<'a>: Send> + Eq + Hash>(
+        &'a self,
+        op: O,
+        args: O::Args<'a>,
+    ) -> Result {
+        let (id, handle) = {
+            let anchor = &self.operands.borrow()[0].tensor;
+            (anchor.device, anchor.stream)
+        };
+        let device = Device::open(id)?;
+        let plan = plans::find(device, op)?;
+        let bytes = plan.workspace_bytes();
+        let lent = match bytes > 0 && id.backend != BackendKind::Cpu {
+            true => self.lent_workspace(bytes)?,
+            false => None,
+        };
+        let queue = move || {
+            // SAFETY: it is the producer's current stream on this device, and is not kept.
+            let stream =
+                unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) };
+            match lent {
+                None if bytes > 0 => plan.run(&stream, args, stream.workspace(bytes)?.view_mut()),
+                lent => plan.run(&stream, args, lent),
+            }
+        };
+        Ok(self.anchor.py().detach(queue)?)
+    }
+
+    /// Scratch memory from PyTorch's allocator, which is quick and knows about graph capture.
+    fn lent_workspace(&self, bytes: usize) -> Result<Option<ViewMut<'_>>> {
+        static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let allocate = ALLOCATE.import(self.anchor.py(), "moekit._interop", "workspace")?;
+        let tensor = allocate.call1((&self.anchor, bytes))?;
+        (!tensor.is_none()).then(|| self.write("workspace", &tensor)).transpose()
+    }
+}

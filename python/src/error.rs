@@ -1,0 +1,42 @@
+//! The library's errors as Python's built-in exceptions.
+
+use std::fmt::{Debug, Display};
+
+use pyo3::PyErr;
+use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyValueError};
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// A `PyErr` that `?` can also make from a [`moekit::Error`].
+pub struct Error(PyErr);
+
+impl Error {
+    /// Reads like [`moekit::Error::Invalid`].
+    pub fn invalid(op: &str, operand: &str, rule: impl Display, seen: impl Debug) -> Self {
+        Self(PyValueError::new_err(format!("{op}: `{operand}` must {rule}, but got {seen:?}")))
+    }
+}
+
+impl From<moekit::Error> for Error {
+    fn from(error: moekit::Error) -> Self {
+        let message = error.to_string();
+        Self(match error {
+            moekit::Error::Invalid { .. } => PyValueError::new_err(message),
+            moekit::Error::Unsupported { .. } => PyNotImplementedError::new_err(message),
+            moekit::Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
+            _ => PyRuntimeError::new_err(message),
+        })
+    }
+}
+
+impl From<PyErr> for Error {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        error.0
+    }
+}

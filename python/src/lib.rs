@@ -1,0 +1,34 @@
+//! `moekit._native`: each op as a function of DLPack tensors that writes into given outputs.
+//!
+//! To add an op, write a function in `ops/` that borrows its tensors through a [`call::Call`],
+//! derives the descriptor from them and runs it; add it to the module below; and give it a stub in
+//! `_native.pyi` and a schema in `_library.py`.
+
+mod call;
+mod devices;
+mod dlpack;
+mod error;
+mod footprint;
+mod ops;
+mod plans;
+mod values;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::devices::{backends, devices};
+    #[pymodule_export]
+    use crate::ops::{
+        gemm::{gemm, grouped_gemm, k_grouped_gemm},
+        layer::moe_layer,
+        quantize::{dequantize, quantize},
+        routing::{combine, permute, route},
+        swiglu::swiglu,
+        write_slice::write_slice,
+    };
+    #[pymodule_export]
+    use crate::plans::{last_plan, max_compute_units, set_max_compute_units, swap_forced_kernel};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,113 @@
+import deep_gemm_problems as problems
+import pytest
+import torch
+from reference import assert_rounds_to, dequantize, ints, poisoned, quantize, randn, same_bits
+
+import moekit
+from moekit import deep_gemm
+from moekit.deep_gemm.testing import bench, calc_diff, count_bytes, get_arch_major
+
+
+@pytest.fixture(autouse=True)
+def leave_gpu_memory_to_other_workers():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("make", problems.K_MAJOR + problems.MN_MAJOR, ids=problems.name)
+def test_every_form_by_both_metrics(device, make):
+    problem = make()
+    d = problem.run(deep_gemm)
+    for part in problem.parts:
+        assert calc_diff(d[part.where], part.unquantized) < 0.001
+        assert_rounds_to(d[part.where], part.exact)
+
+
+@pytest.mark.parametrize("make", problems.K_MAJOR, ids=problems.name)
+def test_agrees_with_deep_gemm(gpu, make):
+    original = pytest.importorskip("deep_gemm")
+    problem = make()
+    ours, theirs = problem.run(deep_gemm), problem.run(original)
+    for part in problem.parts:
+        assert_rounds_to(ours[part.where], theirs[part.where], roundings=2, noise=1e-3)
+
+
+def test_prefix_sums_follow_the_alignment_setting(device):
+    a, b = quantize(randn(64, 128)), quantize(randn(3, 16, 128), "tile")
+    deep_gemm.set_mk_alignment_for_contiguous_layout(32)
+    try:
+        for zeroed in (True, False):
+            d, options = poisoned(64, 16), {"use_psum_layout": True, "ensure_zero_padding": zeroed}
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, ints([5, 32, 40]), **options)
+            for group, rows in ((0, slice(5)), (2, slice(32, 40))):
+                assert_rounds_to(d[rows], dequantize(a)[rows] @ dequantize(b, "tile")[group].T)
+            assert (d[5:32] == 0).all() if zeroed else d[5:32].isnan().all()
+    finally:
+        deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+
+
+def test_casts(device):
+    x = randn(300, 256).T
+    casts = {"row": "token", "column": "channel", "tile": "block"}
+    for block, name in casts.items():
+        for use_ue8m0 in (False, True):
+            got = getattr(deep_gemm.utils, f"per_{name}_cast_to_fp8")(x, use_ue8m0)
+            assert all(map(same_bits, got, quantize(x, block, use_ue8m0)))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_column_major_scales(device, batch):
+    scales = torch.rand(*batch, 5, 3)
+    groups = batch[0] if batch else None
+    aligned = deep_gemm.transform_sf_into_required_layout(
+        scales, 5, 300, (1, 128, 128), groups, True
+    )
+    assert torch.equal(aligned, scales)
+    assert aligned.stride() == (24, 1, 8)[-scales.dim() :]
+    assert deep_gemm.get_mn_major_tma_aligned_tensor(aligned) is aligned
+    assert (
+        deep_gemm.transform_sf_into_required_layout(scales, 600, 300, (128, 128), groups) is scales
+    )
+
+
+def test_small_helpers():
+    assert (deep_gemm.ceil_div(129, 128), deep_gemm.align(129, 128)) == (2, 256)
+    rounded = deep_gemm.ceil_to_ue8m0(torch.tensor([0, 0.3, -1, 1.001]))
+    assert rounded.tolist() == [2**-126, 0.5, 1, 2]
+    assert count_bytes((randn(3), [torch.zeros(2)]), None) == 14
+    assert calc_diff(torch.tensor([1.0, 2]), torch.tensor([2.0, 1])) == pytest.approx(0.2)
+    assert calc_diff(torch.zeros(2), torch.zeros(2)) == 0
+
+
+def test_gpu_helpers(gpu):
+    assert get_arch_major() >= 9
+    x = randn(1024, 1024)
+    assert bench(lambda: moekit.quantize(x), high_precision=True) > 0
+
+
+def test_a_limit_on_multiprocessors(device):
+    a, b, d = quantize(randn(300, 256)), quantize(randn(512, 256), "tile"), poisoned(300, 512)
+    everything = deep_gemm.get_num_sms()
+    deep_gemm.set_num_sms(3)
+    try:
+        assert deep_gemm.get_num_sms() == moekit.max_compute_units() == 3
+        deep_gemm.fp8_gemm_nt(a, b, d)
+    finally:
+        deep_gemm.set_num_sms(0)
+    assert deep_gemm.get_num_sms() == everything
+    assert_rounds_to(d, dequantize(a) @ dequantize(b, "tile").T)
+
+
+def test_refusals():
+    a, b, d = quantize(randn(16, 256)), quantize(randn(16, 256), "tile"), poisoned(16, 16)
+    with pytest.raises(NotImplementedError, match="FP4"):
+        deep_gemm.fp8_fp4_gemm_nt(a, (b[0].view(torch.int8), b[1]), d)
+    with pytest.raises(NotImplementedError, match=r"got \(1, 32\)"):
+        deep_gemm.fp8_fp4_gemm_nt(a, b, d, recipe_a=(1, 32), recipe_b=(1, 32))
+    with pytest.raises(ValueError, match="`b` must have scale blocks"):
+        deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 1, 128))
+    with pytest.raises(ValueError, match="`ks_cpu` must be 2 multiples of 128"):
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(
+            a, a, poisoned(2, 16, 16), [64, 192], ints([64, 192])
+        )
+    assert d.isnan().all()
