@@ -1,0 +1,108 @@
+"""The cases, and the target that each one counts towards."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """Floors for the fastest peer's time over ours."""
+
+    name: str
+    mean: float
+    least: float
+
+
+LARGE = Target("dense with M > 128, contiguous, masked", 1.00, 0.95)
+SMALL = Target("dense with M <= 128", 1.20, 1.00)
+GRADIENTS = Target("weight gradient, k-grouped", 1.10, 1.00)
+FP8_LAYER = Target("whole FP8 layer against two GEMMs", 0.95, 0.80)
+MXFP4_LAYER = Target("whole MXFP4 layer against two GEMMs", 0.90, 0.80)
+TARGETS = (LARGE, SMALL, GRADIENTS, FP8_LAYER, MXFP4_LAYER)
+
+
+class Model(NamedTuple):
+    name: str
+    format: str
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    sizes: tuple[int, ...]
+    """Dense and wgrad: M, N, K. Contiguous and masked: groups, mean rows, N, K. K-grouped: groups,
+    M, N, mean K. Layer: tokens. Copy and read: MiB."""
+    model: Model | None = None
+
+    @property
+    def name(self) -> str:
+        size = self.sizes[0]
+        if self.model:
+            return f"layer {self.model.name} {self.model.format} T={size}"
+        if self.kind in ("copy", "read"):
+            return f"{self.kind} {size} MiB" if size % 1024 else f"{self.kind} {size // 1024} GiB"
+        return f"{self.kind} {'x'.join(map(str, self.sizes))}"
+
+    @property
+    def family(self) -> str:
+        """Cases that share weights, or else their kind of kernel."""
+        return self.model.name if self.model else self.kind
+
+    @property
+    def target(self) -> Target | None:
+        if self.model:
+            return FP8_LAYER if self.model.format == "fp8" else MXFP4_LAYER
+        if self.kind == "dense" and self.sizes[0] <= 128:
+            return SMALL
+        if self.kind in ("dense", "contiguous", "masked"):
+            return LARGE
+        return GRADIENTS if self.kind in ("wgrad", "k-grouped") else None
+
+    def shrunk(self) -> Case:
+        """Small enough for a CPU, and named for its own sizes."""
+
+        def cut(size: int) -> int:
+            return size if size <= 128 else 128 * -(-size // 4096)
+
+        model = self.model and self.model._replace(
+            name=f"tiny-{self.model.name}",
+            experts=16,
+            hidden=cut(self.model.hidden),
+            intermediate=cut(self.model.intermediate),
+        )
+        return replace(self, sizes=tuple(map(cut, self.sizes)), model=model)
+
+
+_SIZES: dict[str, list[tuple[int, ...]]] = {
+    "copy": [(1024,)],
+    "read": [(1024,)],
+    "dense": [
+        (1, 2112, 7168),
+        (128, 576, 7168),
+        (128, 4096, 7168),
+        (128, 7168, 16384),
+        (4096, 4096, 7168),
+        (4096, 7168, 2048),
+        (4096, 7168, 2112),
+        (2112, 4096, 7168),
+    ],
+    "wgrad": [(2112, 4096, 7168)],
+    "contiguous": [(4, 8192, 6144, 7168), (8, 4096, 7168, 3072), (4, 8192, 4096, 4096)],
+    "masked": [(6, 1024, 6144, 7168), (32, 192, 7168, 3072), (32, 50, 4096, 4096)],
+    "k-grouped": [(4, 4096, 7168, 8192), (8, 4096, 7168, 4096), (16, 4096, 7168, 2048)],
+}
+_MODELS = [
+    Model("qwen3-30b", "fp8", 128, 8, 2048, 768),
+    Model("dsv3-tp8", "fp8", 256, 8, 7168, 256),
+    Model("v4-flash", "mxfp4", 256, 6, 4096, 2048),
+    Model("dsv3", "fp8", 256, 8, 7168, 2048),
+]
+CASES = [
+    *(Case(kind, sizes) for kind, listed in _SIZES.items() for sizes in listed),
+    *(Case("layer", (tokens,), model) for model in _MODELS for tokens in (1, 16, 128, 1024, 8192)),
+]

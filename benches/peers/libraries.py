@@ -1,0 +1,134 @@
+"""What each library runs for a case, by the name that it has in the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+from cases import Case
+from deep_gemm_calls import Calls, operand
+from operands import FP8
+from problems import Builder, Call, Layer, Product
+from torch import Tensor
+
+import moekit
+import moekit.deep_gemm
+
+
+def _our_layer(layer: Layer) -> list[Call]:
+    if layer.up.b.format != "fp8":
+        raise NotImplementedError("there is no MXFP4 layer for this device")
+    gate_up, down = ((gemm.b.codes.view(FP8), gemm.b.scales) for gemm in (layer.up, layer.down))
+    experts, out = moekit.Experts.from_fused(gate_up, down), torch.empty_like(layer.hidden_states)
+
+    def run() -> None:
+        moekit.moe_layer(
+            layer.hidden_states, experts, ids=layer.ids, weights=layer.weights, out=out
+        )
+
+    # The expected result leaves out one rounding to E4M3: that of the activation.
+    return [Call(run, out, lambda: layer.expected, tolerance=2**-4)]
+
+
+def _our_copy(data: Tensor) -> list[Call]:
+    """Into a window with gaps, so that it is the kernel that runs and not a plain copy."""
+    cache = data.new_empty(len(data), data.shape[1] + 64)
+    window = cache[:, : data.shape[1]]
+    return [Call(lambda: moekit.write_slice(cache, data), window, lambda: data, tolerance=0)]
+
+
+def _moekit(case: Case) -> dict[str, Builder]:
+    others: dict[str, Builder] = {"layer": _our_layer, "copy": _our_copy}
+    builder = Calls(moekit.deep_gemm).builder(case.kind) or others.get(case.kind)
+    return {"moekit": builder} if builder else {}
+
+
+def _deep_gemm(case: Case) -> dict[str, Builder]:
+    library = import_module("deep_gemm")
+    calls, builders = Calls(library), {}
+    if case.model and case.model.format == "fp8":
+        modes = calls.two_gemms(case.sizes[0])
+        builders = {f"DeepGEMM {mode}": builder for mode, builder in modes.items()}
+    elif builder := calls.builder(case.kind):
+        builders = {"DeepGEMM": builder}
+
+    def overlapped(call: Call) -> Call:
+        def run() -> None:
+            library.set_pdl(True)
+            try:
+                call.run()
+            finally:
+                library.set_pdl(False)
+
+        return replace(call, run=run)
+
+    # moekit's launches overlap their predecessors, so DeepGEMM's may too.
+    return builders | {
+        f"{name} pdl": lambda inputs, build=build: [*map(overlapped, build(inputs))]
+        for name, build in builders.items()
+    }
+
+
+def _humming(case: Case) -> dict[str, Builder]:
+    from humming_calls import builders
+
+    return builders(case)
+
+
+def _cublas_block(product: Product) -> list[Call]:
+    (a, a_scales), b, scales = operand(product.a), product.b.codes[0].view(FP8), product.b.scales[0]
+    # cuBLASLt reads rows of these scales padded to 4, but PyTorch wants to see them unpadded.
+    padded = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4))
+    b_scales = padded.flatten()[: scales.numel()].view_as(scales)
+    out = a.new_empty(len(a), len(b), dtype=torch.bfloat16)
+
+    def run() -> None:
+        torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=out.dtype, out=out)
+
+    return [Call(run, out, lambda: product.expected)]
+
+
+def _cublas_tensor(product: Product) -> list[Call]:
+    a, b = product.a.codes.view(FP8), product.b.codes[0].view(FP8)
+    one, out = product.a.scales.new_ones(()), a.new_empty(len(a), len(b), dtype=torch.bfloat16)
+
+    def run() -> None:
+        torch._scaled_mm(a, b.T, one, one, out_dtype=out.dtype, use_fast_accum=True, out=out)
+
+    # It has no block scales, and never promotes its sums to FP32.
+    return [Call(run, out, lambda: a.float() @ b.float().T, tolerance=0.05)]
+
+
+def _cublas(case: Case) -> dict[str, Builder]:
+    if case.kind != "dense":
+        return {}
+    block: dict[str, Builder] = {"cuBLASLt block": _cublas_block} if case.sizes[0] % 4 == 0 else {}
+    return {"cuBLASLt tensor": _cublas_tensor, **block}
+
+
+def _torch(case: Case) -> dict[str, Builder]:
+    def copy(data: Tensor) -> list[Call]:
+        out = torch.empty_like(data)
+        return [Call(lambda: torch.neg(data, out=out), out, lambda: -data)]
+
+    def read(data: Tensor) -> list[Call]:
+        out = data.new_empty(1)
+
+        def run() -> None:
+            torch.sum(data.view(-1), 0, keepdim=True, out=out)
+
+        return [Call(run, out, lambda: data.sum(1).double().sum().view(1, 1))]
+
+    builder = {"copy": copy, "read": read}.get(case.kind)
+    return {"torch": builder} if builder else {}
+
+
+LIBRARIES: dict[str, Callable[[Case], dict[str, Builder]]] = {
+    "moekit": _moekit,
+    "DeepGEMM": _deep_gemm,
+    "Humming": _humming,
+    "cuBLASLt": _cublas,
+    "torch": _torch,
+}

@@ -1,0 +1,120 @@
+"""Random quantized operands and their values, made by PyTorch alone. Codes are kept as bytes."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+FP8 = torch.float8_e4m3fn
+
+# With this spread, a block's largest code is near 448, as it is after real quantization.
+_CODE_SPREAD = 128
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+def _codes(*shape: int, device: torch.device) -> Tensor:
+    values = torch.randn(shape, dtype=torch.bfloat16, device=device).mul_(_CODE_SPREAD)
+    return values.clamp_(-448, 448).to(FP8).view(torch.uint8)
+
+
+def _scales(*shape: int, device: torch.device) -> Tensor:
+    return (torch.rand(shape, device=device) + 0.5) / _CODE_SPREAD
+
+
+class Rows(NamedTuple):
+    """FP8 with 1x128 scales."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def random(m: int, k: int, device: torch.device) -> Rows:
+        return Rows(_codes(m, k, device=device), _scales(m, ceil_div(k, BLOCK), device=device))
+
+    @staticmethod
+    def quantized(x: Tensor) -> Rows:
+        blocks = x.float().unflatten(1, (-1, BLOCK))
+        scales = blocks.abs().amax(2) / 448
+        codes = (blocks * (1 / scales[..., None])).flatten(1).to(FP8)
+        return Rows(codes.view(torch.uint8), scales)
+
+    def take(self, rows: Tensor) -> Rows:
+        return Rows(self.codes[rows], self.scales[rows])
+
+    def placed(self, rows: Tensor, total: int) -> Rows:
+        """These rows at the given places among `total` rows of zeros."""
+        codes, scales = (part.new_zeros(total, part.shape[1]) for part in self)
+        codes[rows], scales[rows] = self
+        return Rows(codes, scales)
+
+    def values(self) -> Tensor:
+        scales = self.scales.repeat_interleave(BLOCK, 1)[:, : self.codes.shape[1]]
+        return self.codes.view(FP8).float() * scales
+
+
+class Weights:
+    """`[groups, n, k]` as block FP8 or MXFP4.
+
+    Groups repeat a few matrices of codes, each with a factor of its own on the scales. So they are
+    quick to make, and a result from the wrong group is still wrong.
+    """
+
+    def __init__(
+        self, groups: int, n: int, k: int, device: torch.device, form: str = "fp8"
+    ) -> None:
+        self.groups, self.n, self.k, self.format = groups, n, k, form
+        distinct, index = min(groups, 4), torch.arange(groups, device=device)
+        if form == "fp8":
+            self._codes = _codes(distinct, n, k, device=device)
+            shape = distinct, ceil_div(n, BLOCK), ceil_div(k, BLOCK)
+            self._scales: Tensor = _scales(*shape, device=device) / k**0.5
+            self._factors = 1 + index // distinct / 32
+        else:
+            self._codes = torch.randint(
+                256, (distinct, n, k // 2), dtype=torch.uint8, device=device
+            )
+            self._scales = torch.randint(-9, -6, (distinct, n, k // 32), device=device).exp2()
+            self._factors = (index // distinct % 3).exp2()
+        self.prepared: dict[str, Any] = {}
+        """What each library made of them at load time."""
+
+    def fill(self, codes: Tensor) -> Tensor:
+        """Writes the codes of all groups into bytes of their shape."""
+        for first, matrix in enumerate(self._codes):
+            codes[first :: len(self._codes)] = matrix
+        return codes
+
+    @cached_property
+    def codes(self) -> Tensor:
+        return self.fill(self._codes.new_empty(self.groups, *self._codes.shape[1:]))
+
+    @cached_property
+    def scales(self) -> Tensor:
+        """FP32, or for MXFP4 the bytes of E8M0."""
+        which = torch.arange(self.groups, device=self._codes.device) % len(self._codes)
+        scales = self._scales[which].mul_(self._factors[:, None, None])
+        return scales if self.format == "fp8" else (scales.view(torch.int32) >> 23).byte()
+
+    def _values(self, which: int) -> Tensor:
+        codes, scales = self._codes[which], self._scales[which]
+        if self.format == "fp8":
+            return Rows(codes, scales.repeat_interleave(BLOCK, 0)[: self.n]).values()
+        table = scales.new_tensor([*_E2M1, *(-value for value in _E2M1)])
+        nibbles = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+        return table[nibbles.int()] * scales.repeat_interleave(32, 1)
+
+    def multiply(self, x: Tensor, groups: Tensor) -> Tensor:
+        """Each row of FP32 `x` times its group's matrix."""
+        out = x.new_empty(len(x), self.n)
+        for which in range(len(self._codes)):
+            rows = groups % len(self._codes) == which
+            out[rows] = x[rows] @ self._values(which).T
+        return out.mul_(self._factors[groups, None])

@@ -1,0 +1,105 @@
+"""What is asked of the measuring process, and the report of what it found."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cases import TARGETS, Case
+
+# The others are limits: plain copies, and a GEMM without block scales.
+PEERS = ("DeepGEMM", "Humming", "cuBLASLt block")
+
+
+@dataclass
+class Job:
+    cases: list[Case]
+    libraries: list[str]
+    device: str
+    alternatives: bool
+    crashes: list[tuple[Case, str]] = field(default_factory=list)
+
+    def is_dropped(self, case: Case, impl: str) -> bool:
+        """Each crash costs a restart, so the second in a family of cases is the last."""
+        counts = Counter((crashed.family, name) for crashed, name in self.crashes)
+        return (case, impl) in self.crashes or counts[case.family, impl] >= 2
+
+
+@dataclass
+class Result:
+    case: str
+    impl: str
+    us: float | None = None
+    flops: int = 0
+    bytes: int = 0
+    kernel: str | None = None
+    problem: str | None = None
+
+    def line(self) -> str:
+        speed = " " * 35
+        if self.us:
+            tflops, tbs = (amount / self.us / 1e6 for amount in (self.flops, self.bytes))
+            speed = f"{self.us:9.1f} us {tflops:5.0f} TFLOPS {tbs:4.2f} TB/s"
+        return f"  {self.impl:24} {speed}  {self.problem or self.kernel or ''}".rstrip()
+
+
+class Report:
+    def __init__(self) -> None:
+        self.cases: list[tuple[Case, list[Result]]] = []
+
+    def add(self, case: Case, results: list[Result]) -> None:
+        self.cases.append((case, results))
+        print(case.name, *(result.line() for result in results), sep="\n", flush=True)
+
+    def write_json(self, path: Path) -> None:
+        """Only times whose output passed its check."""
+        rows = [
+            {"case": result.case, "impl": result.impl, "us": round(result.us, 2)}
+            | {
+                "tflops": round(result.flops / result.us / 1e6),
+                "tbs": round(result.bytes / result.us / 1e6, 2),
+            }
+            | ({"kernel": result.kernel} if result.kernel else {})
+            for _, results in self.cases
+            for result in results
+            if result.us and not result.problem
+        ]
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+        partial.replace(path)
+
+    def problems(self) -> list[Result]:
+        return [result for _, results in self.cases for result in results if result.problem]
+
+    def summary(self) -> str:
+        lines = [f"{'case':34}{'moekit us':>10}{'peer us':>10}{'ratio':>7}  fastest peer"]
+        ratios: dict[Case, float] = {}
+        for case, results in self.cases:
+            times = {
+                result.impl: result.us for result in results if result.us and not result.problem
+            }
+            peers = [impl for impl in times if impl.startswith(PEERS if case.target else "torch")]
+            best = min(peers, key=times.__getitem__, default="")
+            ours, theirs = times.get("moekit"), times.get(best)
+            if ours and theirs:
+                ratios[case] = theirs / ours
+            cells = _cell(ours, 10, 1) + _cell(theirs, 10, 1) + _cell(ratios.get(case), 7, 2)
+            lines.append(f"{case.name:34}{cells}  {best}".rstrip())
+        lines += ["", f"{'':40}{'cases':>7}{'mean':>7}{'floor':>7}{'least':>7}{'floor':>7}"]
+        for target in TARGETS:
+            members = [case for case, _ in self.cases if case.target == target]
+            found = [ratios[case] for case in members if case in ratios]
+            mean = statistics.geometric_mean(found) if found else None
+            figures = mean, target.mean, min(found, default=None), target.least
+            if members:
+                cells = "".join(_cell(figure, 7, 2) for figure in figures)
+                lines.append(f"{target.name:40}{f'{len(found)}/{len(members)}':>7}{cells}")
+        lines += ["", *(f"{bad.case}: {bad.impl} {bad.problem}" for bad in self.problems())]
+        return "\n".join(lines)
+
+
+def _cell(value: float | None, width: int, decimals: int) -> str:
+    return "-".rjust(width) if value is None else f"{value:{width}.{decimals}f}"
