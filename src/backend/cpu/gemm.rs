@@ -115,25 +115,49 @@ unsafe fn multiply_tile(
     });
 }
 
-/// `sums[m, n] += a[m, k] * b[n, k]^T`.
+/// `sums[m, n] += a[m, k] * b[n, k]^T`, for an `n` of 16 or more. A row's bits do not depend on `m`.
 pub(super) fn add_product(sums: &mut [f32], a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) {
+    const FEW_ROWS: usize = 16;
     assert!(sums.len() == m * n && a.len() == m * k && b.len() == n * k);
-    // For one row, or up to 256 sums, `gemm` adds in another order. A row's bits would then depend
-    // on how many others share its expert.
-    let fewest_rows = (256 / n.max(1) + 1).max(2);
-    if m < fewest_rows {
-        let padded = |rows: &[f32], width| [rows, &vec![0.0; (fewest_rows - m) * width]].concat();
-        let mut all_sums = padded(sums, n);
-        add_product(&mut all_sums, &padded(a, k), b, [fewest_rows, n, k]);
-        return sums.copy_from_slice(&all_sums[..m * n]);
+    if m > FEW_ROWS {
+        return multiply(sums, [n, 1], a, [k, 1], b, [m, n, k]);
     }
-    let (sums, a, b) = (sums.as_mut_ptr(), a.as_ptr(), b.as_ptr());
-    let (row, depth, serial) = (n as isize, k as isize, gemm::Parallelism::None);
+    // `gemm` would add so few rows in another order. Column-major they keep the order, and spare it
+    // the packing of `b`.
+    let column_major = |rows: &[f32], width: usize| {
+        let mut columns = vec![[0.0; FEW_ROWS]; width];
+        for (row, values) in rows.chunks_exact(width).enumerate() {
+            columns.iter_mut().zip(values).for_each(|(column, value)| column[row] = *value);
+        }
+        columns.into_flattened()
+    };
+    let (mut totals, strides) = (column_major(sums, n), [1, FEW_ROWS]);
+    multiply(&mut totals, strides, &column_major(a, k), strides, b, [FEW_ROWS, n, k]);
+    for (row, sums) in sums.chunks_exact_mut(n).enumerate() {
+        let totals = totals.chunks_exact(FEW_ROWS).map(|column| column[row]);
+        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = total);
+    }
+}
+
+/// [`add_product`], with strides for the rows and the columns of `sums` and `a`.
+fn multiply(
+    sums: &mut [f32],
+    sum_strides: [usize; 2],
+    a: &[f32],
+    a_strides: [usize; 2],
+    b: &[f32],
+    [m, n, k]: [usize; 3],
+) {
+    let last = |[row, column]: [usize; 2], width: usize| (m - 1) * row + (width - 1) * column;
+    assert!(last(sum_strides, n) < sums.len() && last(a_strides, k) < a.len() && b.len() == n * k);
+    let [[sum_row, sum_column], [a_row, a_column]] =
+        [sum_strides, a_strides].map(|strides| strides.map(|stride| stride as isize));
+    let (sums, a, b, serial) = (sums.as_mut_ptr(), a.as_ptr(), b.as_ptr(), gemm::Parallelism::None);
     // SAFETY: the assertion gives each matrix the size that these strides cover.
     unsafe {
         gemm::gemm(
-            m, n, k, sums, 1, row, true, a, 1, depth, b, depth, 1, 1.0, 1.0, false, false, false,
-            serial,
+            m, n, k, sums, sum_column, sum_row, true, a, a_column, a_row, b, k as isize, 1, 1.0,
+            1.0, false, false, false, serial,
         );
     }
 }
