@@ -23,7 +23,7 @@ _FORMATS: dict[str, dict[str, object]] = {
 
 def _loaded(weights: Weights) -> Any:
     if "Humming" not in weights.prepared:
-        with torch.device("cuda"):
+        with weights.scales.device:
             layer = HummingLayer(
                 shape_n=weights.n,
                 shape_k=weights.k,
