@@ -1,12 +1,14 @@
 //! Turns stored matrices into a weight format: by copying where they are in it, else by quantizing.
 
+use std::collections::HashSet;
+
 use safetensors::Dtype;
 
 use super::layout::Expert;
-use super::matrix::{Bytes, Codes, MX_RUN, Matrix, TILE, grid};
+use super::matrix::{Codes, MX_RUN, Matrix, TILE, grid};
 use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, MxScaleRule, ScaleBlock};
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, WeightFormat};
-use crate::{DType, Device, Result, Stream, Tensor};
+use crate::{BackendKind, DType, Device, Result, Stream, Tensor};
 
 /// Matrices are read in bands of about this many elements, which bounds the host memory in use.
 const BAND_ELEMENTS: usize = 1 << 23;
@@ -43,15 +45,32 @@ impl Encoding {
 }
 
 /// The format for experts that the caller has chosen none for.
-pub(super) fn stored_format(experts: &[Expert], _: Device) -> Result<WeightFormat> {
-    let _ = experts;
-    Ok(WeightFormat::Fp8)
+pub(super) fn stored_format(experts: &[Expert], device: Device) -> Result<WeightFormat> {
+    use WeightFormat::{Fp8, Mxfp4, Mxfp8};
+    // AMD's matrix instructions take only MX.
+    let [usual, other] = match device.id().backend {
+        BackendKind::Rocm => [Mxfp8, Fp8],
+        _ => [Fp8, Mxfp8],
+    };
+    let mut needed = HashSet::new();
+    for matrix in experts.iter().flatten().map(|projection| &projection.weight) {
+        let own = [usual, other, Mxfp4].into_iter().find(|&it| Encoding::of(it).holds(matrix));
+        if let (None, Some(block)) = (own, matrix.scale_block()) {
+            return Err(matrix.tensor().problem(format!(
+                "has scales for {block:?} blocks, which fit no weight format as they are; \
+                 choose one to convert it to, as `--weights fp8` does"
+            )));
+        }
+        needed.insert(own.unwrap_or(usual));
+    }
+    // MXFP8 holds what any mixture means most closely.
+    Ok(needed.into_iter().reduce(|_, _| Mxfp8).unwrap_or(usual))
 }
 
-/// The codes and the scales of some rows, as bytes.
+/// The row-major codes and scales of some rows, on the device.
 pub(super) struct Band {
-    pub codes: Bytes,
-    pub scales: Vec<u8>,
+    pub codes: Tensor,
+    pub scales: Tensor,
 }
 
 pub(super) struct Encoder<'a> {
@@ -73,7 +92,8 @@ impl<'a> Encoder<'a> {
         Self { stream, fp8_scales, done: 0, total, progress }
     }
 
-    /// Hands `append` the matrix's bands in order.
+    /// Hands `append` the matrix's bands in order. All but the last are whole tiles of every layout,
+    /// so laying each out by itself lays out the matrix.
     pub fn encode(
         &mut self,
         matrix: &Matrix,
@@ -85,7 +105,7 @@ impl<'a> Encoder<'a> {
         for first in (0..rows).step_by(height) {
             let band = matrix.narrow(first..rows.min(first + height));
             append(match encoding.holds(matrix) {
-                true => copy(&band, encoding)?,
+                true => self.copy(&band, encoding)?,
                 false => self.quantize(&band, format)?,
             })?;
             self.done += band.stored_bytes();
@@ -94,13 +114,27 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
+    fn copy(&self, matrix: &Matrix, encoding: Encoding) -> Result<Band> {
+        let (stream, extent) = (self.stream, matrix.extent());
+        let (scales, shape) = (matrix.scales(encoding.block)?, encoding.scale_shape(extent));
+        let scales = if encoding.scale_type == DType::E8M0 {
+            let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
+            let exponents: Vec<_> = scales.iter().map(exponent).collect();
+            stream.upload_bytes(&exponents, DType::E8M0, &shape)?
+        } else {
+            stream.upload(&scales, &shape)?
+        };
+        let codes = stream.upload_bytes(&matrix.bytes()?, encoding.code_type, &extent)?;
+        Ok(Band { codes, scales })
+    }
+
     fn quantize(&self, matrix: &Matrix, format: WeightFormat) -> Result<Band> {
         let (stream, extent @ [rows, columns]) = (self.stream, matrix.extent());
         let input = match matrix.codes() {
             Codes::Float(dtype) => upload_floats(stream, &matrix.bytes()?, dtype, &extent)?,
             _ => stream.upload(&matrix.values()?, &extent)?,
         };
-        let (codes, scales) = match format {
+        Ok(match format {
             WeightFormat::Fp8 => {
                 // Under a power of two, codes that had such a scale mostly keep their exact values.
                 let rule = match matrix.has_exponent_scales() {
@@ -112,7 +146,7 @@ impl<'a> Encoder<'a> {
                 let mut out = Fp8::zeros(stream, &extent, ScaleBlock::Tile)?;
                 let args = QuantizeArgs::new(input.view(), out.view_mut());
                 plan.run(stream, args, stream.workspace(plan.workspace_bytes())?.view_mut())?;
-                (out.codes, out.scales)
+                Band { codes: out.codes, scales: out.scales }
             }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
                 // With only eight magnitudes, clipping the largest a little costs less than halving all.
@@ -124,21 +158,10 @@ impl<'a> Encoder<'a> {
                 let mut out = Mx::zeros(stream, format.codes(), &extent, MxLayout::RowMajor)?;
                 let args = MxQuantizeArgs::new(input.view(), out.view_mut());
                 stream.device().plan(op)?.run(stream, args, None)?;
-                (out.codes, out.scales)
+                Band { codes: out.codes, scales: out.scales }
             }
-        };
-        let codes = Bytes::Owned(stream.download_bytes(codes.view())?);
-        Ok(Band { codes, scales: stream.download_bytes(scales.view())? })
+        })
     }
-}
-
-fn copy(matrix: &Matrix, encoding: Encoding) -> Result<Band> {
-    let scales = matrix.scales(encoding.block)?;
-    let scales = match encoding.scale_type {
-        DType::F32 => bytemuck::cast_slice(&scales).to_vec(),
-        _ => scales.iter().map(|scale| (scale.to_bits() >> 23) as u8).collect(),
-    };
-    Ok(Band { codes: matrix.bytes()?, scales })
 }
 
 /// `dtype` is one of [`FLOATS`](super::matrix::FLOATS).

@@ -67,8 +67,8 @@ impl StoredLayer {
         Ok(layer)
     }
 
-    /// Converts every expert to `format`, the shared one too. Without this, quantized experts are
-    /// used as stored, and unquantized ones become block FP8.
+    /// Has a load convert every expert to `format`, the shared one too. Without this, quantized
+    /// experts are used as stored, and unquantized ones become block FP8, or MXFP8 on ROCm.
     #[must_use]
     pub fn format(self, format: impl Into<Option<WeightFormat>>) -> Self {
         Self { format: format.into(), ..self }
@@ -88,7 +88,15 @@ impl StoredLayer {
     /// The layer's description, with the formats that it has when loaded on `device`. Planning a
     /// [`MoeLayer`](crate::ops::MoeLayer) with it shows whether the device can run it.
     pub fn config(&self, device: Device) -> Result<MoeConfig> {
-        let format_of = |experts| self.format.map_or_else(|| stored_format(experts, device), Ok);
+        self.config_in(self.format, device)
+    }
+
+    pub(super) fn config_in(
+        &self,
+        format: Option<WeightFormat>,
+        device: Device,
+    ) -> Result<MoeConfig> {
+        let format_of = |experts| format.map_or_else(|| stored_format(experts, device), Ok);
         let mut config = self.model.layer.format(format_of(&self.experts)?);
         if let Some((shared, expert)) = config.shared.zip(self.shared.as_ref()) {
             config = config.shared(shared.intermediate, format_of(std::slice::from_ref(expert))?);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::encode::{Encoder, Encoding, upload_floats};
+use super::encode::{Band, Encoder, upload_floats};
 use super::layout::Expert;
 use super::{StoredLayer, TokenTable};
 use crate::error::require;
@@ -96,26 +96,31 @@ impl Loader<'_> {
         extent: [usize; 2],
         format: WeightFormat,
     ) -> Result<Weight> {
-        let (stream, encoding) = (self.stream, Encoding::of(format));
-        let filling = |dtype, matrix: [usize; 2]| {
-            stream
-                .zeros(dtype, &[leading, &matrix].concat())
-                .map(|tensor| Filling { tensor, done: 0 })
+        let (stream, shape) = (self.stream, [leading, &extent].concat());
+        let mut fill = |whole: [&mut Tensor; 2], lay_out: &dyn Fn(Band) -> Result<Band>| {
+            let [mut codes, mut scales] = whole.map(|tensor| Filling { tensor, done: 0 });
+            experts.iter().try_for_each(|expert| {
+                self.encoder.encode(&expert[which].weight, format, |band| {
+                    let band = lay_out(band)?;
+                    codes.append(stream, band.codes)?;
+                    scales.append(stream, band.scales)
+                })
+            })
         };
-        let mut codes = filling(encoding.code_type, extent)?;
-        let mut scales = filling(encoding.scale_type, encoding.scale_shape(extent))?;
-        for expert in experts {
-            self.encoder.encode(&expert[which].weight, format, |band| {
-                codes.append(stream, &band.codes)?;
-                scales.append(stream, &band.scales)
-            })?;
-        }
-        let (codes, scales) = (stream.freeze(codes.tensor)?, stream.freeze(scales.tensor)?);
         Ok(match format {
-            WeightFormat::Fp8 => Fp8::new(codes, scales, ScaleBlock::Tile).into(),
+            WeightFormat::Fp8 => {
+                let mut whole = Fp8::zeros(stream, &shape, ScaleBlock::Tile)?;
+                fill([&mut whole.codes, &mut whole.scales], &Ok)?;
+                whole.freeze(stream)?.into()
+            }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
-                let plain = Mx::new(codes.view(), scales.view(), MxLayout::RowMajor);
-                plain.shuffled(stream, MxLayout::ShuffledB)?.freeze(stream)?.into()
+                let mut whole = Mx::zeros(stream, format.codes(), &shape, MxLayout::ShuffledB)?;
+                fill([&mut whole.codes, &mut whole.scales], &|band| {
+                    let plain = Mx::new(band.codes.view(), band.scales.view(), MxLayout::RowMajor);
+                    let Mx { codes, scales, .. } = plain.shuffled(stream, MxLayout::ShuffledB)?;
+                    Ok(Band { codes, scales })
+                })?;
+                whole.freeze(stream)?.into()
             }
         })
     }
@@ -132,15 +137,16 @@ impl Loader<'_> {
 }
 
 /// A tensor that is written from front to back.
-struct Filling {
-    tensor: Tensor,
+struct Filling<'a> {
+    tensor: &'a mut Tensor,
     done: usize,
 }
 
-impl Filling {
-    fn append(&mut self, stream: &Stream, bytes: &[u8]) -> Result<()> {
-        let place = self.done..self.done + bytes.len();
+impl Filling<'_> {
+    fn append(&mut self, stream: &Stream, mut part: Tensor) -> Result<()> {
+        let part = part.whole_bytes()?;
+        let place = self.done..self.done + part.view().shape()[0];
         self.done = place.end;
-        stream.write_bytes(self.tensor.whole_bytes()?.narrow(0, place)?, bytes)
+        stream.copy(self.tensor.whole_bytes()?.narrow(0, place)?, part.view())
     }
 }

@@ -6,7 +6,8 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::file::StoredTensor;
-use crate::format::e4m3;
+use crate::format::mx_block::{e2m1_pairs, scale_value};
+use crate::format::{BLOCK, MX_BLOCK, e4m3};
 use crate::{Result, bf16, f16};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
@@ -14,8 +15,8 @@ pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const EXPONENTS: [Dtype; 2] = [Dtype::F8_E8M0, Dtype::U8];
 /// Two E2M1 codes to a byte. `F4` counts the codes in its shape, and the others the bytes.
 const PACKED: [Dtype; 3] = [Dtype::U8, Dtype::I8, Dtype::F4];
-pub(super) const TILE: [usize; 2] = [128, 128];
-pub(super) const MX_RUN: [usize; 2] = [1, 32];
+pub(super) const TILE: [usize; 2] = [BLOCK, BLOCK];
+pub(super) const MX_RUN: [usize; 2] = [1, MX_BLOCK];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Codes {
@@ -81,7 +82,7 @@ impl Stack {
         let codes = Codes::of(&values)?;
         let (mut row, blocks) = (vec![columns], declared.map(|block| vec![block]));
         let blocks = if codes == Codes::E2M1 {
-            if !columns.is_multiple_of(MX_RUN[1]) {
+            if !columns.is_multiple_of(MX_BLOCK) {
                 let text = format!("holds MXFP4, but its {columns} columns are no multiple of 32");
                 return Err(values.problem(text));
             }
@@ -89,8 +90,11 @@ impl Stack {
             let per_item = if values.dtype == Dtype::F4 { 1 } else { 2 };
             // gpt-oss gives each run of 32 an axis of its own.
             let in_runs = values.shape.len() == leading.len() + 3;
-            row =
-                if in_runs { vec![columns / 32, 32 / per_item] } else { vec![columns / per_item] };
+            row = if in_runs {
+                vec![columns / MX_BLOCK, MX_BLOCK / per_item]
+            } else {
+                vec![columns / per_item]
+            };
             vec![MX_RUN]
         } else {
             scales.expect_dtype(&[&FLOATS[..], &EXPONENTS].concat())?;
@@ -232,7 +236,7 @@ impl Matrix {
         let mut values: Vec<_> = match self.codes() {
             Codes::Float(dtype) => return Ok(to_floats(dtype, &bytes)),
             Codes::E4M3 => bytes.iter().map(|&code| e4m3::values()[usize::from(code)]).collect(),
-            Codes::E2M1 => bytes.iter().flat_map(|pair| [pair & 15, pair >> 4]).map(e2m1).collect(),
+            Codes::E2M1 => bytes.iter().flat_map(|&pair| e2m1_pairs()[usize::from(pair)]).collect(),
         };
         let (columns, run) = (self.extent()[1], self.scale_block().map_or(1, |block| block[1]));
         let runs = values.chunks_mut(columns).flat_map(|row| row.chunks_mut(run));
@@ -241,10 +245,6 @@ impl Matrix {
         }
         Ok(values)
     }
-}
-
-fn e2m1(code: u8) -> f32 {
-    microfloat::f4e2m1fn::from_bits(code).to_f32()
 }
 
 /// Reads a whole float tensor of a known shape.
@@ -263,7 +263,7 @@ fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
         Dtype::F32 => each(bytes, f32::from_le_bytes),
         Dtype::F16 => each(bytes, |bits| f16::from_le_bytes(bits).to_f32()),
         Dtype::BF16 => each(bytes, |bits| bf16::from_le_bytes(bits).to_f32()),
-        _ => each(bytes, |[byte]| microfloat::f8e8m0fnu::from_bits(byte).to_f32()),
+        _ => each(bytes, |[byte]| scale_value(byte)),
     }
 }
 

@@ -3,7 +3,7 @@
 //! It reads Granite, Mixtral, Qwen3-MoE, DeepSeek-V3 (with Kimi-K2 and GLM), DeepSeek-V4 and
 //! gpt-oss, unquantized or in FP8, MXFP8 or MXFP4, from one safetensors file or from shards.
 //!
-//! ```no_run
+//! ```
 //! use moekit::checkpoint::Checkpoint;
 //! use moekit::ops::{MoeLayer, MoeLayerArgs};
 //! use moekit::{DType, Device};

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -21,12 +21,18 @@ use crate::ops::{MoeConfig, WeightFormat};
 use crate::{Result, Stream};
 
 impl StoredLayer {
-    /// Writes the layer to `folder` as a checkpoint of its own, under the same index. The stream's
-    /// device does the quantizing. Loading the result gives the same bits as loading this layer.
+    /// Writes the layer to `folder` as a checkpoint of its own, under the same index, with every
+    /// expert in `format`. The stream's device does the quantizing. Loading the result gives the
+    /// same bits as loading this layer in that [`format`](StoredLayer::format).
     ///
     /// `folder` must be new or empty, and its parent must exist. It appears whole or not at all.
-    pub fn save(&self, stream: &Stream, folder: impl AsRef<Path>) -> Result<()> {
-        let config = self.config(stream.device())?;
+    pub fn save(
+        &self,
+        stream: &Stream,
+        format: WeightFormat,
+        folder: impl AsRef<Path>,
+    ) -> Result<()> {
+        let config = self.config_in(Some(format), stream.device())?;
         let folder = &vacant(folder.as_ref())?;
         let parent = folder.parent().unwrap_or(folder);
         let partial =
@@ -48,7 +54,19 @@ impl StoredLayer {
         forget_storage(&mut root);
         root.get_mut("text_config").and_then(Value::as_object_mut).map(forget_storage);
         let mut scheme = match layer.format {
-            WeightFormat::Mxfp4 => json!({"quant_method": "quark"}),
+            WeightFormat::Mxfp4 => json!({
+                "quant_method": "quark",
+                "global_quant_config": {"weight": {
+                    "dtype": "fp4",
+                    "qscheme": "per_group",
+                    "ch_axis": -1,
+                    "group_size": Encoding::of(layer.format).block[1],
+                    "is_dynamic": false,
+                    "scale_format": "e8m0",
+                }},
+                "layer_quant_config": {},
+                "exclude": ["*.mlp.gate"],
+            }),
             WeightFormat::Fp8 | WeightFormat::Mxfp8 => json!({
                 "quant_method": if layer.format == WeightFormat::Fp8 { "fp8" } else { "mxfp8" },
                 "fmt": "e4m3",
@@ -85,8 +103,8 @@ impl StoredLayer {
         for (index, expert) in self.experts.iter().enumerate() {
             contents.expert(&format!("experts.{index}"), expert, config.format);
         }
-        if let Some((expert, shared)) = self.shared.as_ref().zip(config.shared) {
-            contents.expert(layout::SHARED, expert, shared.format);
+        if let Some(expert) = &self.shared {
+            contents.expert(layout::SHARED, expert, config.format);
         }
 
         let mut writer = Writer::start(file, contents.tensors).in_file(shown)?;
@@ -94,10 +112,10 @@ impl StoredLayer {
             writer.append(&name, bytes).in_file(shown)?;
         }
         let mut encoder = self.encoder(stream, self.experts.iter().chain(&self.shared));
-        for Quantized { codes, scales, matrix, format } in contents.quantized {
-            encoder.encode(matrix, format, |band| {
-                writer.append(&codes, &band.codes).in_file(shown)?;
-                writer.append(&scales, &band.scales).in_file(shown)
+        for Quantized { codes, scales, matrix } in contents.quantized {
+            encoder.encode(matrix, config.format, |band| {
+                writer.append(&codes, &stream.download_bytes(band.codes.view())?).in_file(shown)?;
+                writer.append(&scales, &stream.download_bytes(band.scales.view())?).in_file(shown)
             })?;
         }
         writer.file.sync_all().in_file(shown)
@@ -105,7 +123,7 @@ impl StoredLayer {
 }
 
 /// Resolves the path of a folder that can be created or replaced without loss.
-fn vacant(folder: &Path) -> Result<std::path::PathBuf> {
+fn vacant(folder: &Path) -> Result<PathBuf> {
     match fs::read_dir(folder).map(|mut entries| entries.next().is_none()) {
         Ok(true) => folder.canonicalize().in_file(folder),
         Ok(false) => Err(problem(folder, "the folder is not empty; name a new one")),
@@ -127,7 +145,6 @@ struct Quantized<'a> {
     codes: String,
     scales: String,
     matrix: &'a Matrix,
-    format: WeightFormat,
 }
 
 /// The tensors to write, and where their data comes from.
@@ -172,7 +189,7 @@ impl<'a> Contents<'a> {
             let codes = self.declare(&format!("{name}.{module}.weight"), code_type, &code_shape);
             let scales = format!("{name}.{module}.{scale_name}");
             let scales = self.declare(&scales, scale_type, &encoding.scale_shape(extent));
-            self.quantized.push(Quantized { codes, scales, matrix, format });
+            self.quantized.push(Quantized { codes, scales, matrix });
             self.bias(&format!("{name}.{module}.bias"), &projection.bias);
         }
     }

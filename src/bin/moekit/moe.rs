@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: usize) -> Result<()> {
-    let stored = open_layer(model, index, args.weights)?;
+    let stored = open_layer(model, index)?.format(args.weights.map(Into::into));
     let (config, table) = (stored.config(device)?, stored.token_table());
     let input = match &args.input {
         Some(path) => Input::read(path, config.hidden, table.is_some())?,
@@ -71,7 +71,7 @@ fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     let builtin = Builtin::new();
     let folder = tempfile::tempdir().context("the built-in layer needs a temporary folder")?;
     builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
-    let stored = open_layer(folder.path(), 0, args.weights)?;
+    let stored = open_layer(folder.path(), 0)?.format(args.weights.map(Into::into));
     let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
     let outcome = execute(device, "built-in", stored, &input)?;
 

@@ -49,8 +49,8 @@ impl From<Weights> for WeightFormat {
 }
 
 /// Finds a layer, which shows a progress bar on a terminal when it is read.
-pub fn open_layer(model: &Path, layer: usize, weights: Option<Weights>) -> Result<StoredLayer> {
-    let layer = Checkpoint::open(model)?.layer(layer)?.format(weights.map(Into::into));
+pub fn open_layer(model: &Path, layer: usize) -> Result<StoredLayer> {
+    let layer = Checkpoint::open(model)?.layer(layer)?;
     let style =
         ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);

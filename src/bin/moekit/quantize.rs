@@ -25,6 +25,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let layer = open_layer(&args.model, args.layer, Some(args.weights))?;
-    Ok(layer.save(&args.device.open()?.stream()?, &args.output)?)
+    let layer = open_layer(&args.model, args.layer)?;
+    Ok(layer.save(&args.device.open()?.stream()?, args.weights.into(), &args.output)?)
 }
