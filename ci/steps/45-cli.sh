@@ -1,0 +1,6 @@
+# shellcheck shell=bash
+# The program itself, against transformers: tiny checkpoints in every layout, and one real model.
+need_python pytest numpy torch safetensors transformers huggingface_hub
+# With a test among its targets, this is the build that the step `tests` has already made.
+cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint
+MOEKIT_BIN=$TARGET/debug/moekit pytest --quiet -p no:cacheprovider tests/cli

@@ -1,0 +1,139 @@
+//! The loader's API, on layers that were saved in each version of the stored format. The expected
+//! outputs are transformers'. These files must stay as they are: users hold others like them.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use moekit::checkpoint::{Checkpoint, LoadedLayer, StoredLayer};
+use moekit::ops::{MoeLayer, MoeLayerArgs, WeightFormat};
+use moekit::{DType, Device, DeviceId, Error, Result, Stream};
+use safetensors::SafeTensors;
+
+const LAYER: usize = 1;
+const EXPERTS: usize = 3;
+const FIXTURES: [(&str, WeightFormat); 3] =
+    [("fp8", WeightFormat::Fp8), ("mxfp8", WeightFormat::Mxfp8), ("mxfp4", WeightFormat::Mxfp4)];
+
+struct Fixture {
+    folder: PathBuf,
+    stored: StoredLayer,
+    stream: Stream,
+}
+
+impl Fixture {
+    fn open(name: &str) -> Result<Self> {
+        let folder =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1").join(name);
+        let stored = Checkpoint::open(&folder)?.layer(LAYER)?;
+        Ok(Self { folder, stored, stream: Device::open(DeviceId::CPU)?.stream()? })
+    }
+
+    fn sample<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
+        let file = std::fs::read(self.folder.join("sample.safetensors")).unwrap();
+        bytemuck::pod_collect_to_vec(
+            SafeTensors::deserialize(&file).unwrap().tensor(name).unwrap().data(),
+        )
+    }
+
+    fn run(&self, layer: &LoadedLayer, held: std::ops::Range<usize>) -> Result<Vec<f32>> {
+        let (stream, states) = (&self.stream, self.sample::<f32>("hidden_states"));
+        let shape @ [tokens, _] = [states.len() / layer.config.hidden, layer.config.hidden];
+        let op = MoeLayer::new(layer.config, tokens).dtype(DType::F32).held_experts(held);
+        let plan = stream.device().plan(op)?;
+        let (states, mut out) =
+            (stream.upload(&states, &shape)?, stream.zeros(DType::F32, &shape)?);
+        let mut args = MoeLayerArgs::new(states.view(), layer.weights.view(), out.view_mut());
+        let ids;
+        if let Some(table) = &layer.token_table {
+            let experts = table.experts_of(&self.sample("input_ids"))?;
+            ids = stream.upload(&experts, &[tokens, layer.config.top_k])?;
+            args = args.ids(ids.view());
+        }
+        plan.run(stream, args, stream.workspace(plan.workspace_bytes())?.view_mut())?;
+        stream.download(out.view())
+    }
+}
+
+fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(got.len(), expected.len());
+    let error: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}
+
+#[test]
+fn saved_layers_still_open() -> Result<()> {
+    for (name, format) in FIXTURES {
+        let fixture = Fixture::open(name)?;
+        assert_eq!(Checkpoint::open(&fixture.folder)?.moe_layers()?, [LAYER]);
+        let layer = fixture.stored.load(&fixture.stream)?;
+        assert_eq!(layer.config.format, format);
+        let error = relative_error(&fixture.run(&layer, 0..EXPERTS)?, &fixture.sample("output"));
+        assert!(error < 0.085, "{name}: {error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn saving_again_writes_the_same_files() -> Result<()> {
+    for (name, format) in FIXTURES {
+        let (fixture, copy) = (Fixture::open(name)?, tempfile::tempdir().unwrap());
+        fixture.stored.save(&fixture.stream, format, &copy)?;
+        let read = |folder: &Path| {
+            let file = std::fs::read(folder.join("model.safetensors")).unwrap();
+            let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+            let mut tensors: Vec<_> = tensors
+                .map(|(name, it)| (name, it.dtype(), it.shape().to_vec(), it.data().to_vec()))
+                .collect();
+            tensors.sort();
+            let config = std::fs::read(folder.join("config.json")).unwrap();
+            (serde_json::from_slice::<serde_json::Value>(&config).unwrap(), tensors)
+        };
+        assert!(read(copy.path()) == read(&fixture.folder), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn shards_add_up_to_the_layer() -> Result<()> {
+    for (name, _) in FIXTURES {
+        let fixture = Fixture::open(name)?;
+        let whole = fixture.run(&fixture.stored.load(&fixture.stream)?, 0..EXPERTS)?;
+        let mut sum = vec![0.0; whole.len()];
+        for held in [0..0, 0..1, 1..EXPERTS] {
+            let shard = fixture.stored.load_experts(&fixture.stream, held.clone())?;
+            sum.iter_mut().zip(fixture.run(&shard, held)?).for_each(|(sum, part)| *sum += part);
+        }
+        assert!(relative_error(&sum, &whole) < 1e-6, "{name}");
+        let beyond = fixture.stored.load_experts(&fixture.stream, 0..EXPERTS + 1);
+        assert!(matches!(beyond, Err(Error::Invalid { .. })));
+    }
+    Ok(())
+}
+
+#[test]
+fn progress_rises_to_the_size_of_the_codes() -> Result<()> {
+    let Fixture { stored, stream, .. } = Fixture::open("fp8")?;
+    let reports = Arc::new(Mutex::new(Vec::new()));
+    let log = Arc::clone(&reports);
+    stored.progress(move |done, total| log.lock().unwrap().push((done, total))).load(&stream)?;
+    let (matrix, matrices) = (160 * 32, 3 * (EXPERTS as u64 + 1));
+    let expected: Vec<_> = (0..=matrices).map(|done| (done * matrix, matrices * matrix)).collect();
+    assert_eq!(*reports.lock().unwrap(), expected);
+    Ok(())
+}
+
+#[test]
+fn a_file_that_shrinks_before_the_load_is_an_error() -> Result<()> {
+    let (Fixture { stored, stream, .. }, copy) =
+        (Fixture::open("fp8")?, tempfile::tempdir().unwrap());
+    stored.save(&stream, WeightFormat::Fp8, &copy)?;
+    let (stored, file) =
+        (Checkpoint::open(&copy)?.layer(LAYER)?, copy.path().join("model.safetensors"));
+    std::fs::File::create(&file).unwrap();
+    let outcome = stored.load(&stream);
+    assert!(
+        matches!(&outcome, Err(Error::Checkpoint { path, .. }) if *path == file),
+        "{outcome:?}"
+    );
+    Ok(())
+}

@@ -1,0 +1,184 @@
+"""A faulty checkpoint or input gives a message with the cause, and leaves no output."""
+
+import json
+import os
+
+import families
+import pytest
+import torch
+
+SHARD = "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
+EXPERT = "model.layers.1.mlp.experts.5.up_proj"
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+
+
+@pytest.fixture
+def refused(moekit, tokens):
+    def check(model, *saying, layer=families.LAYER):
+        moekit.fails(*moekit.moe_arguments(model, tokens(), layer), saying=saying)
+        place = ["--model", model, f"--layer={layer}", "--output", moekit.outputs / "saved"]
+        moekit.fails("quantize", *place, "--weights", "fp8", saying=saying)
+
+    return check
+
+
+@pytest.fixture
+def model(tmp_path):
+    return families.qwen3().save(tmp_path / "model", shards=2)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_truncated_shard(refused, model, kept):
+    data = (model / SHARD).read_bytes()[:kept]
+    (model / SHARD).write_bytes(data)
+    refused(model, SHARD, "truncated", f"{len(data)} bytes")
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "config.json"])
+def test_missing_file(refused, model, name):
+    (model / name).unlink()
+    refused(model, name)
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "config.json"])
+def test_lfs_pointer(refused, model, name):
+    (model / name).write_text(LFS_POINTER)
+    refused(model, name, "git lfs pull")
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "config.json"])
+def test_web_page_in_place_of_a_file(refused, model, name):
+    (model / name).write_text("<!DOCTYPE html><title>Sign in</title>")
+    refused(model, name, "this is not")
+
+
+def test_pipe_in_place_of_a_shard(refused, model):
+    (model / SHARD).unlink()
+    os.mkfifo(model / SHARD)
+    refused(model, SHARD, "not a regular file")
+
+
+def test_absurd_shape_in_a_header(refused, model):
+    tensor = {"dtype": "F32", "shape": [2**40, 2**40], "data_offsets": [0, 0]}
+    header = json.dumps({"x": tensor}).encode()
+    (model / SHARD).write_bytes(len(header).to_bytes(8, "little") + header)
+    refused(model, SHARD, "overflow")
+
+
+@pytest.mark.parametrize("name", ["../{}", "a/../../{}", "{folder}/{}", "link/{}"])
+def test_shard_outside_the_folder(refused, model, name):
+    (model / SHARD).rename(model.parent / SHARD)
+    (model / "a").mkdir()
+    (model / "link").symlink_to(model.parent)
+    name = name.format(SHARD, folder=model.parent)
+    (model / INDEX).write_text((model / INDEX).read_text().replace(SHARD, name))
+    refused(model, INDEX, name, "outside")
+
+
+def test_index_that_names_the_wrong_shard(refused, model):
+    (model / INDEX).write_text((model / INDEX).read_text().replace("00001-of", "00002-of"))
+    refused(model, SHARD, "is missing")
+
+
+@pytest.mark.parametrize("part", ["weight", "weight_scale_inv"])
+def test_missing_tensor(refused, tmp_path, part):
+    tiny = families.qwen3()
+    del tiny.tensors[f"{EXPERT}.{part}"]
+    refused(tiny.save(tmp_path / "model"), f"`{EXPERT}.{part}`", "missing")
+
+
+TENSORS = {
+    "weight": (torch.zeros(192, 256, dtype=torch.int32), "I32"),
+    "weight_scale_inv": (torch.ones(1, 2), "[1, 2]", "[2, 2]"),
+    "weight_zero_point": (torch.ones(2, 2), "no place"),
+}
+
+
+@pytest.mark.parametrize("part", TENSORS)
+def test_unusable_tensor(refused, tmp_path, part):
+    tiny = families.qwen3()
+    tiny.tensors[f"{EXPERT}.{part}"], *saying = TENSORS[part]
+    refused(tiny.save(tmp_path / "model"), f"`{EXPERT}.{part}`", *saying)
+
+
+@pytest.mark.parametrize(
+    ("change", "saying"),
+    [
+        ({"moe_intermediate_size": 128}, ["gate_proj.weight`", "[192, 256]", "[128, 256]"]),
+        ({"num_experts": 4}, ["gate.weight`", "[8, 256]", "[4, 256]"]),
+        ({"num_experts": 10**12}, ["config.json", "num_experts", "1000000000000"]),
+        ({"num_experts": 2**20}, ["gate.weight`", "1048576"]),
+        ({"num_experts": "8"}, ["num_experts", '"8"']),
+        ({"num_experts": None}, ["num_experts", "missing"]),
+        ({"num_local_experts": 16}, ["`num_experts` is 8", "16"]),
+        ({"hidden_size": -256}, ["hidden_size", "-256"]),
+        ({"num_experts_per_tok": 9}, ["num_experts_per_tok", "9", "8"]),
+        ({"model_type": "llama"}, ["config.json", "llama", "qwen3_moe"]),
+        ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
+        ({"quantization_config": {"quant_method": "awq"}}, ["quant_method", "awq"]),
+        ({"quantization_config": {"weight_block_size": [0, 1]}}, ["weight_block_size", "[0, 1]"]),
+        ({"mlp_only_layers": [1]}, ["layer 1 is dense", "mlp_only_layers"]),
+        ({"decoder_sparse_step": 4}, ["layer 1 is dense", "decoder_sparse_step"]),
+        ({"moekit_format": 2}, ["moekit_format", "2", "newer"]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_config(refused, tmp_path, change, saying):
+    tiny = families.qwen3()
+    tiny.config |= change
+    refused(tiny.save(tmp_path / "model"), *saying)
+
+
+def test_layer_index(refused, tmp_path):
+    model = families.deepseek_v3(num_hidden_layers=3).save(tmp_path / "model")
+    refused(model, "layer 0 is dense", "first_k_dense_replace", layer=0)
+    refused(model, "no tensors of layer 2", layer=2)
+    refused(model, "no layer 3", "3 layers", layer=3)
+
+
+STATES = torch.ones(3, 256)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "saying"),
+    [
+        ({"x": STATES}, ["hidden_states", '"x"']),
+        ({"hidden_states": torch.ones(3, 255)}, ["hidden_states", "[3, 255]", "256"]),
+        ({"hidden_states": torch.ones(256)}, ["hidden_states", "[256]"]),
+        ({"hidden_states": STATES.long()}, ["hidden_states", "I64"]),
+    ],
+)
+def test_input(moekit, model, inputs, saying):
+    moekit.fails(*moekit.moe_arguments(model, inputs), saying=["input.safetensors", *saying])
+
+
+@pytest.mark.parametrize(
+    ("ids", "saying"), [(None, []), ([0, 1], ["[2]"]), ([0, 64, 1], ["64"]), ([0, -1, 1], ["-1"])]
+)
+def test_token_ids_of_a_hashed_layer(moekit, tmp_path, ids, saying):
+    model = families.deepseek_v4(hashed=True).save(tmp_path / "model")
+    inputs = {"hidden_states": STATES} | ({"input_ids": torch.tensor(ids)} if ids else {})
+    moekit.fails(*moekit.moe_arguments(model, inputs), saying=["input_ids", *saying])
+
+
+def test_failure_keeps_an_earlier_output(moekit, model):
+    moekit.output.write_text("earlier")
+    moekit.fails(*moekit.moe_arguments(model, {"x": STATES}), saying=["hidden_states"])
+    assert moekit.output.read_text() == "earlier"
+
+
+def test_output_in_a_missing_folder(moekit, model, tokens):
+    moekit.output = moekit.outputs / "missing/output.safetensors"
+    moekit.fails(*moekit.moe_arguments(model, tokens()), saying=["missing/output.safetensors"])
+
+
+def test_output_that_would_replace_a_source(moekit, model, tokens):
+    for source in (moekit.input, model / SHARD):
+        moekit.output = source
+        moekit.fails(*moekit.moe_arguments(model, tokens()), saying=[source.name, "overwrite"])
+
+
+def test_unknown_device(moekit):
+    moekit.fails("moe", "--device", "tpu", saying=["tpu", "cuda[:N]"])
+    moekit.fails("moe", "--device", "cuda:99", saying=["cuda:99 is not available"])
