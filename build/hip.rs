@@ -14,9 +14,11 @@ mod variants;
 /// The first release with gfx1250's scaled WMMA and tensor DMA.
 const OLDEST_CLANG: u32 = 22;
 
-/// The count is of the arguments that every MX GEMM reads: those before its group strides.
+/// The count is of the arguments that every MX GEMM reads: those before its group strides. An
+/// array that does not fit registers is left in scratch, which the tests refuse, and not hidden in LDS.
 const FLAGS: &str = "-x hip --offload-device-only --no-gpu-bundle-output --offload-arch=gfx1250 \
-    -nogpuinc -nogpulib -O3 -std=c++20 -fuse-cuid=none -mllvm -amdgpu-kernarg-preload-count=18";
+    -nogpuinc -nogpulib -O3 -std=c++20 -fuse-cuid=none -mllvm -amdgpu-kernarg-preload-count=18 \
+    -mllvm -disable-promote-alloca-to-lds";
 
 const HOW_TO_GET_CLANG: &str = "\
 Install ROCm, or plain clang with its linker. On Debian and Ubuntu:

@@ -28,7 +28,7 @@ DEVICE void s_barrier_signal() { asm volatile("s_barrier_signal -1" ::: "memory"
 DEVICE void s_barrier_wait() { asm volatile("s_barrier_wait -1" ::: "memory"); }
 
 // Makes the compiler keep a value, as it is, in a vector register.
-DEVICE void pin_to_vgpr(unsigned& value) { asm("" : "+v"(value)); }
+template <class T> DEVICE void pin_to_vgpr(T& value) { asm("" : "+v"(value)); }
 
 DEVICE unsigned lds_address(const void* shared) {
   return (__UINTPTR_TYPE__)(const __attribute__((address_space(3))) void*)shared;

@@ -49,6 +49,8 @@ DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, 
 DEVICE float reciprocal_estimate(float x) { return __builtin_amdgcn_rcpf(x); }
 
 template <class Half> DEVICE u32 round_pair(float first, float second) {
+  // Or else clang rounds a product in one instruction that adds +0 to it, which loses a zero's sign.
+  pin_to_vgpr(first), pin_to_vgpr(second);
   return __builtin_bit_cast(u32, Vector<Half, 2>{Half(first), Half(second)});
 }
 DEVICE u32 round_to_bf16(float first, float second) { return round_pair<__bf16>(first, second); }

@@ -7,9 +7,8 @@ namespace {
 
 constexpr int MAX_AXES = sizeof(WriteSliceParams::sizes) / sizeof(u64);
 
-struct alignas(16) Unit16 {
-  u32 words[4];
-};
+// A scalar, since clang keeps an array of structs in memory.
+using Unit16 = unsigned __int128;
 
 template <class Unit> DEVICE void write_slice(const WriteSliceParams& p) {
   await_predecessor();

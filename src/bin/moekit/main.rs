@@ -1,11 +1,16 @@
 //! The `moekit` command. Each subcommand is a file with an `Args` and a `run`.
 
+mod bench_mx;
 mod builtin;
+mod check;
 mod devices;
 mod moe;
 mod options;
 mod quantize;
 mod report;
+#[path = "../../../tests/conformance/suite/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "some of it serves only the property tests")]
+mod suite;
 mod tensor_files;
 
 use std::process::ExitCode;
@@ -22,6 +27,17 @@ enum Command {
     Moe(moe::Args),
     /// Save one layer of a model, quantized, as a checkpoint that `moe` loads
     Quantize(quantize::Args),
+    /// Time a kernel on synthetic inputs
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Run the conformance cases on a device, and print a report
+    Check(check::Args),
+}
+
+#[derive(clap::Subcommand)]
+enum Bench {
+    /// The MXFP8 x MXFP8 and MXFP8 x MXFP4 GEMM, checked against an FP32 reference
+    Mx(bench_mx::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +45,8 @@ fn main() -> ExitCode {
         Command::Devices(args) => devices::run(&args),
         Command::Moe(args) => moe::run(&args),
         Command::Quantize(args) => quantize::run(&args),
+        Command::Bench(Bench::Mx(args)) => bench_mx::run(&args),
+        Command::Check(args) => check::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -12,7 +12,7 @@
 #define ONE_WAVE_PER_SIMD
 
 inline void open_vector_memory() {}
-inline void pin_to_vgpr(unsigned&) {}
+template <class T> void pin_to_vgpr(T&) {}
 inline void __builtin_amdgcn_sched_barrier(int) {}
 inline void __builtin_amdgcn_fence(int, const char*, const char* = nullptr) {}
 

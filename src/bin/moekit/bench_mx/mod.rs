@@ -1,0 +1,213 @@
+//! `moekit bench mx`, which takes the options of AITER's `test_mxfp8fp4gemm.py`.
+
+mod inputs;
+mod measure;
+mod reference;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use inputs::{DataInit, ScaleInit};
+use measure::{Measured, Prepared, Problem};
+use moekit::{DType, Device, PlanOptions};
+use serde_json::{Value, json};
+
+use crate::options::DeviceOption;
+use crate::report::{print, table};
+
+/// Up to this share of mismatched outputs is a warning, and more is a failure.
+const WARNING_SHARE: f64 = 0.05;
+
+const COLUMNS: [&str; 13] = [
+    "intype",
+    "M",
+    "N",
+    "K",
+    "apre",
+    "data_init",
+    "scale_init",
+    "kernel",
+    "us",
+    "TFLOPS",
+    "TB/s",
+    "err",
+    "result",
+];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    /// Check the results
+    Func,
+    /// Check and time
+    Perf,
+    /// Check, time and write a trace that Perfetto opens
+    Profile,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum InType {
+    /// MXFP8 weights
+    A8w8,
+    /// MXFP4 weights
+    A8w4,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    device: DeviceOption,
+    #[arg(long, default_value = "perf")]
+    mode: Mode,
+    #[arg(long, num_args = 1.., default_values = ["a8w8", "a8w4"])]
+    intype: Vec<InType>,
+    /// 1 preshuffles A, and 0 leaves it row-major
+    #[arg(long, num_args = 1.., default_value = "1", value_parser = clap::value_parser!(u8).range(..=1))]
+    apre: Vec<u8>,
+    /// Paired in order with --scale-init; a single value goes with all of the other's
+    #[arg(long, num_args = 1.., default_values = ["constant", "uniform"])]
+    data_init: Vec<DataInit>,
+    /// Drawn independently of the data
+    #[arg(long, num_args = 1.., default_values = ["constant", "auto"])]
+    scale_init: Vec<ScaleInit>,
+    /// The same seed gives the same inputs
+    #[arg(long, default_value = "0")]
+    seed: u64,
+    /// N is a multiple of 16, and K of 128
+    #[arg(
+        short, long, alias = "mnk", value_name = "M,N,K", num_args = 1.., value_parser = parse_shape,
+        default_values = ["32768,16384,8192", "16384,16384,16384", "2,1048576,16384", "2,1048576,8192"]
+    )]
+    shape: Vec<[usize; 3]>,
+    /// Run this kernel, not the planner's choice
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+    /// Print JSON, not Markdown
+    #[arg(long)]
+    json: bool,
+    /// Where the mode `profile` writes
+    #[arg(long, value_name = "FILE", default_value = "moekit_mx_trace.json")]
+    trace: PathBuf,
+}
+
+fn parse_shape(text: &str) -> Result<[usize; 3], String> {
+    let sizes: Result<Vec<usize>, _> = text.split(',').map(|size| size.trim().parse()).collect();
+    let sizes = sizes.ok().and_then(|sizes| <[usize; 3]>::try_from(sizes).ok());
+    sizes
+        .filter(|sizes| !sizes.contains(&0))
+        .ok_or_else(|| "expected three positive sizes".to_owned())
+}
+
+impl Args {
+    fn problems(&self) -> Result<Vec<Problem>> {
+        let (data, scales) = (&self.data_init, &self.scale_init);
+        let pairs = data.len().max(scales.len());
+        if ![data.len(), scales.len()].iter().all(|count| [1, pairs].contains(count)) {
+            bail!("--data-init and --scale-init must have as many values as each other, or one");
+        }
+        let mut problems = Vec::new();
+        for (&data, &scales) in data.iter().cycle().zip(scales.iter().cycle()).take(pairs) {
+            for intype in &self.intype {
+                let weights = if let InType::A8w4 = intype { DType::E2M1 } else { DType::E4M3 };
+                for &shape in &self.shape {
+                    let problem = |&apre| Problem { weights, shape, apre: apre == 1, data, scales };
+                    problems.extend(self.apre.iter().map(problem));
+                }
+            }
+        }
+        Ok(problems)
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (problems, device) = (args.problems()?, args.device.open()?);
+    let options = args.kernel.iter().fold(PlanOptions::new(), PlanOptions::kernel);
+    // Whatever can be refused is refused before anything is allocated.
+    let prepare = |problem: Problem| {
+        let [m, n, k] = problem.shape;
+        Prepared::new(device, problem, &options).with_context(|| format!("shape {m},{n},{k}"))
+    };
+    let prepared = problems.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
+    let traced = args.mode == Mode::Profile;
+
+    let (began, mut rows, mut events) = (Instant::now(), Vec::new(), Vec::new());
+    for prepared in &prepared {
+        let measured = prepared.measure(args.seed, args.mode != Mode::Func, traced)?;
+        let row = row(prepared, &measured);
+        events.extend(measured.launches.iter().map(|(start, time)| {
+            let [ts, dur] = [*start - began, *time].map(|time| time.as_secs_f64() * 1e6);
+            json!({"name": row["kernel"], "ph": "X", "ts": ts, "dur": dur, "pid": 0, "tid": 0, "args": row})
+        }));
+        rows.push(row);
+    }
+    print_rows(device, &rows, args.json)?;
+    if traced {
+        let name = format!("{} ({})", device.id(), device.info().name);
+        events.push(json!({"name": "process_name", "ph": "M", "pid": 0, "args": {"name": name}}));
+        let trace = json!({"traceEvents": events}).to_string();
+        fs::write(&args.trace, trace).with_context(|| args.trace.display().to_string())?;
+        eprintln!("the trace is in {}", args.trace.display());
+    }
+    let failed = rows.iter().filter(|row| row["result"] == "failed").count();
+    ensure!(failed == 0, "{failed} of the results differ from the reference");
+    Ok(())
+}
+
+fn row(prepared: &Prepared, measured: &Measured) -> Value {
+    let Problem { weights, shape: [m, n, k], apre, data, scales } = prepared.problem;
+    let us = measured.time.map(|time| time.as_secs_f64() * 1e6);
+    let per_second = |work: f64| us.map(|us| work / us / 1e6);
+    json!({
+        "intype": format!("a8w{}", weights.bits()),
+        "M": m, "N": n, "K": k,
+        "apre": u8::from(apre),
+        "data_init": data.to_possible_value().map(|value| value.get_name().to_owned()),
+        "scale_init": scales.to_possible_value().map(|value| value.get_name().to_owned()),
+        "kernel": prepared.plan.kernel(),
+        "us": us,
+        "TFLOPS": per_second(2.0 * m as f64 * n as f64 * k as f64),
+        "TB/s": per_second(prepared.problem.bytes()),
+        "err": measured.mismatched,
+        "result": verdict(measured.mismatched),
+    })
+}
+
+fn verdict(mismatched: f64) -> &'static str {
+    match mismatched {
+        0.0 => "pass",
+        ..=WARNING_SHARE => "warning",
+        _ => "failed",
+    }
+}
+
+fn print_rows(device: Device, rows: &[Value], as_json: bool) -> Result<()> {
+    let (id, name) = (device.id().to_string(), &device.info().name);
+    if as_json {
+        return Ok(print(format_args!("{:#}", json!({"device": id, "name": name, "rows": rows})))?);
+    }
+    let cell = |value: &Value| match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        // Four significant digits, for CPUs and GPUs alike.
+        _ => match value.as_f64().filter(|number| value.is_f64() && number.is_normal()) {
+            Some(number) => {
+                format!("{number:.*}", (3.0 - number.log10().floor()).max(0.0) as usize)
+            }
+            None => value.to_string(),
+        },
+    };
+    let mut table = table(&COLUMNS);
+    table.add_rows(rows.iter().map(|row| COLUMNS.map(|column| cell(&row[column]))));
+    Ok(print(format_args!("device  {id} ({name})\n\n{table}"))?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn verdicts_are_aiters() {
+        let verdicts = [0.0, 1e-9, 0.05, 0.051, f64::NAN].map(super::verdict);
+        assert_eq!(verdicts, ["pass", "warning", "warning", "failed", "failed"]);
+    }
+}
