@@ -9,17 +9,22 @@ use proptest::sample::select;
 
 use super::property;
 use crate::suite::placed::{FLOATS, Integers, Margins, Rows};
-use crate::suite::{Case, combine, layer, permute, quantize, router, swiglu};
+use crate::suite::{Case, Rig, combine, layer, permute, quantize, router, swiglu};
 
 pub fn cases() -> Vec<Case> {
-    vec![
+    let layer_in = |format| {
+        let check = move |rig: &Rig, spec: layer::Spec| layer::check(rig, &spec.in_format(format));
+        layer::with_weights(format, property("layer", 16, layers, check))
+    };
+    let mut cases = vec![
         property("quantize", 24, quantizes, |rig, spec| quantize::check_random(rig, &spec)),
         property("swiglu", 32, swiglus, |rig, spec| swiglu::check_random(rig, &spec)),
         property("permute", 32, permutes, |rig, spec| permute::check(rig, &spec).map(drop)),
         property("combine", 32, combines, |rig, spec| combine::check(rig, &spec)),
         property("router", 24, || routers(width(300)), |rig, spec| router::check(rig, &spec)),
-        layer::fp8_only(property("layer", 16, layers, |rig, spec| layer::check(rig, &spec))),
-    ]
+    ];
+    cases.extend(layer::FORMATS.map(layer_in));
+    cases
 }
 
 /// Mostly of whole packs, which have kernels of their own.

@@ -1,6 +1,6 @@
 //! What the layer promises besides its values.
 
-use moekit::ops::{MoeLayer, MoeLayerArgs};
+use moekit::ops::{MoeLayer, MoeLayerArgs, WeightFormat};
 use moekit::{BackendKind, DType};
 
 use super::model::Model;
@@ -10,23 +10,27 @@ use crate::suite::runtime::NO_GRAPHS;
 use crate::suite::swiglu::{ACTIVATIONS, AT_THE_LIMITS};
 use crate::suite::{Case, Outcome, Rig, expect_invalid};
 
-pub fn cases() -> Vec<Case> {
+pub fn cases(format: WeightFormat) -> Vec<Case> {
+    let small = |name, body: fn(&Rig, WeightFormat) -> Outcome| {
+        Case::small(format!("layer::{name}"), move |rig| body(rig, format))
+    };
     vec![
-        Case::small("layer::bad_tokens", bad_tokens),
-        Case::small("layer::activation_limits", activation_limits),
-        Case::small("layer::graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
-        Case::small("layer::profile", profile),
-        Case::small("layer::workspace", workspace),
-        Case::small("layer::bad_operands", bad_operands),
-        Case::model_sized("layer::large_offsets", large_offsets),
+        small("bad_tokens", bad_tokens),
+        small("activation_limits", activation_limits),
+        small("graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
+        small("profile", profile),
+        small("workspace", workspace),
+        small("bad_operands", bad_operands),
+        Case::model_sized("layer::large_offsets", move |rig| large_offsets(rig, format)),
     ]
 }
 
 /// A bad token is also routed differently, which moves the other tokens' rows.
-fn bad_tokens(rig: &Rig) -> Outcome {
-    const HIDDEN: usize = 528;
+fn bad_tokens(rig: &Rig, format: WeightFormat) -> Outcome {
+    const HIDDEN: usize = 544;
     for tokens in [3, 41] {
-        let spec = Spec { shared: Some(64), ..Spec::sized([tokens, 2, 4, HIDDEN, 144]) };
+        let spec =
+            Spec { shared: Some(64), ..Spec::sized([tokens, 2, 4, HIDDEN, 160]).in_format(format) };
         let spec = Spec {
             router: super::router::Spec { dtype: DType::F32, ..spec.router.clone() },
             ..spec
@@ -54,12 +58,15 @@ fn bad_tokens(rig: &Rig) -> Outcome {
 }
 
 /// Gate reads the first input and up the second, and down passes the result to the first output.
-fn activation_limits(rig: &Rig) -> Outcome {
-    let state = |(pair, _): ([f64; 2], _)| [&pair[..], &[0.0; 14]].concat();
+fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
+    let state = |(pair, _): ([f64; 2], _)| [&pair[..], &[0.0; 30]].concat();
     let states: Vec<_> = AT_THE_LIMITS.into_iter().flat_map(state).collect();
     for (index, activation) in ACTIVATIONS.into_iter().enumerate() {
-        let mut model =
-            Model::random(&Spec { activation, shared: Some(16), ..Spec::sized([4, 1, 1, 16, 16]) });
+        let mut model = Model::random(&Spec {
+            activation,
+            shared: Some(32),
+            ..Spec::sized([4, 1, 1, 32, 32]).in_format(format)
+        });
         for expert in model.shared.iter_mut().chain([&mut model.experts]) {
             for (matrix, column) in expert.iter_mut().zip([0, 1, 0]) {
                 matrix.scales.fill(1.0);
@@ -67,9 +74,11 @@ fn activation_limits(rig: &Rig) -> Outcome {
                 matrix.codes[column] = 0x38;
             }
         }
-        for (got, (pair, known)) in run(rig, &model, &states)?.chunks(16).zip(AT_THE_LIMITS) {
+        for (got, (pair, known)) in run(rig, &model, &states)?.chunks(32).zip(AT_THE_LIMITS) {
             let both = 2.0 * known[index];
-            let close = (got[0] - both).abs() <= both.abs() / 128.0;
+            // An FP32 scale keeps the one activation exact, and a power of two does not.
+            let step = if format == WeightFormat::Fp8 { 128.0 } else { 15.0 };
+            let close = (got[0] - both).abs() <= both.abs() / step;
             ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
         }
     }
@@ -77,11 +86,14 @@ fn activation_limits(rig: &Rig) -> Outcome {
 }
 
 /// The plan's first run is the captured one, and a larger run comes between it and the replays.
-fn graph(rig: &Rig) -> Outcome {
+fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
     let (stream, shape) = (&rig.stream, [4, 128]);
     for given in [None, Some(Integers::i32([0, 1, 0, 1, 1, 0, 0, 1]))] {
-        let mut spec =
-            Spec { shared: Some(32), given_weights: true, ..Spec::sized([4, 2, 6, 128, 64]) };
+        let mut spec = Spec {
+            shared: Some(32),
+            given_weights: true,
+            ..Spec::sized([4, 2, 6, 128, 64]).in_format(format)
+        };
         spec.router.given_ids = given;
         let (mut model, plan) = (Model::random(&spec), rig.device.plan(spec.op(4))?);
         let (weights, mut routes) = (model.upload(rig)?, GivenRoutes::upload(rig, &spec)?);
@@ -92,7 +104,7 @@ fn graph(rig: &Rig) -> Outcome {
         let mut workspace = rig.output(DType::U8, &[plan.workspace_bytes()])?;
         let args = routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()));
         let graph = stream.capture(|| plan.run(stream, args, workspace.view_mut()))?;
-        super::check(rig, &Spec::sized([200, 2, 6, 128, 64]))?;
+        super::check(rig, &Spec::sized([200, 2, 6, 128, 64]).in_format(format))?;
 
         for (sign, new_ids) in [(1.0, [5, 4, 3, 2, 2, 2, 0, 5]), (-1.0, [3, -1, 3, 1, 9, 3, 3, 4])]
         {
@@ -116,9 +128,12 @@ fn graph(rig: &Rig) -> Outcome {
 }
 
 /// Five slots are kept, on two of the experts.
-fn profile(rig: &Rig) -> Outcome {
-    let mut spec =
-        Spec { shared: Some(32), given_weights: true, ..Spec::sized([3, 2, 64, 256, 128]) };
+fn profile(rig: &Rig, format: WeightFormat) -> Outcome {
+    let mut spec = Spec {
+        shared: Some(32),
+        given_weights: true,
+        ..Spec::sized([3, 2, 64, 256, 128]).in_format(format)
+    };
     spec.router.given_ids = Some(Integers::i32([7, 9, 9, -1, 7, 9]));
     let (model, states, plan) = (Model::random(&spec), spec.states(), rig.device.plan(spec.op(3))?);
     let (weights, routes) = (model.upload(rig)?, GivenRoutes::upload(rig, &spec)?);
@@ -130,18 +145,24 @@ fn profile(rig: &Rig) -> Outcome {
     compare(&model, &states, &out.read(rig)?)?;
     let flops: u64 = stages.iter().map(|stage| stage.flops).sum();
     ensure!(flops == 6 * 256 * (5 * 128 + 3 * 32), "{flops} FLOPs in {stages:?}");
-    let (bytes, weight_bytes) =
-        (stages.iter().map(|stage| stage.bytes).sum::<u64>(), 3 * 256 * (2 * 128 + 32));
-    ensure!((weight_bytes..weight_bytes * 5 / 4).contains(&bytes), "{bytes} bytes in {stages:?}");
+    // MX pads the 32 inputs of the shared expert's down projection, and has a scale byte for 32.
+    let weight_bytes = match format {
+        WeightFormat::Fp8 => 256 * (6 * 128 + 3 * 32),
+        WeightFormat::Mxfp8 => 256 * (7 * 128 + 2 * 32) / 32 * 33,
+        _ => 256 * (7 * 128 + 2 * 32) / 32 * 17,
+    };
+    let bytes: u64 = stages.iter().map(|stage| stage.bytes).sum();
+    let plausible = weight_bytes..weight_bytes + (54 << 10);
+    ensure!(plausible.contains(&bytes), "{bytes} bytes in {stages:?}");
     ensure!(stages.iter().any(|stage| !stage.time.is_zero()), "no time in {stages:?}");
     Ok(())
 }
 
-fn workspace(rig: &Rig) -> Outcome {
+fn workspace(rig: &Rig, format: WeightFormat) -> Outcome {
     let bytes = |tokens, experts| -> Outcome<_> {
         Ok(rig
             .device
-            .plan(Spec::sized([tokens, 8, experts, 2048, 768]).op(tokens))?
+            .plan(Spec::sized([tokens, 8, experts, 2048, 768]).in_format(format).op(tokens))?
             .workspace_bytes())
     };
     let (base, more_tokens, more_experts) =
@@ -154,8 +175,8 @@ fn workspace(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn bad_operands(rig: &Rig) -> Outcome {
-    let (Rig { device, stream }, spec) = (rig, Spec::sized([3, 2, 4, 128, 64]));
+fn bad_operands(rig: &Rig, format: WeightFormat) -> Outcome {
+    let (Rig { device, stream }, spec) = (rig, Spec::sized([3, 2, 4, 128, 64]).in_format(format));
     let plan_sized = |sizes| device.plan(Spec::sized(sizes).op(3));
     expect_invalid(plan_sized([3, 5, 4, 128, 64]), "top_k", "4 eligible", "5")?;
     expect_invalid(plan_sized([3, 2, 4, 100, 64]), "hidden", "multiple of 16", "100")?;
@@ -178,15 +199,15 @@ fn bad_operands(rig: &Rig) -> Outcome {
     expect_invalid(run(op, weights.shared(weights.experts), all), "shared", "None", "Some")?;
     let mut swapped = weights;
     swapped.experts.down = weights.experts.up;
-    expect_invalid(run(op, swapped, all), "experts.down.codes", "[4, 128, 64]", "[4, 64, 128]")?;
+    expect_invalid(run(op, swapped, all), "experts.down.codes", "[4, 128, ", "[4, 64, 128]")?;
     expect_same("out after refusals", &out.read(rig)?, &[UNTOUCHED; 3 * 128])
 }
 
 /// The sorted rows have more than 2^31 elements. Tokens repeat, and so must their outputs.
-fn large_offsets(rig: &Rig) -> Outcome {
+fn large_offsets(rig: &Rig, format: WeightFormat) -> Outcome {
     const PERIOD: usize = 11;
     let (tokens, hidden) = (37_450, 7168);
-    let spec = Spec::sized([PERIOD, 8, 12, hidden, 128]);
+    let spec = Spec::sized([PERIOD, 8, 12, hidden, 128]).in_format(format);
     let (model, states) = (Model::random(&spec), spec.states());
     let pattern = Placed::input(rig, &states, DType::Bf16, &[PERIOD, hidden], Margins::NONE)?;
     let (input, weights) = (repeated(rig, pattern.view(), tokens)?, model.upload(rig)?);

@@ -27,12 +27,34 @@ pub struct Spec {
     pub shared: Option<usize>,
     pub biases: Option<DType>,
     pub held: Option<Range<usize>>,
+    /// The routed experts', then the shared one's.
+    pub formats: [WeightFormat; 2],
 }
 
 impl Spec {
     pub fn new(router: router::Spec, intermediate: usize) -> Self {
         let (given_weights, activation, input_scales, shared, biases, held) = Default::default();
-        Self { router, given_weights, intermediate, activation, input_scales, shared, biases, held }
+        let formats = [WeightFormat::Fp8; 2];
+        Self {
+            router,
+            given_weights,
+            intermediate,
+            activation,
+            input_scales,
+            shared,
+            biases,
+            held,
+            formats,
+        }
+    }
+
+    /// Rounds the widths up to what MX needs, if that is the format.
+    pub fn in_format(mut self, format: WeightFormat) -> Self {
+        let widths =
+            [&mut self.router.hidden, &mut self.intermediate].into_iter().chain(&mut self.shared);
+        let multiple = if format == WeightFormat::Fp8 { 16 } else { 32 };
+        widths.for_each(|width| *width = width.next_multiple_of(multiple));
+        Self { formats: [format; 2], ..self }
     }
 
     /// Tokens, top-k, experts, hidden and intermediate.
@@ -44,7 +66,9 @@ impl Spec {
         let router::Spec { experts, top_k, hidden, routing, .. } = self.router;
         let config = MoeConfig::new(experts, top_k, hidden, self.intermediate).routing(routing);
         let config = config.activation(self.activation).input_scales(self.input_scales);
-        self.shared.map_or(config, |width| config.shared(width, WeightFormat::Fp8))
+        self.shared
+            .map_or(config, |width| config.shared(width, self.formats[1]))
+            .format(self.formats[0])
     }
 
     fn held(&self) -> Range<usize> {
@@ -70,11 +94,34 @@ impl Spec {
     }
 }
 
-pub fn fp8_only(case: Case) -> Case {
-    case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
+pub const FORMATS: [WeightFormat; 3] =
+    [WeightFormat::Fp8, WeightFormat::Mxfp8, WeightFormat::Mxfp4];
+
+/// Adds the format to the case's name, and skips it where that format has no GEMM.
+pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
+    case.name = format!("{}::{format:?}", case.name).to_lowercase();
+    match format {
+        WeightFormat::Fp8 => {
+            case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
+        }
+        _ => super::mx::not_on_cuda(case),
+    }
 }
 
 pub fn cases() -> Vec<Case> {
+    let [fp8, _, mxfp4] = FORMATS;
+    let mixed = Spec { shared: Some(64), formats: [mxfp4, fp8], ..Spec::sized([5, 2, 4, 160, 96]) };
+    let mixed =
+        Case::small("layer::shared_expert_in_another_format", move |rig| check(rig, &mixed));
+    let of_format = |format| cases_in(format).map(move |case| with_weights(format, case));
+    FORMATS
+        .into_iter()
+        .flat_map(of_format)
+        .chain([with_weights(mxfp4, with_weights(fp8, mixed))])
+        .collect()
+}
+
+fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
     let small = || router::Spec::new([9, 2, 4, 144]);
     let ids =
         Integers::i32([0, -1, -1, -1, 3, 0, 2, 2, 4, 1, i32::MAX, i32::MIN, 1, 3, 0, 0, 3, 2]);
@@ -106,10 +153,13 @@ pub fn cases() -> Vec<Case> {
         ("f16_odd", typed(DType::F16, Margins::ODD)),
         ("f32", Spec { shared: Some(32), ..typed(DType::F32, Margins::NONE) }),
     ];
-    let case = |(name, spec)| Case::small(format!("layer::{name}"), move |rig| check(rig, &spec));
-    let granite =
-        Case::model_sized("layer::granite", |rig| check(rig, &Spec::sized([67, 8, 32, 1024, 512])));
-    specs.into_iter().map(case).chain([granite]).chain(behaviour::cases()).map(fp8_only).collect()
+    let case = move |(name, spec): (&str, Spec)| {
+        let spec = spec.in_format(format);
+        Case::small(format!("layer::{name}"), move |rig| check(rig, &spec))
+    };
+    let granite = Spec::sized([67, 8, 32, 1024, 512]).in_format(format);
+    let granite = Case::model_sized("layer::granite", move |rig| check(rig, &granite));
+    specs.into_iter().map(case).chain([granite]).chain(behaviour::cases(format))
 }
 
 pub fn check(rig: &Rig, spec: &Spec) -> Outcome {

@@ -1,7 +1,7 @@
 //! A layer's parameters on the host and on the device, and its oracle.
 
-use moekit::format::{Fp8, ScaleBlock};
-use moekit::ops::{ExpertBiases, ExpertWeights, MoeConfig, MoeWeights, Weight};
+use moekit::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
+use moekit::ops::*;
 use moekit::{DType, Tensor, View};
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -11,8 +11,9 @@ use crate::suite::numbers::{E4M3, rng};
 use crate::suite::placed::*;
 use crate::suite::{Outcome, Rig, quantize, router, swiglu};
 
-/// `[experts, outputs, inputs]` in block FP8.
+/// `[experts, outputs, inputs]` as block FP8, with values that are exact in `format`.
 pub struct Matrices {
+    format: WeightFormat,
     shape: [usize; 3],
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
@@ -20,35 +21,72 @@ pub struct Matrices {
 
 impl Matrices {
     /// Outputs have a deviation of about `gain` times that of the inputs.
-    fn random(rng: &mut SmallRng, shape: [usize; 3], gain: f32) -> Self {
+    fn random(rng: &mut SmallRng, format: WeightFormat, shape: [usize; 3], gain: f32) -> Self {
+        const ALSO_E2M1: [u8; 7] = [0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C];
+        let fp8 = format == WeightFormat::Fp8;
         let code = |_| {
             let bits: u8 = rng.random();
-            (bits & 0x80) | (0x28 + bits % 24)
+            (bits & 0x80) | if fp8 { 0x28 + bits % 24 } else { ALSO_E2M1[usize::from(bits % 7)] }
         };
         let codes = (0..shape.iter().product()).map(code).collect();
         let blocks = ScaleBlock::Tile.scale_shape(&shape).iter().product();
-        let scale = |_| rng.random_range(0.5..1.5) * gain / (shape[2] as f32).sqrt();
-        Self { shape, codes, scales: (0..blocks).map(scale).collect() }
+        let scale = |_| {
+            let scale = rng.random_range(0.5..1.5) * gain / (shape[2] as f32).sqrt();
+            if fp8 { scale } else { 2f32.powi(scale.log2().round() as i32 - 2) }
+        };
+        Self { format, shape, codes, scales: (0..blocks).map(scale).collect() }
+    }
+
+    /// One row, counting through all experts.
+    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+        let ([_, outputs, inputs], values) = (self.shape, &*E4M3);
+        let block_row = row / outputs * outputs.div_ceil(128) + row % outputs / 128;
+        let scales = &self.scales[block_row * inputs.div_ceil(128)..];
+        let codes = self.codes[row * inputs..][..inputs].iter().enumerate();
+        codes.map(|(k, &code)| values[usize::from(code)] * f64::from(scales[k / 128]))
     }
 
     /// Each output, and the sum of the squares of its terms.
     fn apply(&self, expert: usize, input: &[f64]) -> Vec<(f64, f64)> {
-        let ([_, outputs, inputs], values) = (self.shape, &*E4M3);
-        let output = |row: usize| {
-            let codes = &self.codes[(expert * outputs + row) * inputs..][..inputs];
-            let scales =
-                &self.scales[(expert * outputs.div_ceil(128) + row / 128) * inputs.div_ceil(128)..];
-            let term =
-                |k: usize| input[k] * values[usize::from(codes[k])] * f64::from(scales[k / 128]);
-            (0..inputs).map(term).fold((0.0, 0.0), |(sum, squares), t| (sum + t, squares + t * t))
+        let output = |row| {
+            let terms = self.row(expert * self.shape[1] + row).zip(input).map(|(w, x)| w * x);
+            terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term))
         };
-        (0..outputs).map(output).collect()
+        (0..self.shape[1]).map(output).collect()
     }
 
-    fn upload(&self, rig: &Rig, shared: bool) -> Outcome<Fp8> {
-        let (shape, block) = (&self.shape[usize::from(shared)..], ScaleBlock::Tile);
-        let codes = rig.stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
-        Ok(Fp8::new(codes, rig.stream.upload(&self.scales, &block.scale_shape(shape))?, block))
+    /// The values that the layer multiplies these weights by.
+    fn quantized_input(&self, state: &[f64], fp8_scales: Fp8Scales) -> Vec<f64> {
+        // MXFP8 is block FP8 on rows of 32, with powers of two for scales.
+        let (rows, scales) = match self.format {
+            WeightFormat::Fp8 => (Rows::matrix(1, state.len()), fp8_scales),
+            _ => (Rows::matrix(state.len() / 32, 32), Fp8Scales::PowerOfTwo),
+        };
+        let spec = quantize::Spec {
+            dtype: DType::F32,
+            scales,
+            ..quantize::Spec::new(rows, ScaleBlock::Row)
+        };
+        let (codes, scales) = quantize::oracle(&spec, state);
+        quantize::dequantized(&spec, &codes, &scales)
+    }
+
+    fn upload(&self, rig: &Rig, shared: bool) -> Outcome<Weight<Tensor>> {
+        let (stream, shape) = (&rig.stream, &self.shape[usize::from(shared)..]);
+        if self.format == WeightFormat::Fp8 {
+            let codes = stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
+            let scales = stream.upload(&self.scales, &ScaleBlock::Tile.scale_shape(shape))?;
+            return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
+        }
+        let ([experts, outputs, inputs], layout) = (self.shape, MxLayout::ShuffledB);
+        let values = (0..experts * outputs).flat_map(|row| self.row(row)).map(|value| value as f32);
+        let values = stream.upload(&values.collect::<Vec<_>>(), shape)?;
+        let codes = if self.format == WeightFormat::Mxfp4 { DType::E2M1 } else { DType::E4M3 };
+        let mut mx = Mx::zeros(stream, codes, shape, layout)?;
+        let op = MxQuantize::new(DType::F32, codes, outputs, inputs).layout(layout);
+        let plan = rig.device.plan(if shared { op } else { op.batch(experts) })?;
+        rig.run(&plan, MxQuantizeArgs::new(values.view(), mx.view_mut()))?;
+        Ok(mx.into())
     }
 }
 
@@ -74,18 +112,20 @@ pub struct Estimate {
 impl Model {
     /// Gate and up values reach the limits of the clamped activations.
     pub fn random(spec: &Spec) -> Self {
-        let (rng, MoeConfig { experts, hidden, intermediate, shared, .. }) =
+        let (rng, MoeConfig { experts, hidden, intermediate, format, shared, .. }) =
             (&mut rng(14), spec.config());
-        let mut three = |count, width| {
+        let mut three = |format, count, width| {
             let shapes = [
                 ([count, width, hidden], 6.0),
                 ([count, width, hidden], 6.0),
                 ([count, hidden, width], 0.1),
             ];
-            shapes.map(|(shape, gain)| Matrices::random(rng, shape, gain))
+            shapes.map(|(shape, gain)| Matrices::random(rng, format, shape, gain))
         };
-        let (routed, shared) =
-            (three(experts, intermediate), shared.map(|s| three(1, s.intermediate)));
+        let (routed, shared) = (
+            three(format, experts, intermediate),
+            shared.map(|s| three(s.format, 1, s.intermediate)),
+        );
         let biases = |dtype| {
             [intermediate, intermediate, hidden].map(|n| random(rng, dtype, experts * n, 2.0))
         };
@@ -121,11 +161,6 @@ impl Model {
     /// the same after any rounding difference, so it goes into the variance instead.
     pub fn token(&self, state: &[f64], route: &Route) -> Vec<Estimate> {
         let (config, held) = (self.spec.config(), self.spec.held());
-        let rows = quantize::Spec::new(Rows::matrix(1, state.len()), ScaleBlock::Row);
-        let rows = quantize::Spec { dtype: DType::F32, scales: config.input_scales, ..rows };
-        let (codes, scales) = quantize::oracle(&rows, state);
-        let input = quantize::dequantized(&rows, &codes, &scales);
-
         let mut output = vec![Estimate::default(); state.len()];
         let mut add =
             |matrices: &[Matrices; 3], expert, biases: Option<&[Vec<f64>; 3]>, weight: f64| {
@@ -137,6 +172,7 @@ impl Model {
                     outputs.iter_mut().zip(bias).for_each(|((sum, _), bias)| *sum += bias);
                     outputs
                 };
+                let input = matrices[0].quantized_input(state, config.input_scales);
                 let pairs = project(0, &input).into_iter().zip(project(1, &input));
                 let activated: Vec<_> =
                     pairs.map(|(g, u)| swiglu::oracle(config.activation, g.0, u.0)).collect();
@@ -159,8 +195,8 @@ impl Model {
 
 pub struct OnDevice {
     router: router::OnDevice,
-    experts: [Fp8<Tensor>; 3],
-    shared: Option<[Fp8<Tensor>; 3]>,
+    experts: [Weight<Tensor>; 3],
+    shared: Option<[Weight<Tensor>; 3]>,
     biases: Vec<Placed>,
     held: std::ops::Range<usize>,
 }
@@ -168,18 +204,30 @@ pub struct OnDevice {
 impl OnDevice {
     pub fn view(&self) -> MoeWeights<View<'_>> {
         let held = |all| View::narrow(all, 0, self.held.clone()).expect("experts that exist");
-        let [gate, up, down] = self.experts.each_ref().map(|all| {
-            Weight::from(Fp8::new(held(all.codes.view()), held(all.scales.view()), all.block))
-        });
-        let shared =
-            self.shared.as_ref().map(|[g, u, d]| ExpertWeights::new(g.view(), u.view(), d.view()));
+        let shared = self.shared.as_ref().map(|shared| borrow(shared, |all| all));
         let biases = match &self.biases[..] {
             [g, u, d] => Some(ExpertBiases::new(held(g.view()), held(u.view()), held(d.view()))),
             _ => None,
         };
-        MoeWeights::new(ExpertWeights::new(gate, up, down))
+        MoeWeights::new(borrow(&self.experts, held))
             .router(self.router.view())
             .shared(shared)
             .biases(biases)
     }
+}
+
+fn borrow<'a>(
+    three: &'a [Weight<Tensor>; 3],
+    part: impl Fn(View<'a>) -> View<'a>,
+) -> ExpertWeights<View<'a>> {
+    let [gate, up, down] = three.each_ref().map(|weight| match weight {
+        Weight::Fp8(w) => {
+            Weight::from(Fp8::new(part(w.codes.view()), part(w.scales.view()), w.block))
+        }
+        Weight::Mx(w) => {
+            Weight::from(Mx::new(part(w.codes.view()), part(w.scales.view()), w.layout))
+        }
+        _ => unreachable!("`upload` makes no other"),
+    });
+    ExpertWeights::new(gate, up, down)
 }
