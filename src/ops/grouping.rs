@@ -67,11 +67,6 @@ impl Grouping {
         Ok(())
     }
 
-    /// Strips the group axis from `[groups, m, columns]` unless each group has a matrix of its own.
-    pub(crate) fn shape(self, per_group: &[usize; 3]) -> &[usize] {
-        &per_group[usize::from(self != Self::Masked)..]
-    }
-
     pub(crate) fn bind(
         self,
         given: GroupRows<'_>,
