@@ -26,6 +26,7 @@ pub use layer::{
     ExpertBiases, ExpertWeights, MoeConfig, MoeLayer, MoeLayerArgs, MoeWeights, SharedExpert,
     Stage, Weight, WeightFormat,
 };
+pub use mx::fp8_fp4::{Fp8Fp4Gemm, Fp8Fp4GemmArgs};
 pub use mx::gemm::{MxGemm, MxGemmArgs};
 pub use mx::quantize::{MxDequantize, MxDequantizeArgs, MxQuantize, MxQuantizeArgs};
 pub use mx::shuffle::{MxShuffle, MxShuffleArgs};

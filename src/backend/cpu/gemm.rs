@@ -163,17 +163,17 @@ fn multiply(
 }
 
 /// One matrix of `a` or `b`.
-struct Source<'a> {
-    operand: &'a Fp8Operand,
-    matrix: usize,
+pub(super) struct Source<'a> {
+    pub operand: &'a Fp8Operand,
+    pub matrix: usize,
     /// The part of `k` whose codes are stored as a matrix of their own.
-    part: Option<&'a Range<usize>>,
+    pub part: Option<&'a Range<usize>>,
 }
 
 impl Source<'_> {
     /// # Safety
     /// The ranges lie within the operand, and `depth` starts on a scale block, within `part`.
-    unsafe fn decode(&self, rows: &Range<usize>, depth: &Range<usize>, out: &mut Vec<f32>) {
+    pub unsafe fn decode(&self, rows: &Range<usize>, depth: &Range<usize>, out: &mut Vec<f32>) {
         let Fp8Operand { codes, scales, block } = self.operand;
         let (values, step) = (e4m3::values(), codes.strides()[2]);
         out.resize(rows.len() * depth.len(), 0.0);

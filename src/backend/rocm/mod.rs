@@ -26,6 +26,9 @@ fn register(rocm: Arc<Rocm>, kernels: &mut Registry) {
     refuse_block_fp8::<ops::Gemm>(kernels);
     refuse_block_fp8::<ops::GroupedGemm>(kernels);
     refuse_block_fp8::<ops::KGroupedGemm>(kernels);
+    kernels.refuse::<ops::Fp8Fp4Gemm>(
+        "gfx1250 has no GEMM with 1x128 scales; `MxGemm` takes MXFP4 weights and MXFP8 activations",
+    );
 }
 
 fn refuse_block_fp8<O: Op>(kernels: &mut Registry) {

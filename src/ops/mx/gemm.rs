@@ -1,9 +1,10 @@
 //! The MX GEMM, dense and M-grouped.
 
-use super::{ALIGNMENT, MxSpec, Plane};
+use super::{ALIGNMENT, MxSpec, Plane, STEP_SCALES};
 use crate::bind::{Binder, Expected};
 use crate::error::require;
-use crate::format::{MX_BLOCK, MX_STEP, Mx, MxLayout};
+use crate::format::{MX_STEP, Mx, MxLayout};
+use crate::ops::batch::Batch;
 use crate::ops::grouping::BoundGroups;
 use crate::ops::{GroupRows, Grouping, check_dtype, check_sizes};
 use crate::plan::Checked;
@@ -102,42 +103,59 @@ impl Checked for MxGemm {
 
     fn validate(&self) -> Result<()> {
         const OP: &str = MxGemm::NAME;
-        let (m, n, k) = (self.a.rows, self.b.rows, self.a.k);
-        check_sizes(OP, &[("m", m), ("n", n), ("k", k)])?;
-        let tile = self.b.layout.code_tile().rows;
-        require!(n.is_multiple_of(tile), OP, "n", "be a multiple of {tile}", n);
-        let steps = k > 0 && k.is_multiple_of(MX_STEP);
-        require!(
-            steps,
-            OP,
-            "k",
-            "be a positive multiple of {MX_STEP}, as `Mx::shuffled` pads it",
-            k
-        );
+        validate_product(OP, self.a.rows, &self.b, self.grouping)?;
         check_dtype(OP, "weights", self.b.codes, &[DType::E4M3, DType::E2M1])?;
         let layout = self.a.layout;
         require!(layout != MxLayout::ShuffledB, OP, "a_layout", "not be that of weights", layout);
-        self.grouping.map_or(Ok(()), |grouping| grouping.validate(OP, self.b.count(), m))
+        Ok(())
     }
 
     fn bind(&self, args: MxGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundMxGemm> {
-        let rows = match (self.grouping, args.rows) {
-            (None, None) => None,
-            (Some(planned), Some(rows)) => {
-                Some(planned.bind(rows, self.b.count(), self.a.rows, binder)?)
-            }
-            (planned, rows) => {
-                let rule = format_args!("match the planned grouping, {planned:?}");
-                return Err(Error::invalid(Self::NAME, "rows", rule, rows));
-            }
-        };
-        let shape = [self.a.count(), self.a.rows, self.b.rows];
-        let out = Expected::rows(DType::Bf16, self.a.batch().given(&shape), ALIGNMENT);
+        let (out, rows) =
+            bind_output(self.a.batch(), &self.b, self.grouping, args.out, args.rows, binder)?;
         Ok(BoundMxGemm {
-            a: self.a.read_aligned("a", args.a, MX_STEP / MX_BLOCK, binder)?,
+            a: self.a.read_aligned("a", args.a, STEP_SCALES, binder)?,
             b: self.b.read("b", args.b, binder)?,
-            out: binder.write("out", args.out, out)?.with_rank(3),
+            out,
             rows,
         })
     }
+}
+
+/// Checks the sizes of a product of `m` rows with the MX weights `b`.
+pub(super) fn validate_product(
+    op: &'static str,
+    m: usize,
+    b: &MxSpec,
+    grouping: Option<Grouping>,
+) -> Result<()> {
+    let (n, k) = (b.rows, b.k);
+    check_sizes(op, &[("m", m), ("n", n), ("k", k)])?;
+    let tile = MxLayout::ShuffledB.code_tile().rows;
+    require!(n.is_multiple_of(tile), op, "n", "be a multiple of {tile}", n);
+    let steps = k > 0 && k.is_multiple_of(MX_STEP);
+    require!(steps, op, "k", "be a positive multiple of {MX_STEP}, as `Mx::shuffled` pads it", k);
+    grouping.map_or(Ok(()), |grouping| grouping.validate(op, b.count(), m))
+}
+
+/// Checks the output of `a * b^T`, which gets three axes, and the groups of its rows.
+pub(super) fn bind_output(
+    a: Batch,
+    b: &MxSpec,
+    grouping: Option<Grouping>,
+    out: ViewMut<'_>,
+    rows: Option<GroupRows<'_>>,
+    binder: &mut Binder<'_>,
+) -> Result<(Operand, Option<BoundGroups>)> {
+    let rows = match (grouping, rows) {
+        (None, None) => None,
+        (Some(planned), Some(rows)) => Some(planned.bind(rows, b.count(), a.rows, binder)?),
+        (planned, rows) => {
+            let rule = format_args!("match the planned grouping, {planned:?}");
+            return Err(Error::invalid(binder.op, "rows", rule, rows));
+        }
+    };
+    let shape = [a.count(), a.rows, b.rows];
+    let expected = Expected::rows(DType::Bf16, a.given(&shape), ALIGNMENT);
+    Ok((binder.write("out", out, expected)?.with_rank(3), rows))
 }

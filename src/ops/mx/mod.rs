@@ -1,5 +1,6 @@
 //! The ops on MX tensors, and the checks that they share.
 
+pub(crate) mod fp8_fp4;
 pub(crate) mod gemm;
 pub(crate) mod quantize;
 pub(crate) mod shuffle;
@@ -8,11 +9,14 @@ use super::batch::Batch;
 use super::check_dtype;
 use crate::bind::{Binder, Expected};
 use crate::error::require;
-use crate::format::{MX_BLOCK, Mx, MxLayout, Tile};
+use crate::format::{MX_BLOCK, MX_STEP, Mx, MxLayout, Tile};
 use crate::{DType, Result, View, ViewMut};
 
 /// The bytes that rows of codes, and of a GEMM's output, are aligned to.
 const ALIGNMENT: usize = 16;
+
+/// The scales of one step along `k`. A GEMM reads them as one word, so their rows are aligned to it.
+const STEP_SCALES: usize = MX_STEP / MX_BLOCK;
 
 /// An MX matrix or a stack of them, as it is before any padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

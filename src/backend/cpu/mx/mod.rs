@@ -13,7 +13,8 @@ pub(super) fn register(kernels: &mut Registry) {
     add::<ops::MxQuantize>(kernels, convert::quantize);
     add::<ops::MxDequantize>(kernels, convert::dequantize);
     add::<ops::MxShuffle>(kernels, convert::shuffle);
-    add::<ops::MxGemm>(kernels, gemm::run);
+    add::<ops::MxGemm>(kernels, gemm::mx);
+    add::<ops::Fp8Fp4Gemm>(kernels, gemm::fp8_fp4);
 }
 
 /// The bytes of a row that are adjacent in every layout.
