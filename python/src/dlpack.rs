@@ -6,6 +6,7 @@ use dlpark::python::consumer::exchange::ExchangeApi;
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use moekit::{BackendKind, DType, DeviceId};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
@@ -37,6 +38,10 @@ impl Borrowed {
         }
         let mut element = tensor.dtype();
         element.code = true_code.unwrap_or(element.code);
+        if has_pending_sign(object, element.code)? {
+            let seen = format_args!("a lazy view: call resolve_neg() and resolve_conj()");
+            return Err(Error::invalid(op, name, "hold its values in memory", seen));
+        }
         let listed =
             |values: &[i64]| std::array::from_fn(|i| *values.get(i).unwrap_or(&0) as usize);
         let footprint = Footprint {
@@ -107,6 +112,16 @@ fn import(
     let exported = object.py().import("moekit._interop")?.call_method1("export", (object,))?;
     let (producer, stream, true_code): (Object<'_>, usize, Option<u8>) = exported.extract()?;
     Ok((from_dlpack(producer.as_borrowed(), None, None)?, stream, true_code.map(Code)))
+}
+
+/// PyTorch conjugates, and negates the imaginary part, by a flag that DLPack leaves out.
+fn has_pending_sign(object: &Object<'_>, code: Code) -> PyResult<bool> {
+    let query = match code {
+        Code::FLOAT => intern!(object.py(), "is_neg"),
+        Code::COMPLEX => intern!(object.py(), "is_conj"),
+        _ => return Ok(false),
+    };
+    object.getattr_opt(query)?.map_or(Ok(false), |method| method.call0()?.is_truthy())
 }
 
 fn device_id(device: DLDevice) -> Option<DeviceId> {

@@ -45,6 +45,13 @@ def test_numpy_arrays_that_cannot_be_used():
         moekit.write_slice(array, np.ones(4, "float32"))
 
 
+def test_views_whose_sign_is_only_a_flag_are_refused():
+    conjugate = torch.tensor([1j, 2j]).conj()
+    for source in (conjugate, conjugate.imag):
+        with pytest.raises(ValueError, match="`source` must hold its values in memory"):
+            moekit.write_slice(torch.zeros(2, dtype=source.dtype), source)
+
+
 def test_pytorch_without_the_exchange_table(device, monkeypatch):
     x, experts = randn(5, 256), random_experts(4)
     router = moekit.Router(torch.nn.Parameter(randn(4, 256)), 2)
