@@ -24,8 +24,8 @@ def is_torch(value: object) -> bool:
 def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
     """Registers `native` as torch.ops.moekit.<its name>, and returns a function to call it by.
 
-    Only a call that PyTorch is tracing goes through the dispatcher, which costs several times what
-    the rest of a call does.
+    Only a call that PyTorch is tracing goes through the dispatcher, which nearly doubles the host's
+    time for a call.
     """
     if not HAS_TORCH:
         return native
