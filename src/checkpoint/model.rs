@@ -81,6 +81,9 @@ impl Model {
         }
         let family = Family::of(&config)?;
         config.expect_one_of("quantization_config.quant_method", &QUANT_METHODS)?;
+        // Quark stores other 4-bit types in tensors that look the same.
+        let quark_type = "quantization_config.global_quant_config.weight.dtype";
+        config.expect_one_of(quark_type, &["fp4", "fp8_e4m3"])?;
         let (layer, scale_block) = (read_layer(&config, family)?, read_scale_block(&config)?);
         Ok(Self { config, family, layer, scale_block })
     }

@@ -10,6 +10,7 @@ import torch
 SHARD = "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.1.mlp.experts.5.up_proj"
+QUARK_INT4 = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
 
 
@@ -118,6 +119,7 @@ def test_unusable_tensor(refused, tmp_path, part):
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["quant_method", "awq"]),
         ({"quantization_config": {"weight_block_size": [0, 1]}}, ["weight_block_size", "[0, 1]"]),
+        ({"quantization_config": QUARK_INT4}, ["weight.dtype", "int4"]),
         ({"mlp_only_layers": [1]}, ["layer 1 is dense", "mlp_only_layers"]),
         ({"decoder_sparse_step": 4}, ["layer 1 is dense", "decoder_sparse_step"]),
         ({"moekit_format": 2}, ["moekit_format", "2", "newer"]),
