@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::property;
-use crate::suite::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, Split, check};
+use crate::suite::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, check};
+use crate::suite::split::Split;
 use crate::suite::{Case, Rig};
 
 pub fn cases() -> Vec<Case> {

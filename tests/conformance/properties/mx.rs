@@ -1,13 +1,16 @@
 //! Random shapes and routing for the MX ops.
 
+use moekit::BackendKind;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::property;
 use crate::suite::Case;
-use crate::suite::mx::gemm::{A_LAYOUTS, Routing, check_random};
-use crate::suite::mx::{self, BLOCK, FORMATS, Shape, convert};
+use crate::suite::gemm::Spec;
+use crate::suite::mx::gemm::{A_LAYOUTS, check_random};
+use crate::suite::mx::{self, BLOCK, FORMATS, Shape, convert, fp8_fp4};
+use crate::suite::split::Split;
 
 pub fn cases() -> Vec<Case> {
     let conversions = || {
@@ -19,7 +22,20 @@ pub fn cases() -> Vec<Case> {
         let rows = (0..90usize).prop_flat_map(|m| (Just(m), routing(m)));
         (select(&FORMATS), select(&A_LAYOUTS), rows, 1..20usize, 1..4usize)
     };
+    let mixed =
+        || {
+            let rows = (0..200usize).prop_flat_map(|m| (Just(m), routing(m)));
+            let problems = (rows, 0..20usize, 1..6usize, any::<[bool; 2]>());
+            let specs = problems.prop_map(|((m, split), n, k, [windows, column_major_scales])| {
+                Spec { windows, column_major_scales, ..Spec::new(split, m, 16 * n, 128 * k) }
+            });
+            (specs, select(&fp8_fp4::B_LAYOUTS))
+        };
     vec![
+        property("fp8_fp4_gemm", 32, mixed, |rig, (spec, layout)| {
+            fp8_fp4::check_random(rig, &spec, layout)
+        })
+        .skipped_on(BackendKind::Rocm, fp8_fp4::NOT_ON_ROCM),
         property("mx_convert", 6, conversions, |rig, (floats, codes, shape, rule)| {
             convert::round_trip(rig, floats, codes, shape, rule)
         }),
@@ -29,15 +45,16 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn routing(m: usize) -> impl Strategy<Value = Routing> {
+fn routing(m: usize) -> impl Strategy<Value = Split> {
     let row = || prop_oneof![9 => -2..m as i32 + 3, 1 => any::<i32>()];
     let runs =
         vec(-1..4, m.div_ceil(11)).prop_map(move |ids| (0..m).map(|row| ids[row / 11]).collect());
     prop_oneof![
-        Just(Routing::Dense),
-        runs.prop_map(|ids| Routing::RowIds(3, ids)),
-        vec((row(), row()), 0..4).prop_map(Routing::Spans),
-        (1..20usize, vec(row(), 0..4)).prop_map(|(align, ends)| Routing::PrefixSums(align, ends)),
-        vec(row(), 0..4).prop_map(Routing::Masked),
+        Just(Split::Dense),
+        runs.prop_map(|ids| Split::RowIds { groups: 3, ids }),
+        vec((row(), row()), 0..4).prop_map(Split::spans),
+        (1..20usize, vec(row(), 0..4))
+            .prop_map(|(alignment, ends)| Split::PrefixSums { alignment, ends }),
+        vec(row(), 0..4).prop_map(|counts| Split::Masked { counts }),
     ]
 }

@@ -26,6 +26,7 @@ pub mod quantize;
 mod rig;
 pub mod router;
 mod runtime;
+pub mod split;
 pub mod swiglu;
 pub mod write_slice;
 

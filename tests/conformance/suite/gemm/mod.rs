@@ -1,8 +1,8 @@
 //! The FP8 GEMMs: awkward small problems on every kernel, and the shapes of real models.
 
 mod known;
-mod operands;
-mod oracle;
+pub mod operands;
+pub mod oracle;
 mod run;
 mod spec;
 
@@ -13,10 +13,11 @@ use moekit::ops::ScaleRecipe;
 use moekit::{BackendKind, DType};
 use rand::Rng;
 pub use run::{Kernels, check};
-pub use spec::{Addend, Spec, Split};
+pub use spec::{Addend, Spec};
 
 use super::Case;
 use super::numbers::rng;
+use super::split::Split;
 
 pub const NOT_ON_ROCM: &str = "gfx1250 has no block-FP8 GEMM; it runs the MX GEMM";
 
@@ -207,19 +208,38 @@ fn many_waves() -> Named {
     ])
 }
 
-/// The shapes of DeepSeek's dense and expert layers, forward and backward.
+/// DeepSeek's layers: `(m, n, k)` of dense ones, and `(groups, mean rows, n, k)` of experts.
+const FORWARD: [(usize, usize, usize); 5] =
+    [(1, 2112, 7168), (128, 576, 7168), (4096, 4096, 7168), (4096, 7168, 2048), (128, 7168, 16384)];
+const CONTIGUOUS: [Experts; 3] =
+    [(4, 8192, 6144, 7168), (8, 4096, 7168, 3072), (4, 8192, 4096, 4096)];
+const MASKED: [Experts; 3] = [(6, 1024, 6144, 7168), (32, 192, 7168, 3072), (32, 50, 4096, 4096)];
+
+type Experts = (usize, usize, usize, usize);
+
+fn dense_model((m, n, k): (usize, usize, usize)) -> (String, Spec) {
+    (format!("dense_{m}x{n}x{k}"), Spec::dense(m, n, k))
+}
+
+fn contiguous_model((groups, mean, n, k): Experts, layout: GemmLayout) -> (String, Spec) {
+    let spec = Spec { layout, ..by_ids(groups, padded_ids(&jitter(groups, mean), 128), n, k) };
+    (format!("contiguous_{layout:?}_{groups}x{mean}x{n}x{k}"), spec)
+}
+
+/// The forward pass, whose weights may be FP4 too.
+pub fn forward_models() -> Named {
+    let masked = MASKED.map(|(groups, mean, n, k)| {
+        let spec = Spec { expected_rows: Some(mean), ..masked(jitter(groups, mean), 4096, n, k) };
+        (format!("masked_{groups}x{mean}x{n}x{k}"), spec)
+    });
+    let contiguous = CONTIGUOUS.map(|shape| contiguous_model(shape, Nt));
+    FORWARD.map(dense_model).into_iter().chain(contiguous).chain(masked).collect()
+}
+
+/// Forward and backward.
 fn models() -> Named {
-    let forward = [
-        (1, 2112, 7168),
-        (128, 576, 7168),
-        (4096, 4096, 7168),
-        (4096, 7168, 2048),
-        (128, 7168, 16384),
-    ];
-    let dense =
-        forward.into_iter().chain([(4096, 7168, 2112), (2112, 4096, 7168), (524_416, 4096, 128)]);
-    let mut specs: Named =
-        dense.map(|(m, n, k)| (format!("dense_{m}x{n}x{k}"), Spec::dense(m, n, k))).collect();
+    let mut specs = forward_models();
+    specs.extend([(4096, 7168, 2112), (2112, 4096, 7168), (524_416, 4096, 128)].map(dense_model));
     let (recipe, output, addend) = (ScaleRecipe::RowByRow, DType::F32, Addend::InPlace);
     specs.push((
         "wgrad_2112x4096x7168".into(),
@@ -235,19 +255,7 @@ fn models() -> Named {
             Spec { layout, ..Spec::dense(128, 4096, 7168) },
         ));
     }
-    let contiguous = [(4, 8192, 6144, 7168), (8, 4096, 7168, 3072), (4, 8192, 4096, 4096)];
-    for (layout, count) in [(Nt, 3), (Nn, 2)] {
-        for &(groups, mean, n, k) in &contiguous[..count] {
-            let spec =
-                Spec { layout, ..by_ids(groups, padded_ids(&jitter(groups, mean), 128), n, k) };
-            specs.push((format!("contiguous_{layout:?}_{groups}x{mean}x{n}x{k}"), spec));
-        }
-    }
-    for (groups, mean, n, k) in [(6, 1024, 6144, 7168), (32, 192, 7168, 3072), (32, 50, 4096, 4096)]
-    {
-        let spec = Spec { expected_rows: Some(mean), ..masked(jitter(groups, mean), 4096, n, k) };
-        specs.push((format!("masked_{groups}x{mean}x{n}x{k}"), spec));
-    }
+    specs.extend(CONTIGUOUS[..2].iter().map(|&shape| contiguous_model(shape, Nn)));
     for layout in [Nt, Tn] {
         for (groups, mean, empty) in
             [(4, 8192, None), (8, 4096, None), (16, 2048, None), (4, 8192, Some(2))]

@@ -8,18 +8,20 @@ use moekit::{DType, Tensor, View};
 use rand::{Rng, RngCore};
 use rayon::prelude::*;
 
-use super::spec::{Spec, Split};
+use super::oracle::Decode;
+use super::spec::Spec;
 use crate::suite::numbers::{E4M3, bell, rng};
+use crate::suite::split::Split;
 use crate::suite::{Outcome, Rig};
 
 /// `[matrices, rows, k]` codes, with a scale for each `block_rows` by 128.
 pub struct Quantized {
-    pub rows: usize,
+    rows: usize,
     k: usize,
     block_rows: usize,
     group_axis: Option<usize>,
-    codes: Vec<u8>,
-    scales: Vec<f32>,
+    pub codes: Vec<u8>,
+    pub scales: Vec<f32>,
 }
 
 /// The codes of 256 normal values, scaled as a quantizer would.
@@ -66,19 +68,6 @@ impl Quantized {
         self.scales[span(self.k.div_ceil(128))].fill(f32::NAN);
     }
 
-    /// The values of part of a row of `group`'s matrix.
-    pub fn decode(&self, group: usize, row: usize, depth: &Range<usize>) -> Vec<f64> {
-        let matrix = self.group_axis.map_or(0, |_| group);
-        let codes = &self.codes[(matrix * self.rows + row) * self.k..][depth.clone()];
-        let scale_row = matrix * self.scale_rows() + row / self.block_rows;
-        let scales = &self.scales[scale_row * self.k.div_ceil(128) + depth.start.div_ceil(128)..];
-        let (table, mut values) = (&*E4M3, Vec::with_capacity(codes.len()));
-        for (block, &scale) in codes.chunks(128).zip(scales) {
-            values.extend(block.iter().map(|&code| table[usize::from(code)] * f64::from(scale)));
-        }
-        values
-    }
-
     pub fn upload(&self, rig: &Rig, spec: &Spec, k_first: bool) -> Outcome<OnDevice> {
         let (mut codes, mut windows) = (&self.codes, spec.windows);
         let packed: Vec<u8>;
@@ -106,12 +95,30 @@ impl Quantized {
 
     fn parts_in_turn(&self, spec: &Spec) -> Vec<u8> {
         let mut packed = Vec::with_capacity(self.codes.len());
-        for depth in (0..spec.groups()).map(|group| spec.depth_of(group)) {
+        for depth in (0..spec.split.groups()).map(|group| spec.depth_of(group)) {
             (0..self.rows)
                 .for_each(|row| packed.extend(&self.codes[row * self.k..][depth.clone()]));
         }
         packed.resize(self.codes.len(), 0x7F);
         packed
+    }
+}
+
+impl Decode for Quantized {
+    fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn decode(&self, group: usize, row: usize, depth: &Range<usize>) -> Vec<f64> {
+        let matrix = self.group_axis.map_or(0, |_| group);
+        let codes = &self.codes[(matrix * self.rows + row) * self.k..][depth.clone()];
+        let scale_row = matrix * self.scale_rows() + row / self.block_rows;
+        let scales = &self.scales[scale_row * self.k.div_ceil(128) + depth.start.div_ceil(128)..];
+        let (table, mut values) = (&*E4M3, Vec::with_capacity(codes.len()));
+        for (block, &scale) in codes.chunks(128).zip(scales) {
+            values.extend(block.iter().map(|&code| table[usize::from(code)] * f64::from(scale)));
+        }
+        values
     }
 }
 
@@ -154,7 +161,7 @@ impl Placement {
             .map(|axis| (axis, self.margin..outer[axis] - self.margin))
     }
 
-    fn lay_out<T: bytemuck::Pod + Send + Sync>(
+    pub fn lay_out<T: bytemuck::Pod + Send + Sync>(
         &self,
         values: &[T],
         [rows, columns]: [usize; 2],

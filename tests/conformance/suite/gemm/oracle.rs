@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::operands::Quantized;
 use crate::suite::Outcome;
 
 /// Hopper sums each 128 products with about 13 bits below the largest, so an element may be off by
@@ -14,10 +13,18 @@ const ACCUMULATION: f64 = 1.0 / 256.0;
 /// The elements of one checksum. Few enough that a single wrong one stands out of their rounding.
 const SEGMENT: usize = 128;
 
+/// An operand on the host.
+pub trait Decode: Sync {
+    fn rows(&self) -> usize;
+
+    /// The values of part of a row of `group`'s matrix.
+    fn decode(&self, group: usize, row: usize, depth: &Range<usize>) -> Vec<f64>;
+}
+
 /// Some rows of one group's product.
 pub struct Product<'a> {
-    pub a: &'a Quantized,
-    pub b: &'a Quantized,
+    pub a: &'a dyn Decode,
+    pub b: &'a dyn Decode,
     pub group: usize,
     pub rows: Range<usize>,
     pub depth: Range<usize>,
@@ -35,7 +42,7 @@ impl Product<'_> {
         observed: Observed<'_>,
     ) -> Outcome {
         let rows: Vec<_> = rows.into_iter().map(|row| (row, self.a_row(row))).collect();
-        (0..self.b.rows).into_par_iter().try_for_each(|column| {
+        (0..self.b.rows()).into_par_iter().try_for_each(|column| {
             let b = self.b_row(column);
             for (row, a) in &rows {
                 let terms = a.iter().zip(&b).map(|(a, b)| a * b);
@@ -57,7 +64,7 @@ impl Product<'_> {
     /// each column of every 128 by 128 block. A few rows are compared element by element as well.
     pub fn check_sums(&self, observed: Observed<'_>) -> Outcome {
         let (a, b) = (|row| self.a_row(row), |column| self.b_row(column));
-        let (rows, columns) = (self.rows.clone(), 0..self.b.rows);
+        let (rows, columns) = (self.rows.clone(), 0..self.b.rows());
         self.check_segments((&a, rows.clone()), (&b, columns.clone()), observed)
             .map_err(|error| format!("row {error}"))?;
         self.check_segments((&b, columns), (&a, rows.clone()), &|column, row| {

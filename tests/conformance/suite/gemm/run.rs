@@ -1,12 +1,13 @@
 //! Runs a [`Spec`] and checks every byte of its output.
 
 use moekit::ops::*;
-use moekit::{DType, Op, Plan, PlanOptions, Tensor, View, ViewMut, bf16};
+use moekit::{DType, Op, Plan, PlanOptions, ViewMut, bf16};
 use rayon::prelude::*;
 
 use super::operands::{OnDevice, Placement, Quantized, Window};
 use super::oracle::Product;
-use super::spec::{Addend, Fate, Run, Spec, Split};
+use super::spec::{Addend, Spec};
+use crate::suite::split::{Fate, Run, Split, Vectors};
 use crate::suite::{Guarded, Outcome, Rig};
 
 /// Above this many multiplications the oracle uses checksums.
@@ -23,7 +24,6 @@ pub fn check(rig: &Rig, spec: &Spec, kernels: Kernels) -> Outcome {
     let &Spec { m, n, k, layout, recipe, output, .. } = spec;
     let (a, b, c) = (trial.a_device.view()?, trial.b_device.view()?, trial.c.as_ref());
     let c = c.map(Window::view).transpose()?;
-    let vectors = trial.vectors.iter().map(Tensor::view).collect::<Vec<View<'_>>>();
     // The two kinds of operands have the same builder methods, but no trait in common.
     macro_rules! with_addend {
         ($args:expr) => {
@@ -34,18 +34,14 @@ pub fn check(rig: &Rig, spec: &Spec, kernels: Kernels) -> Outcome {
             }
         };
     }
-    if let Some(grouping) = spec.grouping() {
-        let op = GroupedGemm::new(grouping, spec.groups(), m, n, k).layout(layout).output(output);
-        let rows = match grouping {
-            Grouping::RowIds => GroupRows::RowIds(vectors[0]),
-            Grouping::Spans => GroupRows::Spans(vectors[0], vectors[1]),
-            Grouping::Masked => GroupRows::Masked(vectors[0]),
-            _ => GroupRows::PrefixSums(vectors[0]),
-        };
+    if let Some((grouping, rows)) = spec.split.grouping().zip(trial.vectors.rows()) {
+        let op =
+            GroupedGemm::new(grouping, spec.split.groups(), m, n, k).layout(layout).output(output);
         let op = spec.expected_rows.map_or(op, |rows| op.expected_rows(rows));
         trial.run(op, |plan, out| rig.run(plan, GroupedGemmArgs::new(a, b, rows, out)))
-    } else if let Some(&parts) = vectors.first() {
-        let op = KGroupedGemm::new(spec.groups(), m, n, k).layout(layout).output(output);
+    } else if let Split::Depth { .. } = spec.split {
+        let parts = trial.vectors.parts();
+        let op = KGroupedGemm::new(spec.split.groups(), m, n, k).layout(layout).output(output);
         trial.run(op, |plan, out| {
             rig.run(plan, with_addend!(KGroupedGemmArgs::new(a, b, parts, out)))
         })
@@ -64,7 +60,7 @@ struct Trial<'a> {
     b: Quantized,
     a_device: OnDevice,
     b_device: OnDevice,
-    vectors: Vec<Tensor>,
+    vectors: Vectors,
     out: Placement,
     /// The addend, whether it is passed as such or copied into the output.
     c: Option<Window>,
@@ -78,7 +74,7 @@ fn addend(index: usize) -> f32 {
 impl<'a> Trial<'a> {
     fn new(rig: &'a Rig, spec: &'a Spec, kernels: Kernels) -> Outcome<Self> {
         let &Spec { m, n, k, layout, .. } = spec;
-        let ([in_a, in_b, in_out], runs) = (spec.group_axes(), spec.runs());
+        let ([in_a, in_b, in_out], runs) = (spec.split.group_axes(), spec.split.runs(m));
         let mut a = Quantized::random(1, in_a, m, k, 1);
         let b = Quantized::random(
             2,
@@ -87,18 +83,9 @@ impl<'a> Trial<'a> {
             k,
             if spec.recipe == ScaleRecipe::RowByRow { 1 } else { 128 },
         );
-        for run in runs.iter().filter(|run| matches!(run.fate, Fate::Untouched | Fate::Zeroed)) {
+        for run in runs.iter().filter(|run| run.fate.is_idle()) {
             a.spoil(run.matrix, &run.rows);
         }
-        let vectors = match &spec.split {
-            Split::Dense => vec![],
-            Split::Spans { starts, counts } => vec![starts, counts],
-            Split::RowIds { ids: one, .. }
-            | Split::PrefixSums { ends: one, .. }
-            | Split::Masked { counts: one }
-            | Split::Depth { parts: one } => vec![one],
-        };
-        let vectors = vectors.into_iter().map(|values| rig.stream.upload(values, &[values.len()]));
         let out = Placement {
             group_axis: in_out,
             margin: 8 * usize::from(spec.windows),
@@ -119,7 +106,7 @@ impl<'a> Trial<'a> {
         };
         let a_device = a.upload(rig, spec, matches!(layout, GemmLayout::Tn | GemmLayout::Tt))?;
         let b_device = b.upload(rig, spec, matches!(layout, GemmLayout::Tn | GemmLayout::Nn))?;
-        let vectors = vectors.collect::<Result<_, _>>()?;
+        let vectors = spec.split.upload(rig)?;
         Ok(Self { rig, spec, kernels, runs, a, b, a_device, b_device, vectors, out, c })
     }
 

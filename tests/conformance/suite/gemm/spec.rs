@@ -1,9 +1,11 @@
-//! What a GEMM case asks for, and which rows and parts of `k` that gives to each group.
+//! What a GEMM case asks for.
 
 use std::ops::Range;
 
 use moekit::DType;
-use moekit::ops::{GemmLayout, Grouping, ScaleRecipe};
+use moekit::ops::{GemmLayout, ScaleRecipe};
+
+use crate::suite::split::Split;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -22,38 +24,11 @@ pub struct Spec {
     pub max_compute_units: Option<usize>,
 }
 
-#[derive(Clone, Debug)]
-pub enum Split {
-    Dense,
-    RowIds { groups: usize, ids: Vec<i32> },
-    Spans { starts: Vec<i32>, counts: Vec<i32> },
-    PrefixSums { alignment: usize, ends: Vec<i32> },
-    Masked { counts: Vec<i32> },
-    Depth { parts: Vec<i32> },
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Addend {
     None,
     InPlace,
     Elsewhere,
-}
-
-/// What becomes of a row of the output.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
-    Untouched,
-    Zeroed,
-    Group(usize),
-    /// In more than one span.
-    Unspecified,
-}
-
-/// Adjacent rows of one output matrix that have the same fate.
-pub struct Run {
-    pub matrix: usize,
-    pub rows: Range<usize>,
-    pub fate: Fate,
 }
 
 impl Spec {
@@ -79,35 +54,6 @@ impl Spec {
         Self::new(Split::Dense, m, n, k)
     }
 
-    pub fn grouping(&self) -> Option<Grouping> {
-        match self.split {
-            Split::RowIds { .. } => Some(Grouping::RowIds),
-            Split::Spans { .. } => Some(Grouping::Spans),
-            Split::PrefixSums { alignment, .. } => Some(Grouping::PrefixSums(alignment)),
-            Split::Masked { .. } => Some(Grouping::Masked),
-            Split::Dense | Split::Depth { .. } => None,
-        }
-    }
-
-    pub fn groups(&self) -> usize {
-        match &self.split {
-            Split::Dense => 1,
-            Split::RowIds { groups, .. } => *groups,
-            Split::Spans { counts: each, .. }
-            | Split::PrefixSums { ends: each, .. }
-            | Split::Masked { counts: each }
-            | Split::Depth { parts: each } => each.len(),
-        }
-    }
-
-    /// The size of the group axis of `a`, `b` and the output, where they have one.
-    pub fn group_axes(&self) -> [Option<usize>; 3] {
-        let masked = matches!(self.split, Split::Masked { .. });
-        let by_depth = matches!(self.split, Split::Depth { .. });
-        [masked, self.grouping().is_some(), masked || by_depth]
-            .map(|has| has.then(|| self.groups()))
-    }
-
     pub fn depth_of(&self, group: usize) -> Range<usize> {
         let Split::Depth { parts } = &self.split else { return 0..self.k };
         let through = |count: usize| {
@@ -115,52 +61,5 @@ impl Spec {
             self.k.min(128 * whole_blocks.sum::<usize>())
         };
         through(group)..through(group + 1)
-    }
-
-    /// Covers every row of every output matrix.
-    pub fn runs(&self) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
-        for matrix in 0..self.group_axes()[2].unwrap_or(1) {
-            for row in 0..self.m {
-                let fate = self.fate(matrix, row);
-                match runs.last_mut() {
-                    Some(run) if row > 0 && run.fate == fate => run.rows.end += 1,
-                    _ => runs.push(Run { matrix, rows: row..row + 1, fate }),
-                }
-            }
-        }
-        runs
-    }
-
-    fn fate(&self, matrix: usize, row: usize) -> Fate {
-        let among = |holds: &dyn Fn(usize) -> Range<i64>| {
-            let mut owners =
-                (0..self.groups()).filter(|&group| holds(group).contains(&(row as i64)));
-            match (owners.next(), owners.next()) {
-                (None, _) => Fate::Untouched,
-                (Some(group), None) => Fate::Group(group),
-                _ => Fate::Unspecified,
-            }
-        };
-        match &self.split {
-            Split::Dense | Split::Depth { .. } => Fate::Group(matrix),
-            Split::Masked { counts } if (row as i64) < counts[matrix].into() => Fate::Group(matrix),
-            Split::Masked { .. } => Fate::Untouched,
-            Split::RowIds { groups, ids } => {
-                let exists = |id: &i32| (0..*groups as i32).contains(id);
-                match exists(&ids[row]) {
-                    true => Fate::Group(ids[row] as usize),
-                    false if ids[row / 128 * 128..].iter().take(128).any(exists) => Fate::Zeroed,
-                    false => Fate::Untouched,
-                }
-            }
-            Split::Spans { starts, counts } => among(&|group| {
-                starts[group].into()..i64::from(starts[group]) + i64::from(counts[group])
-            }),
-            Split::PrefixSums { alignment, ends } => among(&|group| {
-                let previous = if group == 0 { 0 } else { ends[group - 1].max(0) as usize };
-                previous.next_multiple_of(*alignment) as i64..ends[group].into()
-            }),
-        }
     }
 }

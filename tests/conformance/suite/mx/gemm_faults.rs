@@ -4,8 +4,9 @@ use moekit::format::{Mx, MxLayout};
 use moekit::ops::{GroupRows, Grouping, MxGemm, MxGemmArgs};
 use moekit::{DType, Tensor, View, bf16};
 
-use super::gemm::{A_LAYOUTS, Routing, check, name_of, run};
+use super::gemm::{A_LAYOUTS, check, name_of, run};
 use super::{BLOCK, FORMATS, HostMx, Shape, code_of};
+use crate::suite::split::Split;
 use crate::suite::{Case, Outcome, Rig, expect_invalid};
 
 const FP8: DType = DType::E4M3;
@@ -54,7 +55,7 @@ fn nibble_order(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn expect_all(out: &[bf16], wanted: f32) -> Outcome {
+pub(super) fn expect_all(out: &[bf16], wanted: f32) -> Outcome {
     let wrong = out.iter().find(|got| got.to_f32() != wanted);
     ensure!(!out.is_empty() && wrong.is_none(), "got {wrong:?}, not {wanted}");
     Ok(())
@@ -64,7 +65,7 @@ fn expect_all(out: &[bf16], wanted: f32) -> Outcome {
 fn long_sum(rig: &Rig) -> Outcome {
     let mut both = HostMx::filled(FP8, Shape::matrix(16, 8320), 1.0);
     both.codes.chunks_mut(8320).for_each(|row| row[..128].fill(code_of(FP8, 16.0)));
-    run(rig, &both, MxLayout::ShuffledA, &both, &Routing::Dense, |out| expect_all(out, 40_960.0))
+    run(rig, &both, MxLayout::ShuffledA, &both, &Split::Dense, |out| expect_all(out, 40_960.0))
 }
 
 /// Ones, in rows that are followed by bytes of 0xFF.
@@ -103,7 +104,7 @@ fn far_scales_and_nan(rig: &Rig, weights: DType) -> Outcome {
     a.codes[256 + 77] = 0xFF;
     a.scales[3 * 8 + 5] = 0xFF;
     b.scales[17 * 8] = 0xFF;
-    check(rig, &a, MxLayout::ShuffledScales, &b, &Routing::Dense)
+    check(rig, &a, MxLayout::ShuffledScales, &b, &Split::Dense)
 }
 
 /// A row's bits depend neither on its place, its neighbours and their number, nor on the kernel.
@@ -117,7 +118,7 @@ fn batch_invariance(rig: &Rig, weights: DType) -> Outcome {
         a.scales.iter_mut().for_each(|scale| *scale += 10);
         a.codes[place * k..][..k].copy_from_slice(&row.codes);
         a.scales[place * k / BLOCK..][..k / BLOCK].copy_from_slice(&row.scales);
-        run(rig, &a, layout, &b, &Routing::Dense, |out| {
+        run(rig, &a, layout, &b, &Split::Dense, |out| {
             let got = &out[place * n..][..n];
             ensure!(got == first.get_or_insert_with(|| got.to_vec()), "the row changed at m = {m}");
             Ok(())

@@ -1,6 +1,8 @@
 //! The MX formats as the oracles see them: one code per byte, with no padding.
 
 pub mod convert;
+pub mod fp8_fp4;
+mod fp8_fp4_models;
 pub mod gemm;
 mod gemm_faults;
 
@@ -17,7 +19,7 @@ const ONE_SCALE: u8 = 127;
 
 pub fn cases() -> Vec<Case> {
     let gemms = gemm::cases().into_iter().chain(gemm_faults::cases());
-    convert::cases().into_iter().chain(gemms.map(not_on_cuda)).collect()
+    convert::cases().into_iter().chain(fp8_fp4::cases()).chain(gemms.map(not_on_cuda)).collect()
 }
 
 pub fn not_on_cuda(case: Case) -> Case {
