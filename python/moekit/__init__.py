@@ -5,7 +5,7 @@ new tensor unless it is given `out`, which may not overlap its inputs. Wrong arg
 ValueError or TypeError, and a problem that the device has no kernel for NotImplementedError.
 """
 
-from ._gemm import gemm, grouped_gemm, k_grouped_gemm
+from ._gemm import fp8_fp4_gemm, gemm, grouped_gemm, k_grouped_gemm
 from ._moe import combine, moe_layer, permute, permute_capacity, route, swiglu
 from ._native import VERSION as __version__
 from ._quantize import dequantize, quantize
@@ -54,6 +54,7 @@ __all__ = [
     "dequantize",
     "devices",
     "force_kernel",
+    "fp8_fp4_gemm",
     "gemm",
     "grouped_gemm",
     "k_grouped_gemm",

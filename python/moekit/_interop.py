@@ -14,7 +14,12 @@ _P = ParamSpec("_P")
 
 _DLPACK_CPU = 1
 # Older releases of PyTorch cannot export these, so they cross as bytes with their DLPack code.
-_BYTE_TYPE_CODES = {"torch.float8_e4m3fn": 10, "torch.float8_e5m2": 12, "torch.float8_e8m0fnu": 14}
+_BYTE_TYPE_CODES = {
+    "torch.float8_e4m3fn": 10,
+    "torch.float8_e5m2": 12,
+    "torch.float8_e8m0fnu": 14,
+    "torch.float4_e2m1fn_x2": 17,
+}
 
 
 def is_torch(value: object) -> bool:

@@ -17,6 +17,11 @@ grouped_gemm = custom_op(
 k_grouped_gemm = custom_op(
     _native.k_grouped_gemm, f"{_OPERANDS}, Tensor parts, Tensor? c, Tensor(a!) out, bool k_first"
 )
+fp8_fp4_gemm = custom_op(
+    _native.fp8_fp4_gemm,
+    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, "
+    "str grouping, SymInt alignment, SymInt? expected_rows, bool shuffled",
+)
 quantize = custom_op(
     _native.quantize,
     "Tensor x, Tensor? valid_rows, Tensor(a!) codes, Tensor(b!) scales, "

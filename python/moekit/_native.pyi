@@ -36,6 +36,19 @@ def k_grouped_gemm(
     out: Tensor,
     k_first: bool,
 ) -> None: ...
+def fp8_fp4_gemm(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    out: Tensor,
+    grouping: str,
+    alignment: int,
+    expected_rows: int | None,
+    shuffled: bool,
+) -> None: ...
 def quantize(
     x: Tensor,
     valid_rows: Tensor | None,

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 Pair: TypeAlias = "tuple[Tensor, Tensor]"
 
 BLOCK = 128
+MX_BLOCK = 32
 
 
 class Fp8(NamedTuple):

@@ -4,12 +4,14 @@ use std::cell::RefCell;
 use std::hash::Hash;
 use std::ptr;
 
+use dlpark::ffi::DLDataTypeCode as Code;
 use moekit::{BackendKind, DType, Device, Op, Stream, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::dlpack::{Borrowed, Object};
 use crate::error::{Error, Result};
+use crate::footprint::Footprint;
 use crate::plans;
 
 /// Views borrow from it, since it keeps their memory allocated.
@@ -51,6 +53,39 @@ impl<'py> Call<'py> {
         object: Option<&Object<'_>>,
     ) -> Result<Option<View<'_>>> {
         object.map(|object| self.read(name, object)).transpose()
+    }
+
+    /// Bytes of two FP4 codes each. The view's last axis counts codes.
+    pub fn read_e2m1(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
+        let tensor = self.borrow(name, object)?;
+        let packed = [Code::INT, Code::UINT, Code::FLOAT4_E2M1FN].contains(&tensor.element.code);
+        let Footprint { rank, shape, strides, .. } = tensor.footprint;
+        if rank > 0 && shape[rank - 1] > 1 && strides[rank - 1] != 1 {
+            let seen = format_args!("strides {:?}", &strides[..rank]);
+            return Err(self.invalid(name, "have stride 1 along its last axis", seen));
+        }
+        self.admit(
+            Operand { name, tensor, written: false },
+            packed.then_some(DType::U8),
+            |device, at, _, _, _| {
+                let (mut shape, mut strides) = (shape, strides.map(|step| step.saturating_mul(2)));
+                if let Some(last) = rank.checked_sub(1) {
+                    (shape[last], strides[last]) = (shape[last].saturating_mul(2), 1);
+                }
+                let (at, shape, strides) =
+                    (ptr::with_exposed_provenance(at), &shape[..rank], &strides[..rank]);
+                // SAFETY: as in `read_as`. The bytes of a row are adjacent, so these are the same.
+                unsafe { View::from_raw(device, at, DType::E2M1, shape, strides) }
+            },
+        )
+    }
+
+    /// MX scales, which checkpoints and older releases of PyTorch keep as plain bytes.
+    pub fn read_e8m0(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
+        let tensor = self.borrow(name, object)?;
+        let dtype =
+            tensor.dtype().map(|dtype| if dtype == DType::U8 { DType::E8M0 } else { dtype });
+        self.read_as(name, dtype, tensor)
     }
 
     /// A list holds a tensor for each name, or none at all.

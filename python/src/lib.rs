@@ -19,6 +19,7 @@ mod _native {
     use crate::devices::{backends, devices};
     #[pymodule_export]
     use crate::ops::{
+        fp8_fp4::fp8_fp4_gemm,
         gemm::{gemm, grouped_gemm, k_grouped_gemm},
         layer::moe_layer,
         quantize::{dequantize, quantize},

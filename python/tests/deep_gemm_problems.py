@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from reference import dequantize, ints, poisoned, quantize, randn
+from reference import dequantize, ints, poisoned, quantize, quantize_fp4, randn
 
 
 class Part(NamedTuple):
@@ -39,7 +39,15 @@ def padded(size):
 
 
 def stored(pair, k_first):
-    return tuple(part.mT.contiguous() for part in pair) if k_first else pair
+    if not k_first:
+        return pair
+    codes, scales = pair
+    if codes.dtype != torch.int8:
+        return codes.mT.contiguous(), scales.mT.contiguous()
+    # FP4 is packed along whichever axis is stored last.
+    even, odd = codes.view(torch.uint8)[..., ::2, :], codes.view(torch.uint8)[..., 1::2, :]
+    pairs = torch.stack([even % 16 + odd % 16 * 16, even // 16 + odd // 16 * 16], -1)
+    return pairs.flatten(-2).mT.contiguous().view(torch.int8), scales.mT.contiguous()
 
 
 def stacked(pairs):
@@ -51,12 +59,17 @@ def stacked(pairs):
 
 def product(where, m, n, k, b_block="tile", c=0):
     x, w = randn(m, k), randn(n, k)
-    a, b = quantize(x), quantize(w, b_block)
-    return (
-        a,
-        b,
-        Part(where, x.float() @ w.float().T + c, dequantize(a) @ dequantize(b, b_block).T + c),
-    )
+    a = quantize(x)
+    if b_block == "fp4":
+        b, values = quantize_fp4(w)
+    else:
+        b = quantize(w, b_block)
+        values = dequantize(b, b_block)
+    return a, b, Part(where, x.float() @ w.float().T + c, dequantize(a) @ values.T + c)
+
+
+def recipes(fp4):
+    return {"recipe_a": (1, 128), "recipe_b": (1, 32)} if fp4 else {}
 
 
 def padded_rows(pair, rows):
@@ -66,28 +79,29 @@ def padded_rows(pair, rows):
     return pad(codes.view(torch.uint8), gap).view(codes.dtype), pad(scales, gap, value=1)
 
 
-def dense(m, n, k, layout="nt", accumulate=False):
+def dense(m, n, k, layout="nt", accumulate=False, fp4=False):
     m, n, k = sized(m), sized(n), sized(k)
     c = 32 * randn(m, n, dtype=torch.float32) if accumulate else 0
-    a, b, part = product(..., m, n, k, "row" if accumulate else "tile", c)
+    a, b, part = product(..., m, n, k, "fp4" if fp4 else "row" if accumulate else "tile", c)
     a, b = stored(a, layout[0] == "t"), stored(b, layout[1] == "n")
 
     def run(module):
         d = c.clone() if accumulate else poisoned(m, n)
         options = {"c": d, "recipe": (1, 1, 128)} if accumulate else {"c": None, "recipe": None}
+        options |= {"recipe_a": None, "recipe_b": None} | recipes(fp4)
         function = getattr(module, f"fp8_fp4_gemm_{layout}")
-        function(a, b, d, disable_ue8m0_cast=True, recipe_a=None, recipe_b=None, **options)
+        function(a, b, d, disable_ue8m0_cast=True, **options)
         return d
 
     return Problem(run, [part])
 
 
-def contiguous(groups, mean, n, k, layout="nt", prefix_sums=False):
+def contiguous(groups, mean, n, k, layout="nt", prefix_sums=False, fp4=False):
     counts, n, k = jitter(groups, sized(mean)), sized(n), sized(k)
     *starts, m = accumulate(map(padded, counts), initial=0)
     ids, rows, weights, parts = torch.full((m,), -1, dtype=torch.int32), [], [], []
     for group, (start, count) in enumerate(zip(starts, counts, strict=True)):
-        a, b, part = product(slice(start, start + count), count, n, k)
+        a, b, part = product(slice(start, start + count), count, n, k, "fp4" if fp4 else "tile")
         ids[part.where] = group
         rows.append(padded_rows(a, padded(count)))
         weights.append(b)
@@ -103,22 +117,29 @@ def contiguous(groups, mean, n, k, layout="nt", prefix_sums=False):
 
     def run(module):
         d, function = poisoned(m, n), getattr(module, f"m_grouped_fp8_fp4_gemm_{layout}_contiguous")
-        function(a, b, d, grouping, disable_ue8m0_cast=True, use_psum_layout=prefix_sums)
+        function(
+            a, b, d, grouping, disable_ue8m0_cast=True, use_psum_layout=prefix_sums, **recipes(fp4)
+        )
         return d
 
     return Problem(run, parts)
 
 
-def masked(groups, capacity, mean, n, k):
+def masked(groups, capacity, mean, n, k, fp4=False):
     capacity, mean, n, k = sized(capacity), sized(mean), sized(n), sized(k)
     counts = jitter(groups, mean)
-    made = [product((group, slice(count)), count, n, k) for group, count in enumerate(counts)]
+    block = "fp4" if fp4 else "tile"
+    made = [
+        product((group, slice(count)), count, n, k, block) for group, count in enumerate(counts)
+    ]
     a = stacked(padded_rows(rows, capacity) for rows, _, _ in made)
     b, masked_m = stacked(weight for _, weight, _ in made), ints(counts)
 
     def run(module):
         d = poisoned(groups, capacity, n)
-        module.m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, masked_m, mean, disable_ue8m0_cast=True)
+        module.m_grouped_fp8_fp4_gemm_nt_masked(
+            a, b, d, masked_m, mean, disable_ue8m0_cast=True, **recipes(fp4)
+        )
         return d
 
     return Problem(run, [part for _, _, part in made])
@@ -186,6 +207,14 @@ MN_MAJOR = [
     *(partial(dense, *shape, "nn") for shape in DENSE[-2:]),
     *(partial(contiguous, *shape, "nn") for shape in CONTIGUOUS[:2]),
     *k_grouped_problems("tn"),
+]
+FP4 = [
+    *(partial(dense, *shape, fp4=True) for shape in DENSE),
+    *(partial(dense, 128, 4096, 7168, layout, fp4=True) for layout in ("nn", "tn", "tt")),
+    *(partial(contiguous, *shape, fp4=True) for shape in CONTIGUOUS),
+    *(partial(contiguous, *shape, "nn", fp4=True) for shape in CONTIGUOUS[:2]),
+    partial(contiguous, *CONTIGUOUS[2], prefix_sums=True, fp4=True),
+    *(partial(masked, *shape, fp4=True) for shape in MASKED),
 ]
 
 

@@ -43,6 +43,24 @@ def dequantize(pair, block="row"):
     return codes.float() * per_element(scales, codes.shape, block)
 
 
+def quantize_fp4(x, block=(1, 32)):
+    """`int8` pairs of the nearest codes, power-of-two `float32` scales, and their values."""
+    (rows, columns), (n, k) = block, x.shape[-2:]
+    sizes = pad(x.abs(), (0, -k % columns, 0, -n % rows))
+    largest = sizes.unflatten(-1, (-1, columns)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
+    scales = (largest.double() / 6).log2().ceil().exp2().float()
+    spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :n, :k]
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    steps = torch.bucketize(x.abs() / spread, (grid[1:] + grid[:-1]) / 2, out_int32=True)
+    codes = (steps + 8 * ((x < 0) & (steps > 0))).to(torch.uint8)
+    packed = (codes[..., ::2] + 16 * codes[..., 1::2]).view(torch.int8)
+    return (packed, scales), grid[steps] * spread * x.sign()
+
+
+def exponents(scales):
+    return (scales.log2().round() + 127).to(torch.uint8)
+
+
 def same_bits(x, y):
     return x.shape == y.shape and torch.equal(*(t.contiguous().view(torch.uint8) for t in (x, y)))
 

@@ -14,12 +14,16 @@ def leave_gpu_memory_to_other_workers():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("make", problems.K_MAJOR + problems.MN_MAJOR, ids=problems.name)
+@pytest.mark.parametrize(
+    "make", problems.K_MAJOR + problems.MN_MAJOR + problems.FP4, ids=problems.name
+)
 def test_every_form_by_both_metrics(device, make):
     problem = make()
     d = problem.run(deep_gemm)
     for part in problem.parts:
-        assert calc_diff(d[part.where], part.unquantized) < 0.001
+        assert calc_diff(d[part.where], part.unquantized) < (
+            0.01 if make in problems.FP4 else 0.001
+        )
         assert_rounds_to(d[part.where], part.exact)
 
 
@@ -101,7 +105,7 @@ def test_a_limit_on_multiprocessors(device):
 def test_refusals():
     a, b, d = quantize(randn(16, 256)), quantize(randn(16, 256), "tile"), poisoned(16, 16)
     with pytest.raises(NotImplementedError, match="FP4"):
-        deep_gemm.fp8_fp4_gemm_nt(a, (b[0].view(torch.int8), b[1]), d)
+        deep_gemm.fp8_fp4_gemm_nt((a[0].view(torch.int8), a[1]), b, d)
     with pytest.raises(NotImplementedError, match=r"got \(1, 32\)"):
         deep_gemm.fp8_fp4_gemm_nt(a, b, d, recipe_a=(1, 32), recipe_b=(1, 32))
     with pytest.raises(ValueError, match="`b` must have scale blocks"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import ints, quantize, randn, random_experts, same_bits
+from reference import ints, quantize, quantize_fp4, randn, random_experts, same_bits
 from torch._subclasses import FakeTensorMode
 
 import moekit
@@ -20,6 +20,7 @@ def every_op():
     router = moekit.Router(torch.nn.Parameter(randn(4, 256) / 16, requires_grad=False), 2)
     gate_up, square = quantize(randn(4, 512, 256) / 16, "tile"), quantize(randn(256, 256), "tile")
     gradients, parts, position = quantize(randn(256, 32), "column"), ints([128, 128]), ints([1])
+    fp4, _ = quantize_fp4(randn(256, 256) / 16)
 
     def run(x):
         ids, weights = moekit.route(x, router)
@@ -30,6 +31,8 @@ def every_op():
         x = moekit.moe_layer(x, experts, ids=ids, weights=weights)
         x = moekit.dequantize(moekit.quantize(x))
         deep_gemm.fp8_gemm_nt(deep_gemm.per_token_cast_to_fp8(x, False), square, x, c=x)
+        packed = deep_gemm.per_token_cast_to_fp8(x, True, use_packed_ue8m0=True)
+        deep_gemm.fp8_fp4_gemm_nt(packed, fp4, x, recipe_a=(1, 128), recipe_b=(1, 32))
         cache = moekit.write_slice(x.new_zeros(x.shape[0] + 2, 256), x, position=position)
         return cache, moekit.k_grouped_gemm(gradients, gradients, parts)
 

@@ -1,4 +1,4 @@
-"""DeepGEMM's FP8 GEMMs under their own names: `from moekit import deep_gemm`."""
+"""DeepGEMM's FP8 and FP4 GEMMs under their own names: `from moekit import deep_gemm`."""
 
 from . import testing as testing
 from . import utils as utils

@@ -2,6 +2,9 @@
 
 `compiled_dims` and `disable_ue8m0_cast` have no effect: nothing is compiled at run time, and scales
 are used as they are given, as DeepGEMM does on Hopper.
+
+`b` of a dense or M-grouped GEMM may be FP4, as `per_token_cast_to_fp4` makes it. Its scales must
+be powers of two: any other turns its columns of `d` into NaN.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from .._gemm import gemm, grouped_gemm, k_grouped_gemm
 from .._types import BLOCK, Groups, Masked, Pair, PrefixSums, RowIds, unpack
+from . import _fp4, _scales
 from .utils.layout import get_mk_alignment_for_contiguous_layout
 
 __all__ = [
@@ -39,26 +43,67 @@ Recipe = Sequence[int] | None
 
 def _operand(name: str, pair: Pair, stored_k_first: bool = False) -> Pair:
     codes, scales = unpack("deep_gemm", name, pair)
-    if codes.dtype == torch.int8:
-        raise NotImplementedError(f"deep_gemm: `{name}` is packed FP4, and only FP8 is supported")
     return (codes.mT, scales.mT) if stored_k_first else (codes, scales)
 
 
-def _check_recipe(b: Pair, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> None:
-    """moekit reads the recipe off the scales, so one that is given only has to agree."""
+def _recipe_of_b(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Recipe:
     if recipe_a is None and recipe_b is None:
         if recipe is None:
-            return
+            return None
         recipe_a, recipe_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
     elif recipe is not None or recipe_a is None or recipe_b is None:
         raise ValueError("deep_gemm: give either `recipe`, or both `recipe_a` and `recipe_b`")
-    if tuple(recipe_a) != (1, BLOCK) or tuple(recipe_b) not in ((1, BLOCK), (BLOCK, BLOCK)):
-        supported = "scale blocks are 1x128 by 128x128 or by 1x128"
-        raise NotImplementedError(f"deep_gemm: {supported}, but got {recipe_a} by {recipe_b}")
+    if tuple(recipe_a) != (1, BLOCK):
+        raise NotImplementedError(f"deep_gemm: `a`'s scale blocks are 1x128, but got {recipe_a}")
+    return recipe_b
+
+
+def _check_fp8_recipe(b: Pair, recipe_b: Sequence[int]) -> None:
+    """moekit reads the recipe off the scales, so one that is given only has to agree."""
+    if tuple(recipe_b) not in ((1, BLOCK), (BLOCK, BLOCK)):
+        supported = "the scale blocks of an FP8 `b` are 128x128 or 1x128"
+        raise NotImplementedError(f"deep_gemm: {supported}, but got {recipe_b}")
     codes, scales = b
     if codes.dim() > 1 and scales.shape[-2:-1] != (-(-codes.shape[-2] // recipe_b[0]),):
         seen = f"{list(scales.shape)} for {list(codes.shape)}"
         raise ValueError(f"deep_gemm: `b` must have scale blocks of {recipe_b}, but got {seen}")
+
+
+def _with_float_scales(name: str, pair: Pair) -> Pair:
+    """Unpacks the scales of FP8 codes if they are packed."""
+    codes, scales = pair
+    if scales.dtype != torch.int32 or codes.dim() < 2:
+        return pair
+    mn, k = codes.shape[-2:]
+    shape = _scales.shape_for(scales, mn, k, (1, BLOCK))
+    if scales.shape[-2:] != shape:
+        rule = f"end in {list(shape)} when they are packed"
+        raise ValueError(f"deep_gemm: `{name}`'s scales must {rule}, but got {list(scales.shape)}")
+    return codes, _scales.to_floats(scales)[..., : -(-k // BLOCK)]
+
+
+def _multiply(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    recipe_b: Recipe,
+    c: Tensor | None = None,
+    rows: Groups | None = None,
+    expected_rows: int | None = None,
+) -> None:
+    if _fp4.is_fp4(a[0]):
+        raise NotImplementedError(f"deep_gemm: only `b` may be FP4, but `a` is {a[0].dtype}")
+    a = _with_float_scales("a", a)
+    if _fp4.is_fp4(b[0]):
+        _fp4.multiply(a, b, d, recipe_b, c, rows, expected_rows)
+        return
+    b = _with_float_scales("b", b)
+    if recipe_b is not None:
+        _check_fp8_recipe(b, recipe_b)
+    if rows is None:
+        gemm(a, b, c=c, out=d)
+    else:
+        grouped_gemm(a, b, rows, expected_rows=expected_rows, out=d)
 
 
 class _Dense(Protocol):
@@ -89,8 +134,7 @@ def _dense(layout: str) -> _Dense:
         disable_ue8m0_cast: bool = False,
     ) -> None:
         a, b = _operand("a", a, layout[0] == "t"), _operand("b", b, layout[1] == "n")
-        _check_recipe(b, recipe, recipe_a, recipe_b)
-        gemm(a, b, c=c, out=d)
+        _multiply(a, b, d, _recipe_of_b(recipe, recipe_a, recipe_b), c)
 
     run.__name__ = run.__qualname__ = f"fp8_fp4_gemm_{layout}"
     a, b = "a.T" if layout[0] == "t" else "a", "b.T" if layout[1] == "t" else "b"
@@ -132,7 +176,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     zeroed only with `ensure_zero_padding`, which costs a few small launches.
     """
     a, b = _operand("a", a), _operand("b", b)
-    _check_recipe(b, recipe, recipe_a, recipe_b)
+    recipe_b = _recipe_of_b(recipe, recipe_a, recipe_b)
     rows: Groups = RowIds(grouped_layout)
     if use_psum_layout:
         alignment = get_mk_alignment_for_contiguous_layout()
@@ -140,7 +184,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
         # The op itself refuses a layout of the wrong shape.
         if ensure_zero_padding and grouped_layout.shape == b[0].shape[:1]:
             rows = RowIds(_ids_of_prefix_sums(grouped_layout, len(d), alignment))
-    grouped_gemm(a, b, rows, expected_rows=expected_m_for_psum_layout, out=d)
+    _multiply(a, b, d, recipe_b, rows=rows, expected_rows=expected_m_for_psum_layout)
 
 
 def m_grouped_fp8_fp4_gemm_nn_contiguous(
@@ -184,8 +228,8 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
 ) -> None:
     """`d[g] = a[g] @ b[g].T` on the first `masked_m[g]` rows. `expected_m` is only a hint."""
     a, b = _operand("a", a), _operand("b", b)
-    _check_recipe(b, recipe, recipe_a, recipe_b)
-    grouped_gemm(a, b, Masked(masked_m), expected_rows=expected_m, out=d)
+    recipe_b = _recipe_of_b(recipe, recipe_a, recipe_b)
+    _multiply(a, b, d, recipe_b, rows=Masked(masked_m), expected_rows=expected_m)
 
 
 m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous

@@ -104,7 +104,7 @@ pub fn k_grouped_gemm(
 }
 
 /// Reads what `moekit._types.flatten_groups` makes.
-fn group_rows<'a>(
+pub(super) fn group_rows<'a>(
     call: &'a Call<'_>,
     grouping: &str,
     first: &Object<'_>,

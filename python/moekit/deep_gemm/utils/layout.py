@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._types import BLOCK
-from .math import align, ceil_div
+from ..._types import BLOCK, MX_BLOCK
+from .. import _scales
+from .math import align
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mn_major_tma_aligned_tensor",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
@@ -60,6 +62,11 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     return sf.new_empty((*batch, blocks, column)).mT[..., :mn, :].copy_(sf)
 
 
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
+    """The same layout, of powers of two that are packed four to an `int32`."""
+    return get_mn_major_tma_aligned_tensor(_scales.to_words(sf))
+
+
 def transform_sf_into_required_layout(
     sf: Tensor,
     mn: int,
@@ -69,12 +76,18 @@ def transform_sf_into_required_layout(
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
 ) -> Tensor:
-    """Checks the shape of scales, and makes those with a row each column-major."""
+    """Checks the shape of scales, and makes those with a row each column-major.
+
+    Scales for blocks of 32, which are those of FP4 weights, come back packed and row-major, with a
+    row for each of `mn`. That is the form that the GEMMs read without a conversion.
+    """
     if (len(recipe) == 3) != (is_sfa is not None):
         raise ValueError(f"`is_sfa` goes with a recipe of three sizes, but got {recipe}, {is_sfa}")
     block_rows = recipe[1] if is_sfa is False else recipe[0]
     batch = () if num_groups is None else (num_groups,)
-    shape = (*batch, ceil_div(mn, block_rows), ceil_div(k, recipe[-1]))
+    shape = (*batch, *_scales.shape_for(sf, mn, k, (block_rows, recipe[-1])))
     if sf.shape != shape:
         raise ValueError(f"`sf` must have shape {list(shape)}, but got {list(sf.shape)}")
+    if recipe[-1] == MX_BLOCK:
+        return _scales.to_words(_scales.spread(sf, mn, block_rows))
     return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf

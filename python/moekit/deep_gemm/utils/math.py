@@ -1,21 +1,33 @@
-"""Rounding, and casts to FP8 by moekit's own kernels."""
+"""Rounding, casts to FP8 by moekit's own kernels, and casts of weights to FP4."""
+
+from itertools import pairwise
+from math import nan
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._quantize import Block, quantize
 from ..._types import BLOCK, Pair
+from .. import _scales
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
     "ceil_div",
     "ceil_to_ue8m0",
+    "pack_ue8m0_to_int",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
+    "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
+    "transpose_packed_fp4",
+    "unpack_ue8m0_from_int",
 ]
 
 _MANTISSA_BITS = 23
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_SIGN = 8
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -35,6 +47,22 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
     return ((bits + fraction) & ~fraction).view(torch.float32)
 
 
+def pack_ue8m0_to_int(x: Tensor) -> Tensor:
+    """Four powers of two to each `int32`, the first in the low byte. Any other value is NaN."""
+    return _scales.to_words(x)
+
+
+def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
+    """The inverse of `pack_ue8m0_to_int`."""
+    return _scales.to_floats(packed_sf)
+
+
+def _packed_if(packed: bool, use_ue8m0: bool, scales: Tensor) -> Tensor:
+    if packed and not use_ue8m0:
+        raise ValueError("`use_packed_ue8m0` needs `use_ue8m0`, but got False")
+    return _scales.to_words(scales) if packed else scales
+
+
 def _cast(x: Tensor, block: Block, use_ue8m0: bool, gran_k: int) -> Pair:
     if gran_k != BLOCK:
         raise NotImplementedError(f"FP8 scale blocks are {BLOCK} long, but got gran_k={gran_k}")
@@ -47,9 +75,8 @@ def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
 ) -> Pair:
     """Codes and 1x128 scales."""
-    if use_packed_ue8m0:
-        raise NotImplementedError("packed scales are for Blackwell: pass use_packed_ue8m0=False")
-    return _cast(x, "row", use_ue8m0, gran_k)
+    codes, scales = _cast(x, "row", use_ue8m0, gran_k)
+    return codes, _packed_if(use_packed_ue8m0, use_ue8m0, scales)
 
 
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK) -> Pair:
@@ -60,3 +87,51 @@ def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK) -> 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK) -> Pair:
     """Codes and 128x128 scales."""
     return _cast(x, "tile", use_ue8m0, gran_k)
+
+
+def _pack_fp4(codes: Tensor) -> Tensor:
+    if codes.shape[-1] % 2:
+        raise ValueError(f"a row of FP4 must have an even length, but got {codes.shape[-1]}")
+    return (codes[..., 0::2] | (codes[..., 1::2] << 4)).contiguous()
+
+
+def _unpack_fp4(packed: Tensor) -> Tensor:
+    data = packed.view(torch.uint8)
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def per_token_cast_to_fp4(
+    x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
+) -> Pair:
+    """E2M1 codes, two to an `int8`, and a scale for each `gran_k` of a row.
+
+    It rounds as DeepGEMM does: ties go towards zero, and a block's largest magnitude counts as at
+    least 1e-4. The GEMMs need `use_ue8m0`.
+    """
+    k = x.shape[-1]
+    blocks = pad(x.float(), (0, -k % gran_k)).unflatten(-1, (ceil_div(k, gran_k), gran_k))
+    largest = blocks.abs().amax(-1)
+    scales = largest.clamp(min=1e-4) / _FP4_MAGNITUDES[-1]
+    scales = torch.where(largest.isfinite(), ceil_to_ue8m0(scales) if use_ue8m0 else scales, nan)
+    values = (blocks * scales.reciprocal().unsqueeze(-1)).flatten(-2)[..., :k]
+    magnitudes = values.abs()
+    codes = torch.zeros_like(values, dtype=torch.uint8)
+    for below, above in pairwise(_FP4_MAGNITUDES):
+        codes += magnitudes > (below + above) / 2
+    codes = torch.where((values < 0) & (codes > 0), codes | _FP4_SIGN, codes)
+    return _pack_fp4(codes).view(torch.int8), _packed_if(use_packed_ue8m0, use_ue8m0, scales)
+
+
+def transpose_packed_fp4(a: Tensor) -> Tensor:
+    """`[..., rows, columns / 2]` bytes of FP4 to `[..., columns, rows / 2]`."""
+    return _pack_fp4(_unpack_fp4(a).mT).view(a.dtype)
+
+
+def cast_back_from_fp4(
+    packed: Tensor, sf: Tensor, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
+) -> Tensor:
+    """Each code times its scale, as `float32`."""
+    values = [*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)]
+    codes = torch.tensor(values, device=packed.device)[_unpack_fp4(packed).int()]
+    scales = _scales.to_floats(sf) if use_packed_ue8m0 else sf
+    return codes * scales.repeat_interleave(gran_k, -1)[..., : codes.shape[-1]]
