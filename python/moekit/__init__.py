@@ -7,6 +7,7 @@ ValueError or TypeError, and a problem that the device has no kernel for NotImpl
 
 from ._gemm import fp8_fp4_gemm, gemm, grouped_gemm, k_grouped_gemm
 from ._moe import combine, moe_layer, permute, permute_capacity, route, swiglu
+from ._mx import mx_dequantize, mx_gemm, mx_quantize, mx_shuffle
 from ._native import VERSION as __version__
 from ._quantize import dequantize, quantize
 from ._runtime import (
@@ -25,6 +26,7 @@ from ._types import (
     Fp8,
     GptOss,
     Masked,
+    Mx,
     Permuted,
     PrefixSums,
     Router,
@@ -41,6 +43,7 @@ __all__ = [
     "Fp8",
     "GptOss",
     "Masked",
+    "Mx",
     "Permuted",
     "PlanInfo",
     "PrefixSums",
@@ -61,6 +64,10 @@ __all__ = [
     "last_plan",
     "max_compute_units",
     "moe_layer",
+    "mx_dequantize",
+    "mx_gemm",
+    "mx_quantize",
+    "mx_shuffle",
     "permute",
     "permute_capacity",
     "quantize",

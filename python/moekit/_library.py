@@ -30,6 +30,23 @@ quantize = custom_op(
 dequantize = custom_op(
     _native.dequantize, "Tensor codes, Tensor scales, Tensor? valid_rows, Tensor(a!) out, str block"
 )
+mx_quantize = custom_op(
+    _native.mx_quantize,
+    "Tensor x, Tensor? valid_rows, Tensor(a!) codes, Tensor(b!) scales, str layout, str rule",
+)
+mx_dequantize = custom_op(
+    _native.mx_dequantize, "Tensor codes, Tensor scales, Tensor(a!) out, str layout"
+)
+mx_shuffle = custom_op(
+    _native.mx_shuffle,
+    "Tensor codes, Tensor scales, Tensor(a!) out_codes, Tensor(b!) out_scales, "
+    "str layout, str out_layout, SymInt rows, SymInt k",
+)
+mx_gemm = custom_op(
+    _native.mx_gemm,
+    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, str a_layout, str b_layout, "
+    "str grouping, SymInt alignment, SymInt? expected_rows",
+)
 route = custom_op(
     _native.route,
     f"Tensor hidden_states, Tensor? ids, Tensor weight, {_ROUTER_BIASES}, "
@@ -60,5 +77,5 @@ moe_layer = custom_op(
     "Tensor hidden_states, Tensor? ids, Tensor? weights, Tensor[] experts, Tensor[] biases, "
     f"Tensor[] shared, Tensor? router_weight, {_ROUTER_BIASES}, Tensor(a!) out, "
     f"{_ROUTING}, SymInt top_k, {_ACTIVATION}, bool power_of_two, "
-    "SymInt first_expert, SymInt total_experts",
+    "bool mx_experts, bool mx_shared, SymInt first_expert, SymInt total_experts",
 )

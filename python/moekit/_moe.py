@@ -9,6 +9,7 @@ from ._interop import empty, shape_of
 from ._types import (
     Activation,
     Experts,
+    Mx,
     Permuted,
     Router,
     Routes,
@@ -215,5 +216,6 @@ def moe_layer(
     tensors = hidden_states, ids, weights, *lists, *router_tensors, out
     rule = *flatten_routing(router), top_k, *flatten_activation(op, activation), power_of_two
     shard = first_expert, known_experts if total_experts is None else total_experts
-    _library.moe_layer(*tensors, *rule, *shard)
+    mx = isinstance(experts[0], Mx), shared is not None and isinstance(shared[0], Mx)
+    _library.moe_layer(*tensors, *rule, *mx, *shard)
     return out

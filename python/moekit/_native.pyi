@@ -60,6 +60,34 @@ def quantize(
 def dequantize(
     codes: Tensor, scales: Tensor, valid_rows: Tensor | None, out: Tensor, block: str
 ) -> None: ...
+def mx_quantize(
+    x: Tensor, valid_rows: Tensor | None, codes: Tensor, scales: Tensor, layout: str, rule: str
+) -> None: ...
+def mx_dequantize(codes: Tensor, scales: Tensor, out: Tensor, layout: str) -> None: ...
+def mx_shuffle(
+    codes: Tensor,
+    scales: Tensor,
+    out_codes: Tensor,
+    out_scales: Tensor,
+    layout: str,
+    out_layout: str,
+    rows: int,
+    k: int,
+) -> None: ...
+def mx_gemm(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    out: Tensor,
+    a_layout: str,
+    b_layout: str,
+    grouping: str,
+    alignment: int,
+    expected_rows: int | None,
+) -> None: ...
 def route(
     hidden_states: Tensor,
     ids: Tensor | None,
@@ -130,6 +158,8 @@ def moe_layer(
     limit: float | None,
     alpha: float | None,
     power_of_two: bool,
+    mx_experts: bool,
+    mx_shared: bool,
     first_expert: int,
     total_experts: int,
 ) -> None: ...

@@ -25,6 +25,22 @@ class Fp8(NamedTuple):
         return Fp8(self.codes.mT, self.scales.mT)
 
 
+MxLayout: TypeAlias = Literal["row_major", "shuffled_scales", "shuffled_a", "shuffled_b"]
+
+
+class Mx(NamedTuple):
+    """MXFP8 or MXFP4: codes with a power-of-two scale for every 32 along a row."""
+
+    codes: Tensor
+    """`float8_e4m3fn`, or bytes that hold two E2M1 codes each, the first in the low nibble."""
+    scales: Tensor
+    """`uint8` or `float8_e8m0fnu`."""
+    layout: MxLayout = "row_major"
+    """How both are arranged. `mx_shuffle` changes it."""
+    extent: tuple[int, int] | None = None
+    """The rows and the `k` of each matrix, if the layout has padded them."""
+
+
 class RowIds(NamedTuple):
     """The group of each row: `int32 [m]`.
 
@@ -123,13 +139,16 @@ class Permuted(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """Quantized projections with 128x128 scales. Routed experts have a leading axis of experts."""
+    """Quantized projections: FP8 with 128x128 scales, or `Mx` in the layout "shuffled_b".
 
-    gate: Pair
+    Routed experts have a leading axis of experts.
+    """
+
+    gate: Pair | Mx
     """`[intermediate, hidden]`."""
-    up: Pair
+    up: Pair | Mx
     """`[intermediate, hidden]`."""
-    down: Pair
+    down: Pair | Mx
     """`[hidden, intermediate]`."""
 
     @staticmethod
@@ -144,7 +163,7 @@ class Experts(NamedTuple):
         return Experts(Fp8(*gate), Fp8(*up), down)
 
 
-def unpack(op: str, name: str, pair: Pair) -> Pair:
+def unpack(op: str, name: str, pair: Pair | Mx) -> Pair:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         kind = type(pair).__name__
         raise TypeError(f"{op}: `{name}` must be a pair of codes and scales, but got {kind}")
@@ -182,4 +201,10 @@ def flatten_routing(router: Router | None) -> tuple[str, bool, float, int, int]:
 
 def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
     gate, up, down = experts
+    if isinstance(gate, Mx):
+        layouts = [weight.layout if isinstance(weight, Mx) else "FP8" for weight in experts]
+        if layouts != ["shuffled_b"] * 3:
+            rule = 'all be in the layout "shuffled_b"'
+            raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
+        return [gate[0], gate[1], up[0], up[1], down[0], down[1]]
     return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]

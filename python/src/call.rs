@@ -173,7 +173,7 @@ impl<'py> Call<'py> {
         view: impl FnOnce(Device, usize, DType, &[usize], &[usize]) -> moekit::Result<V>,
     ) -> Result<V> {
         let (name, tensor, at) = (new.name, &new.tensor, &new.tensor.footprint);
-        let Some(dtype) = dtype.filter(|dtype| dtype.bits() == 8 * at.element_bytes) else {
+        let Some(dtype) = dtype.filter(|dtype| dtype.bits().max(8) == 8 * at.element_bytes) else {
             let seen = tensor.type_name();
             return Err(self.invalid(
                 name,
@@ -181,7 +181,16 @@ impl<'py> Call<'py> {
                 format_args!("{seen}"),
             ));
         };
-        let (shape, strides) = (&at.shape[..at.rank], &at.strides[..at.rank]);
+        let (mut shape, mut strides) = (at.shape, at.strides);
+        let (shape, strides) = (&mut shape[..at.rank], &mut strides[..at.rank]);
+        // Producers count 4-bit elements in pairs, and the library counts each one.
+        if let (4, [.., size], [outer @ .., last]) = (dtype.bits(), &mut *shape, &mut *strides) {
+            if *size > 1 && *last != 1 {
+                return Err(self.invalid(name, "have stride 1 along its last axis", *last));
+            }
+            (*size, *last) = (size.saturating_mul(2), 1);
+            outer.iter_mut().for_each(|stride| *stride = stride.saturating_mul(2));
+        }
         let view = match view(Device::open(tensor.device)?, at.address, dtype, shape, strides) {
             Err(moekit::Error::Invalid { operand, rule, seen, .. }) => {
                 let name = format!("{name}.{operand}");

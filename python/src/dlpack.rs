@@ -69,6 +69,7 @@ impl Borrowed {
             (Code::BFLOAT, 16, 1) => DType::Bf16,
             (Code::FLOAT8_E4M3FN, 8, 1) => DType::E4M3,
             (Code::FLOAT8_E8M0FNU, 8, 1) => DType::E8M0,
+            (Code::FLOAT4_E2M1FN, 4, 2) | (Code::FLOAT4_E2M1FN, 8, 1) => DType::E2M1,
             (Code::INT, 64, 1) => DType::I64,
             (Code::INT, 32, 1) => DType::I32,
             (Code::INT, 16, 1) => DType::I16,

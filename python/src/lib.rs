@@ -22,6 +22,7 @@ mod _native {
         fp8_fp4::fp8_fp4_gemm,
         gemm::{gemm, grouped_gemm, k_grouped_gemm},
         layer::moe_layer,
+        mx::{mx_dequantize, mx_gemm, mx_quantize, mx_shuffle},
         quantize::{dequantize, quantize},
         routing::{combine, permute, route},
         swiglu::swiglu,

@@ -1,10 +1,10 @@
 //! The whole layer.
 
-use moekit::View;
 use moekit::format::{Fp8, ScaleBlock};
 use moekit::ops::{
     ExpertBiases, ExpertWeights, MoeConfig, MoeLayer, MoeLayerArgs, MoeWeights, WeightFormat,
 };
+use moekit::{DType, View};
 use pyo3::prelude::*;
 
 use super::quantize::fp8_scales;
@@ -43,6 +43,8 @@ pub fn moe_layer(
     limit: Option<f32>,
     alpha: Option<f32>,
     power_of_two: bool,
+    mx_experts: bool,
+    mx_shared: bool,
     first_expert: i64,
     total_experts: i64,
 ) -> Result {
@@ -50,11 +52,12 @@ pub fn moe_layer(
     let (hidden_states, out) =
         (call.read("hidden_states", hidden_states)?, call.write("out", out)?);
     let [tokens, hidden] = call.sizes("hidden_states", hidden_states)?;
-    let Some(experts) = call.read_list(projections!("experts"), &experts)? else {
+    let Some((experts, format, gate)) =
+        expert_weights(&call, projections!("experts"), &experts, mx_experts)?
+    else {
         return Err(call.invalid("experts", "be given", experts));
     };
-    let [held, intermediate, _] = call.sizes("experts.gate", experts[0])?;
-    let (experts, format) = expert_weights(experts);
+    let [held, intermediate, _] = call.sizes("experts.gate", gate)?;
     let (total, top_k) = (call.count("total_experts", total_experts)?, call.count("top_k", top_k)?);
     let mut config = MoeConfig::new(total, top_k, hidden, intermediate)
         .routing(routing(&call, scoring, renormalize, scale, groups, kept_groups)?)
@@ -67,9 +70,10 @@ pub fn moe_layer(
     let mut parameters = MoeWeights::new(experts)
         .router(router_weight.map(router).transpose()?)
         .biases(biases.map(|[gate, up, down]| ExpertBiases::new(gate, up, down)));
-    if let Some(shared) = call.read_list(projections!("shared"), &shared)? {
-        let [intermediate, _] = call.sizes("shared.gate", shared[0])?;
-        let (shared, format) = expert_weights(shared);
+    if let Some((shared, format, gate)) =
+        expert_weights(&call, projections!("shared"), &shared, mx_shared)?
+    {
+        let [intermediate, _] = call.sizes("shared.gate", gate)?;
         (config, parameters) = (config.shared(intermediate, format), parameters.shared(shared));
     }
 
@@ -85,7 +89,24 @@ pub fn moe_layer(
     call.run(op.held_experts(first..first + held), args)
 }
 
-fn expert_weights(parts: [View<'_>; 6]) -> (ExpertWeights<View<'_>>, WeightFormat) {
-    let weight = |first: usize| Fp8::new(parts[first], parts[first + 1], ScaleBlock::Tile);
-    (ExpertWeights::new(weight(0), weight(2), weight(4)), WeightFormat::Fp8)
+/// Also returns the gate's codes, for their shape. `mx` weights are shuffled.
+fn expert_weights<'a>(
+    call: &'a Call<'_>,
+    names: [&'static str; 6],
+    parts: &[Object<'_>],
+    mx: bool,
+) -> Result<Option<(ExpertWeights<View<'a>>, WeightFormat, View<'a>)>> {
+    if mx && parts.len() == names.len() {
+        let weight = |at: usize| {
+            call.read_mx([names[at], names[at + 1]], &parts[at], &parts[at + 1], "shuffled_b")
+        };
+        let gate = weight(0)?;
+        let fp4 = gate.codes.dtype() == DType::E2M1;
+        let format = if fp4 { WeightFormat::Mxfp4 } else { WeightFormat::Mxfp8 };
+        return Ok(Some((ExpertWeights::new(gate, weight(2)?, weight(4)?), format, gate.codes)));
+    }
+    Ok(call.read_list(names, parts)?.map(|parts| {
+        let weight = |first: usize| Fp8::new(parts[first], parts[first + 1], ScaleBlock::Tile);
+        (ExpertWeights::new(weight(0), weight(2), weight(4)), WeightFormat::Fp8, parts[0])
+    }))
 }

@@ -1,0 +1,1 @@
+"""Nothing is compiled at run time; this only keeps the import paths of AITER."""

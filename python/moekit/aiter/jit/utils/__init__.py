@@ -1,0 +1,1 @@
+"""See `chip_info`."""

@@ -1,0 +1,1 @@
+"""The part of `aiter.ops` that the MX GEMMs need."""

@@ -1,0 +1,1 @@
+"""The part of `aiter.utility` that the MX GEMMs need."""

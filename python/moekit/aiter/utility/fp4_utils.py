@@ -1,0 +1,24 @@
+"""Decoding in plain PyTorch, for references."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["e8m0_to_f32", "mxfp4_to_f32"]
+
+_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+
+
+def _look_up(table: list[float] | list[list[float]], codes: Tensor) -> Tensor:
+    values = torch.tensor(table, dtype=torch.float32, device=codes.device)
+    return values[codes.view(torch.uint8).int()]
+
+
+def mxfp4_to_f32(x: Tensor) -> Tensor:
+    """The two values of each byte, the low nibble first, without their scales."""
+    values = [*_E2M1, *(-value for value in _E2M1)]
+    return _look_up([[low, high] for high in values for low in values], x).flatten(-2)
+
+
+def e8m0_to_f32(x: Tensor) -> Tensor:
+    """Byte `b` is `2 ** (b - 127)`, and 255 is NaN."""
+    return _look_up([*(2.0**power for power in range(-127, 128)), float("nan")], x)
