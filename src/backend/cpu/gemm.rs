@@ -1,28 +1,15 @@
-//! FP8 GEMMs: each task decodes a panel of `a` and of `b` to `f32` and hands them to `gemm`.
+//! FP8 GEMMs, and the product of two decoded panels.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use half::bf16;
-use rayon::prelude::*;
 
-use super::groups;
+use super::tiles::{self, Product};
 use crate::DType;
 use crate::format::{BLOCK, Fp8Operand, e4m3};
 use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem};
 use crate::tensor::Operand;
-
-const TILE_ROWS: usize = 256;
-const TILE_COLUMNS: usize = 128;
-const PANEL_DEPTH: usize = 4 * BLOCK;
-
-/// One matrix product.
-struct Product {
-    group: usize,
-    rows: Range<usize>,
-    depth: Range<usize>,
-}
 
 /// # Safety
 /// See [`Function`](super::Function).
@@ -33,24 +20,27 @@ pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
     }
     // SAFETY: the caller's promise.
     let products = unsafe { products(problem, &bound.split) };
-    let multiply = |product: &Product| {
-        let row_tiles = product.rows.clone().into_par_iter().step_by(TILE_ROWS);
-        row_tiles.for_each(|row| {
-            (0..problem.n).into_par_iter().step_by(TILE_COLUMNS).for_each(|column| {
-                let rows = row..product.rows.end.min(row + TILE_ROWS);
-                let columns = column..problem.n.min(column + TILE_COLUMNS);
-                // SAFETY: `products` cut the ranges to the bound shapes, and tiles are disjoint.
-                unsafe { multiply_tile(problem, bound, product, rows, columns) }
-            });
-        });
-    };
-    // Spans in device memory may overlap, and two threads must not write one row.
-    let own_matrices = problem.matrices()[2].is_some();
-    if own_matrices || products.is_sorted_by(|first, next| first.rows.end <= next.rows.start) {
-        products.par_iter().for_each(multiply);
-    } else {
-        products.iter().for_each(multiply);
-    }
+    let matrices =
+        |product: &Product| problem.matrices().map(|count| count.map_or(0, |_| product.group));
+    let packed = matches!(bound.split, BoundSplit::Depth(_)) && problem.layout == GemmLayout::Nt;
+    tiles::multiply(
+        &products,
+        problem.n,
+        problem.matrices()[2].is_some(),
+        |product, [rows, columns, depth], a, b| {
+            let ([in_a, in_b, _], part) = (matrices(product), packed.then_some(&product.depth));
+            // SAFETY: `products` cut the ranges to the bound shapes.
+            unsafe {
+                Source { operand: &bound.a, matrix: in_a, part }.decode(rows, depth, a);
+                Source { operand: &bound.b, matrix: in_b, part }.decode(columns, depth, b);
+            }
+        },
+        |product, row, column, sums| {
+            let index = [matrices(product)[2], row, column];
+            // SAFETY: as above, and tiles are disjoint; `bind` checked the type and the last stride.
+            unsafe { store(sums, bound.c.as_ref(), &bound.out, &index) };
+        },
+    );
 }
 
 /// # Safety
@@ -58,15 +48,10 @@ pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
 unsafe fn products(problem: &Problem, split: &BoundSplit) -> Vec<Product> {
     let &Problem { m, k, .. } = problem;
     match split {
-        BoundSplit::None => vec![Product { group: 0, rows: 0..m, depth: 0..k }],
-        BoundSplit::Rows(rows) => {
-            let product = |span: groups::Span| match span.group {
-                Some(group) => Product { group, rows: span.rows, depth: 0..k },
-                None => Product { group: 0, rows: span.rows, depth: 0..0 },
-            };
-            // SAFETY: the caller's promise.
-            unsafe { groups::spans(rows) }.into_iter().map(product).collect()
-        }
+        // SAFETY: there are no groups to read.
+        BoundSplit::None => unsafe { Product::by_rows(None, m, k) },
+        // SAFETY: the caller's promise.
+        BoundSplit::Rows(rows) => unsafe { Product::by_rows(Some(rows), m, k) },
         BoundSplit::Depth(parts) => {
             let mut end = 0;
             let product = |(group, &part): (usize, &i32)| {
@@ -78,41 +63,6 @@ unsafe fn products(problem: &Problem, split: &BoundSplit) -> Vec<Product> {
             unsafe { parts.row::<i32>(&[]) }.iter().enumerate().map(product).collect()
         }
     }
-}
-
-/// # Safety
-/// The ranges lie within the bound operands, and no other thread uses this tile of `out`.
-unsafe fn multiply_tile(
-    problem: &Problem,
-    bound: &BoundGemm,
-    product: &Product,
-    rows: Range<usize>,
-    columns: Range<usize>,
-) {
-    thread_local!(static BUFFERS: RefCell<[Vec<f32>; 3]> = RefCell::default());
-    let [in_a, in_b, in_out] = problem.matrices().map(|count| count.map_or(0, |_| product.group));
-    let packed = matches!(bound.split, BoundSplit::Depth(_)) && problem.layout == GemmLayout::Nt;
-    let source =
-        |operand, matrix| Source { operand, matrix, part: packed.then_some(&product.depth) };
-    BUFFERS.with_borrow_mut(|[a, b, sums]| {
-        let (m, n) = (rows.len(), columns.len());
-        sums.clear();
-        sums.resize(m * n, 0.0);
-        for start in product.depth.clone().step_by(PANEL_DEPTH) {
-            let depth = start..product.depth.end.min(start + PANEL_DEPTH);
-            // SAFETY: the caller's promise.
-            unsafe {
-                source(&bound.a, in_a).decode(&rows, &depth, a);
-                source(&bound.b, in_b).decode(&columns, &depth, b);
-            }
-            add_product(sums, a, b, [m, n, depth.len()]);
-        }
-        for (row, sums) in rows.zip(sums.chunks_exact(n)) {
-            let index = [in_out, row, columns.start];
-            // SAFETY: the caller's promise; `bind` checked the type and the last stride of both.
-            unsafe { store(sums, bound.c.as_ref(), &bound.out, &index) };
-        }
-    });
 }
 
 /// `sums[m, n] += a[m, k] * b[n, k]^T`, for an `n` of 16 or more. A row's bits do not depend on `m`.

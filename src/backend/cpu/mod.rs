@@ -11,6 +11,7 @@ mod quantize;
 mod router;
 mod runtime;
 mod swiglu;
+mod tiles;
 mod write_slice;
 
 pub(super) use runtime::{Cpu, info};
