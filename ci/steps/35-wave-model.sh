@@ -5,11 +5,20 @@ need_hip_runtime
 MOEKIT_REQUIRE_HIP_RUNTIME=1 cargo_with "$FULL_FEATURES" test --test rocm discovery
 
 export MOEKIT_HIP_LIBRARY=$TARGET/tmp/wave_model/libhip_stand_in.so MOEKIT_REQUIRE=rocm
-# The model runs one kernel at a time, so the two halves are processes and not threads.
 conformance() { cargo_with "$FULL_FEATURES" test --test conformance -- --quiet --test-threads 1 "$@"; }
-conformance --list rocm:0::runtime >/dev/null
+cargo_with "$FULL_FEATURES" test --test conformance --no-run
+# The model runs one kernel at a time, so the two halves are processes and not threads.
 MOEKIT_CASES=small conformance rocm:0::mx_gemm &
 MOEKIT_CASES=small conformance rocm:0 --skip rocm:0::mx_gemm || { wait; exit 1; }
 wait $!
 # These are model-sized only in memory that they never touch.
 conformance rocm:0::mx_gemm::far_offsets
+
+# The commands for a first run on hardware: they pass, and they fail when the kernel is wrong.
+moekit() { cargo_with "$FULL_FEATURES" run --quiet --bin moekit -- "$@" --device rocm; }
+moekit check mx_gemm::a8w4::decode
+moekit bench mx --mode func --shape 35,272,384 --apre 0 1
+cargo_with "$FULL_FEATURES" test --test rocm mutant::wrong_fp8_interleave
+MOEKIT_HIP_LIBRARY=$TARGET/tmp/mutant_wrong_fp8_interleave/libhip_stand_in.so
+report=$(moekit check mx_gemm::a8w4::one_row) && fail "check passed a wrong kernel"
+grep -F "out[0, " <<<"$report" || fail "check did not show the wrong value: $report"

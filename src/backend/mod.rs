@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub(crate) use registry::{Kernel, Planning, Registry, WorkspaceLayout};
 
-use crate::{BackendKind, DeviceId, DeviceInfo, Error, Result, Unusable};
+use crate::{BackendKind, DeviceId, DeviceInfo, Result, Unusable};
 
 /// The alignment of every allocation and every workspace.
 pub(crate) const ALLOCATION_ALIGNMENT: usize = 256;
@@ -103,6 +103,7 @@ pub(crate) fn probe(kind: BackendKind) -> Probe {
         BackendKind::Cuda => cuda::probe(),
         #[cfg(feature = "rocm")]
         BackendKind::Rocm => rocm::probe(),
+        #[cfg(not(all(feature = "cuda", feature = "rocm")))]
         _ => Err(Unusable::FeatureOff),
     }
 }
@@ -115,6 +116,7 @@ pub(crate) fn open(id: DeviceId) -> Result<Arc<dyn Backend>> {
         BackendKind::Cuda => Ok(Arc::new(cuda::Cuda::open(id)?)),
         #[cfg(feature = "rocm")]
         BackendKind::Rocm => Ok(Arc::new(rocm::Rocm::open(id)?)),
-        _ => Err(Error::Unavailable { device: id, reason: Unusable::FeatureOff }),
+        #[cfg(not(all(feature = "cuda", feature = "rocm")))]
+        _ => Err(crate::Error::Unavailable { device: id, reason: Unusable::FeatureOff }),
     }
 }

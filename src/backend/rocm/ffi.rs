@@ -1,6 +1,6 @@
 //! The HIP functions that the backend calls, found at run time.
 
-#![expect(non_snake_case, non_camel_case_types, reason = "the names are HIP's")]
+#![expect(non_snake_case, reason = "the names are HIP's")]
 
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void};
 
@@ -19,6 +19,7 @@ mod types {
 }
 
 #[cfg(not(feature = "hip-sys"))]
+#[expect(non_camel_case_types, reason = "the names are HIP's")]
 mod types {
     pub type hipStream_t = *mut std::ffi::c_void;
     pub use {
