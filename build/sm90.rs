@@ -9,53 +9,107 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use variants::{THREADS, TILE_M, VARIANTS, Variant};
+use variants::*;
 
 use super::portable_params::groups::GroupTable;
+use super::portable_params::mx_convert::MxPlane;
+use super::portable_params::rows::{Integers, Matrices, Tiling};
 use super::{Result, write_header};
 
 /// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
 pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     write_header(out, "sm90", &params::header())?;
-    let widths: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).collect();
-    write_header(out, "wgmma", &widths.into_iter().map(wgmma).collect::<String>())?;
-    let mut sources = vec![PathBuf::from("kernels-cuda/sm90/gemm_prepare.cu")];
-    for variant in VARIANTS {
-        let source = out.join(variant.symbol()).with_extension("cu");
-        fs::write(&source, entry_point(variant))?;
-        sources.push(source);
+    let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).collect();
+    let bf16: BTreeSet<_> =
+        MX_VARIANTS.iter().flat_map(|variant| variant.widths).copied().collect();
+    let wrappers = fp8.into_iter().map(wgmma_e4m3).chain(bf16.into_iter().map(wgmma_bf16));
+    write_header(out, "wgmma", &wrappers.collect::<String>())?;
+
+    let mut sources = Vec::new();
+    for (symbol, text) in MX_VARIANTS.iter().map(mx_gemm).chain(VARIANTS.iter().map(gemm)) {
+        sources.push(out.join(symbol).with_extension("cu"));
+        fs::write(&sources[sources.len() - 1], text)?;
     }
+    let passes = ["gemm_prepare", "layer_prepare", "mx_expand"];
+    sources.extend(passes.map(|stem| PathBuf::from(format!("kernels-cuda/sm90/{stem}.cu"))));
     Ok(sources)
 }
 
-fn entry_point(variant: &Variant) -> String {
-    let Variant { tile_n, chunk_n, row_scales, split_k } = variant;
-    let (symbol, stages, shared) = (variant.symbol(), variant.stages(), variant.shared_bytes());
-    format!(
-        r#"#include "sm90/gemm.cuh"
-struct Config {{
-  static constexpr int TILE_M = {TILE_M}, TILE_N = {tile_n}, CHUNK_N = {chunk_n};
-  static constexpr int STAGES = {stages}, SHARED_BYTES = {shared};
-  static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k};
-}};
-extern "C" __global__ void __launch_bounds__({THREADS}, 1) {symbol}(const __grid_constant__ GemmParams p) {{
-  sm90::gemm<Config>(p);
-}}
-"#
-    )
+fn gemm(variant: &Variant) -> (String, String) {
+    let Variant { tile_m, tile_n, chunk_n, row_scales, split_k, gated } = variant;
+    let config = format!(
+        "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n};
+  static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};"
+    );
+    entry_point(["gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }
 
-/// `sums (+)= a[64, 32] * b[width, 32]^T` on E4M3. Inline PTX has to list every accumulator.
-fn wgmma(width: usize) -> String {
+fn mx_gemm(variant: &MxVariant) -> (String, String) {
+    let (MxVariant { widths, fp4, role }, tile_m) = (variant, variant.tile_m());
+    let (gated, rescaled) = (*role == MxRole::Gated, *role == MxRole::Rescaled);
+    let widths = list(widths.len(), |i| widths[i].to_string());
+    let config = format!(
+        "using Widths = sm90::Widths<{widths}>;
+  static constexpr int TILE_M = {tile_m};
+  static constexpr bool FP4 = {fp4}, GATED = {gated}, RESCALED = {rescaled};"
+    );
+    entry_point(["mx_gemm", "MxGemmParams"], variant.symbol(), variant.shared(), &config)
+}
+
+/// Returns the symbol and its source.
+fn entry_point(
+    [kernel, params]: [&str; 2],
+    symbol: String,
+    shared: SharedMemory,
+    config: &str,
+) -> (String, String) {
+    let SharedMemory { resident, stages, bytes } = shared;
+    let source = format!(
+        r#"#include "sm90/{kernel}.cuh"
+struct Config {{
+  {config}
+  static constexpr int RESIDENT = {resident}, STAGES = {stages}, SHARED_BYTES = {bytes};
+}};
+extern "C" __global__ void __launch_bounds__({THREADS}, {resident}) {symbol}(const __grid_constant__ {params} p) {{
+  sm90::{kernel}<Config>(p);
+}}
+"#
+    );
+    (symbol, source)
+}
+
+fn list(count: usize, item: impl Fn(usize) -> String) -> String {
+    (0..count).map(item).collect::<Vec<_>>().join(", ")
+}
+
+/// Inline PTX has to list every accumulator: their number, their placeholders and their constraints.
+fn accumulators(width: usize) -> (usize, String, String) {
     let count = width / 2;
-    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (registers, operands) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    (count, list(count, |i| format!("%{i}")), list(count, |i| format!("\"+f\"(sums[{i}])")))
+}
+
+/// `sums (+)= a[64, 32] * b[width, 32]^T`, both in shared memory.
+fn wgmma_e4m3(width: usize) -> String {
+    let (count, registers, operands) = accumulators(width);
     let (a, b, add) = (count, count + 1, count + 2);
     format!(
         r#"DEVICE void wgmma_e4m3(float (&sums)[{count}], u64 a, u64 b, bool add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, %{a}, %{b}, add, 1, 1; }}"
       : {operands} : "l"(a), "l"(b), "r"(int(add)));
+}}
+"#
+    )
+}
+
+/// `sums += a[64, 16] * b[width, 16]^T`, with `a` in registers.
+fn wgmma_bf16(width: usize) -> String {
+    let (count, registers, operands) = accumulators(width);
+    let a = list(4, |i| format!("%{}", count + 1 + i));
+    format!(
+        r#"DEVICE void wgmma_bf16(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, %{count}, 1, 1, 1, 0;"
+      : {operands} : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }}
 "#
     )

@@ -1,4 +1,5 @@
 // Conversion to and from block-scaled E4M3. Each element is read once and kept in registers.
+#include "fp8_scale.cuh"
 #include "tiles.cuh"
 
 #include "params/quantize.h"
@@ -11,14 +12,6 @@ static_assert(SCALE_BLOCK == HALF_WAVE * PACK);
 
 // As integers, magnitudes keep their order, and NaN is above infinity.
 DEVICE u32 magnitude_bits(float value) { return bits_of(value) & ~SIGN_BIT; }
-
-// The twin of `Fp8Scales::for_block`.
-DEVICE float scale_for(const Params& p, u32 largest) {
-  constexpr float E4M3_MAX = 448, SMALLEST_NORMAL = 0x1p-126f;
-  if (largest >= INFINITY_BITS) return float_of(NAN_BITS);
-  const float scale = larger(float_of(largest) / E4M3_MAX, SMALLEST_NORMAL);
-  return p.power_of_two ? float_of((bits_of(scale) + 0x7FFFFF) & INFINITY_BITS) : scale;
-}
 
 // The scale of one element.
 DEVICE float& scale_at(const Params& p, int matrix, int row, int column) {
@@ -71,7 +64,7 @@ template <int KIND, bool WIDE> DEVICE void quantize_row(const Params& p) {
       largest = wave_max<HALF_WAVE>(largest);
       if (step == own_step % STEPS) own_largest = largest;
     }
-    const float scale = scale_for(p, own_largest), own_inverse = 1 / scale;
+    const float scale = scale_for(own_largest, p.power_of_two), own_inverse = 1 / scale;
     const Place own = place_in(p.tiling, tile, own_step);
     if (own_step < STEPS && own.end > 0) scale_at(p, tile.matrix, own.row, tile.column) = scale;
 
@@ -115,7 +108,7 @@ template <int KIND, bool WIDE, bool PER_COLUMN> DEVICE void quantize_square(cons
       u32 of_block = 0;
 #pragma unroll
       for (int wave = 0; wave < ROW_WAVES; ++wave) of_block = larger(of_block, largest_of_wave[wave][own]);
-      const float scale = scale_for(p, of_block);
+      const float scale = scale_for(of_block, p.power_of_two);
       inverse_of[own] = 1 / scale;
       if (tile.column + own < p.tiling.columns) scale_at(p, tile.matrix, tile.row, tile.column + own) = scale;
     }

@@ -9,7 +9,7 @@ from importlib import import_module
 import torch
 from cases import Case
 from deep_gemm_calls import Calls, operand
-from operands import FP8
+from operands import FP8, Weights
 from problems import Builder, Call, Layer, Product
 from torch import Tensor
 
@@ -17,11 +17,18 @@ import moekit
 import moekit.deep_gemm
 
 
+def _our_experts(gate_up: Weights, down: Weights) -> moekit.Experts:
+    if gate_up.format == "fp8":
+        return moekit.Experts.from_fused(*((b.codes.view(FP8), b.scales) for b in (gate_up, down)))
+    if "moekit" not in gate_up.prepared:
+        halves = zip(gate_up.codes.chunk(2, 1), gate_up.scales.chunk(2, 1), strict=True)
+        plain = [moekit.Mx(*pair) for pair in (*halves, (down.codes, down.scales))]
+        gate_up.prepared["moekit"] = [moekit.mx_shuffle(b, "shuffled_b") for b in plain]
+    return moekit.Experts(*gate_up.prepared["moekit"])
+
+
 def _our_layer(layer: Layer) -> list[Call]:
-    if layer.up.b.format != "fp8":
-        raise NotImplementedError("there is no MXFP4 layer for this device")
-    gate_up, down = ((gemm.b.codes.view(FP8), gemm.b.scales) for gemm in (layer.up, layer.down))
-    experts, out = moekit.Experts.from_fused(gate_up, down), torch.empty_like(layer.hidden_states)
+    experts, out = _our_experts(layer.up.b, layer.down.b), torch.empty_like(layer.hidden_states)
 
     def run() -> None:
         moekit.moe_layer(

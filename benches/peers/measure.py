@@ -99,7 +99,7 @@ class Measurement:
         finally:
             graph.capture_end()
         self.graphs.append(graph)
-        return partial(_replay_us, graph)
+        return partial(replay_us, graph)
 
     def finish(self) -> list[Result]:
         self.supervisor.send(None)
@@ -121,7 +121,7 @@ def _host_us(run: Callable[[], None]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     time.sleep(PAUSE_SECONDS)
     # The GPU is kept busy until the host has queued the rest.

@@ -29,6 +29,16 @@ def _scales(*shape: int, device: torch.device) -> Tensor:
     return (torch.rand(shape, device=device) + 0.5) / _CODE_SPREAD
 
 
+def exact_in_fp8(x: Tensor) -> Tensor:
+    """Rounds values below 7 so that 1x128 scales and MX scales both hold them exactly.
+
+    The peers are given the former and our MX layer makes the latter, so this gives all one input.
+    """
+    codes = (x.float() * 64).clamp_(-448, 448).to(FP8).float()
+    codes[:, ::BLOCK] = codes.new_tensor(448).copysign(codes[:, ::BLOCK])
+    return (codes / 64).to(x.dtype)
+
+
 class Rows(NamedTuple):
     """FP8 with 1x128 scales."""
 

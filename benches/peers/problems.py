@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from cases import Case, Model
-from operands import BLOCK, Rows, Weights, ceil_div
+from operands import BLOCK, Rows, Weights, ceil_div, exact_in_fp8
 from torch import Tensor
 
 # Several times any L2 cache, so that a set of inputs has left it before its turn comes again.
@@ -120,6 +120,8 @@ _loaded: dict[Model, tuple[Weights, Weights]] = {}
 def _layer(model: Model, tokens: int, device: torch.device) -> tuple[Layer, int, int]:
     up, down = _loaded[model]
     x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device)
+    if model.format != "fp8":
+        x = exact_in_fp8(x)
     scores, ids = torch.rand(tokens, model.experts, device=device).topk(model.top_k)
     counts = ids.flatten().bincount(minlength=model.experts).tolist()
     slots, quantized = ids.flatten().argsort(stable=True), Rows.quantized(x)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use criterion::Criterion;
 use moekit::format::{Fp8, ScaleBlock};
-use moekit::ops::{Quantize, QuantizeArgs};
+use moekit::ops::{Quantize, QuantizeArgs, WriteSlice, WriteSliceArgs};
 use moekit::{BackendKind, DType, Device, Result, Stream, Tensor, bf16};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -68,13 +68,21 @@ impl Bench {
         Ok(times.get(times.len() / 2).map(Duration::as_secs_f64))
     }
 
-    /// Bytes per second, read and written, of a plain copy of 1 GiB.
+    /// Bytes per second, read and written, of a kernel that copies 1 GiB. A plain copy in a graph
+    /// goes through the copy engines, which are a third slower; a gap between rows rules that out.
     pub fn copy_bandwidth(&mut self) -> Result<Option<f64>> {
-        let from = normal(&self.stream, &[1 << 29])?;
-        let mut to = self.stream.zeros(DType::Bf16, from.shape())?;
-        let seconds =
-            self.time("copy 1 GiB", 1, |stream| stream.copy(to.view_mut(), from.view()))?;
-        Ok(seconds.map(|seconds| 2.0 * f64::from(1 << 30) / seconds))
+        let (rows, columns) = (1 << 9, 1 << 20);
+        let from = normal(&self.stream, &[rows, columns])?;
+        let mut to = self.stream.zeros(DType::Bf16, &[rows, columns + 1024])?;
+        let plan = self.stream.device().plan(WriteSlice::new(
+            DType::Bf16,
+            to.shape(),
+            &[0..rows, 0..columns],
+        ))?;
+        let copy = |stream: &Stream| {
+            plan.run(stream, WriteSliceArgs::new(to.view_mut(), from.view()), None)
+        };
+        Ok(self.time("copy 1 GiB", 1, copy)?.map(|seconds| 2.0 * f64::from(1 << 30) / seconds))
     }
 }
 

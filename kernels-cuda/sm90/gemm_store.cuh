@@ -4,13 +4,11 @@
 // next, and [2] and [3] eight rows further down.
 #pragma once
 
+#include "fp8_scale.cuh"
+#include "sm90/gated.cuh"
 #include "sm90/gemm_shared.cuh"
 
 namespace sm90 {
-
-DEVICE u8* locate(const Rows& rows, int group, int row) {
-  return rows.first + group * rows.group_stride + row * rows.row_stride;
-}
 
 // Adds c if there is one, and rounds four adjacent sums into the output.
 DEVICE void store_four(const GemmParams& p, int group, int row, int column, float4 sums) {
@@ -27,8 +25,12 @@ DEVICE void store_four(const GemmParams& p, int group, int row, int column, floa
               sums.z + __uint_as_float(c.y << 16), sums.w + __uint_as_float(c.y & 0xffff0000)};
     }
     reinterpret_cast<uint2*>(locate(p.out, group, row))[column / 4] = {
-        round_to_bf16_pair(sums.x, sums.y), round_to_bf16_pair(sums.z, sums.w)};
+        round_to_bf16(sums.x, sums.y), round_to_bf16(sums.z, sums.w)};
   }
+}
+
+DEVICE void store_scale(const GemmParams& p, const Tile& tile, int row, float scale) {
+  p.gating.out_scales[tile.first_column / TILE_K * i64(p.work.m) + tile.first_row + row] = scale;
 }
 
 // Each warp sends its own 16 rows through two pieces of shared memory in turn, so warps never wait
@@ -50,6 +52,45 @@ struct StagedStore {
     }
   }
 
+  // Applies the activation, and quantizes each row's 128 results as one block.
+  DEVICE void operator()(const Tile& tile, float (&gate)[64], float (&up)[64]) {
+    if (tile.rows <= warp * WARP_ROWS) return;
+    const Gating& gating = p.gating;
+    const int lane = lane_index();
+    if (gating.biases[0].address) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int column = tile.first_column + i / 2 * 8 + lane % 4 * 2 + i % 2, first = i / 2 * 4 + i % 2;
+        if (column >= p.work.n) continue;
+        const float of_gate = bias_at(gating.biases[0], tile.group, column), of_up = bias_at(gating.biases[1], tile.group, column);
+        gate[first] += of_gate, gate[first + 2] += of_gate, up[first] += of_up, up[first + 2] += of_up;
+      }
+    }
+    float largest[2] = {}, inverses[2];
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      gate[i] = activate_quickly(gating.activation, gate[i], up[i]);
+      largest[i / 2 % 2] = larger_magnitude(largest[i / 2 % 2], gate[i]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float scale = scale_for(wave_max<4>(bits_of(largest[half])), gating.power_of_two);
+      const int row = warp * WARP_ROWS + lane / 4 + 8 * half;
+      if (lane % 4 == 0 && row < tile.rows) store_scale(p, tile, row, scale);
+      inverses[half] = 1 / scale;
+    }
+    Piece& piece = claim();
+#pragma unroll
+    for (int i = 0; i < 64; i += 2) {
+      const int half = i / 2 % 2;
+      u16* pairs = reinterpret_cast<u16*>(&piece.at(lane / 4 + 8 * half, i / 8));
+      pairs[i / 4 % 2 * 4 + lane % 4] = round_to_e4m3(gate[i] * inverses[half], gate[i + 1] * inverses[half]);
+    }
+    drain<16>(tile, 0, piece, true, [&](int row, int column, uint4 word) {
+      reinterpret_cast<uint4*>(locate(p.out, 0, row))[column / 16] = word;
+    });
+  }
+
   DEVICE void finish() { await_store_reads<0>(); }
 
  private:
@@ -58,7 +99,7 @@ struct StagedStore {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto pair = [&](int j) { return round_to_bf16_pair(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]); };
+      const auto pair = [&](int j) { return round_to_bf16(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]); };
       store_matrices(shared_address(&piece.at(lane % 16, 2 * i + lane / 16)), pair(0), pair(1), pair(2), pair(3));
     }
     drain<8>(tile, offset, piece, true, [&](int row, int column, uint4 word) {
@@ -105,51 +146,6 @@ struct StagedStore {
     // Also when nothing was sent, since `claim` counts groups.
     commit_stores();
     __syncwarp();
-  }
-};
-
-// Adds up the partial sums of a cluster that divided k, always in the order of its blocks.
-template <class C> struct SplitStore {
-  const GemmParams& p;
-  GemmShared<C>& shared;
-  int warp;
-
-  // The partial sums take the place of the stages, which the other warpgroup may still be reading.
-  DEVICE void begin() { sync_threads<MATH_THREADS>(1); }
-
-  template <int N> DEVICE void share(const Tile& tile, int offset, const float (&sums)[N]) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < N; i += 2) {
-      const int row = warp * WARP_ROWS + lane / 4 + i / 2 % 2 * 8, column = offset + i / 4 * 8 + lane % 4 * 2;
-      if (row < tile.rows) reinterpret_cast<float2&>(shared.bulk.partial[row][column]) = {sums[i], sums[i + 1]};
-    }
-  }
-
-  DEVICE void add_up(const Tile& tile) {
-    sync_cluster();
-    constexpr int WORDS = C::TILE_N / 4;
-    const int first = (warp * cluster_size() + cluster_rank()) * WAVE + lane_index();
-#pragma unroll 2
-    for (int word = first; word < tile.rows * WORDS; word += cluster_size() * MATH_THREADS) {
-      const int row = word / WORDS, offset = word % WORDS * 4, column = tile.first_column + offset;
-      if (column < p.work.n) store_four(p, tile.group, tile.first_row + row, column, total(row, offset));
-    }
-    fence_async();
-    meet_cluster();
-  }
-
- private:
-  DEVICE float4 total(int row, int offset) const {
-    constexpr int MAX_CLUSTER = 8;
-    const u32 address = shared_address(&shared.bulk.partial[row][offset]);
-    float4 parts[MAX_CLUSTER] = {}, sum = {};
-#pragma unroll
-    for (int rank = 0; rank < MAX_CLUSTER; ++rank)
-      if (rank < cluster_size()) parts[rank] = load_from_cluster(address_in(rank, address));
-#pragma unroll
-    for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-    return sum;
   }
 };
 

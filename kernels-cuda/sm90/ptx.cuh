@@ -1,7 +1,10 @@
 // Hopper's barriers, copy engines and tensor cores, one thin wrapper for each instruction.
 #pragma once
 
+// Each generated header needs those before it.
 #include "params/groups.h"
+#include "params/rows.h"
+#include "params/mx_convert.h"
 #include "params/sm90.h"
 #include "vendor.cuh"
 
@@ -13,6 +16,13 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Tells the compiler that all lanes agree, so that the value can live in a uniform register.
 DEVICE int uniform(int value) { return wave_read(value, 0); }
+
+// Keeps the compiler from moving what depends on it out of a loop, where it would hold registers.
+DEVICE int unhoisted_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 
 DEVICE bool elect_one() {
   u32 elected;
@@ -27,6 +37,11 @@ template <int REGISTERS> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// The two halves of await_predecessor. A kernel that starts its successor only after its own wait lets
+// that one read, before it waits, whatever was written before both.
+DEVICE void start_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void only_await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Clusters. A launch without them has clusters of one block.
 
 DEVICE int cluster_rank() { return __clusterRelativeBlockRank(); }
@@ -34,31 +49,19 @@ DEVICE int cluster_size() { return __clusterSizeInBlocks(); }
 DEVICE int cluster_index() { return __clusterIdx().x; }
 DEVICE int cluster_count() { return __clusterGridDimInClusters().x; }
 
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // Orders no memory access, and so does not wait for earlier stores to land.
 DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-template <int THREADS> DEVICE void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
-}
+// Barrier 0 is the whole block's.
+DEVICE void sync_warpgroup(int warp) { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); }
 
 // The same shared address in another block of the cluster.
 DEVICE u32 address_in(int rank, u32 address) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
-}
-
-DEVICE float4 load_from_cluster(u32 address) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address) : "memory");
-  return v;
 }
 
 struct Barrier {
@@ -87,6 +90,13 @@ struct Barrier {
   }
 };
 
+// Writes to another block of the cluster, and counts the 16 bytes on its barrier.
+DEVICE void send_to(int rank, void* to, float4 v, Barrier& landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address_in(rank, shared_address(to))), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w),
+                 "r"(address_in(rank, shared_address(&landed))) : "memory");
+}
+
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Orders this thread's accesses to shared memory with those of TMA and WGMMA.
@@ -94,8 +104,14 @@ DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 
 // Copies by one thread.
 
-DEVICE void copy_async(float* to, const float* from) {
+template <class T> DEVICE void copy_async(T* to, const T* from) {
+  static_assert(sizeof(T) == 4);
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Copies 16 bytes, or writes zeros and reads nothing.
+DEVICE void copy_async_or_zero(u32 to, const u8* from, bool copy) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copy ? 16 : 0) : "memory");
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -103,6 +119,11 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void store_matrices(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
+}
+
+DEVICE void load_matrices(u32 (&m)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 
 // TMA. Every map has three axes: columns, rows and matrices.
@@ -130,6 +151,11 @@ DEVICE void tma_load(void* to, const TensorMap* map, Box at, Barrier& landed, u6
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(shared_address(to)), "l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix),
                  "r"(shared_address(&landed)), "l"(policy) : "memory");
+}
+
+DEVICE void tma_prefetch(const TensorMap* map, Box at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix) : "memory");
 }
 
 // Lands at the same address, and on the same barrier, in blocks 0 and 1 of the cluster.
@@ -171,16 +197,28 @@ template <int N> DEVICE void pin(float (&sums)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int N> DEVICE void pin(u32 (&operand)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(operand[i])::"memory");
+}
+
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING = 0> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-DEVICE u32 round_to_bf16_pair(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+// sums[16, 8] += a[16, 16] * b[8, 16]^T in BF16, by one warp, with the layouts of WGMMA.
+DEVICE void mma_bf16(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The larger magnitude, or NaN if either is.
+DEVICE float larger_magnitude(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return a;
 }
 
 }  // namespace sm90

@@ -13,6 +13,11 @@ template <int SLOTS> struct Cursor {
   DEVICE void advance() {
     if (++slot == SLOTS) slot = 0, lap ^= 1;
   }
+  DEVICE Cursor next() const {
+    Cursor after = *this;
+    after.advance();
+    return after;
+  }
 };
 
 template <int SLOTS> struct Ring {

@@ -67,7 +67,8 @@ DEVICE Depth deal_depth(const Work& work, int first_group, int& dealt) {
 // The order of one span's tiles. A unit is what a cluster takes: a tile, or a pair of tiles one above
 // the other. Units go down a band of rows before they go right, so those in flight share data in L2.
 // An odd last row of tiles is paired sideways, next to the units that read the same columns.
-template <int TILE_M, int TILE_N> struct SpanOrder {
+// Rows are spread over a span's tiles as evenly as multiples of ROW_STEP allow.
+template <int TILE_M, int TILE_N, int ROW_STEP> struct SpanOrder {
   const Work& work;
   int rows;
 
@@ -96,20 +97,38 @@ template <int TILE_M, int TILE_N> struct SpanOrder {
       if (row >= height) row -= height, ++column;
       row = ((top + row) << work.paired) + side;
     }
-    tile.first_row += row * TILE_M;
+    const int each = ROW_STEP == TILE_M ? TILE_M : ceil_div<u32>(rows, tile_rows() * ROW_STEP) * ROW_STEP;
+    tile.first_row += row * each;
     tile.first_column = column * TILE_N;
-    tile.rows = column < tile_columns() ? smaller<int>(TILE_M, rows - row * TILE_M) : 0;
+    tile.rows = column < tile_columns() ? smaller<int>(each, rows - row * each) : 0;
   }
 };
 
+// The number of spans, or 0 if all counts are. Looking at every count first brings them into L1 at
+// once, where the walk below would miss on each 32 in turn.
+DEVICE int count_spans(const Work& work) {
+  constexpr int BATCHES = 8;
+  if (work.split == SPLIT_NONE) return 1;
+  const GroupTable& table = work.groups;
+  const int spans = span_count(table);
+  if (spans <= WAVE || table.kind == GROUPS_RUNS || work.split == SPLIT_DEPTH) return spans;
+  int any = spans > BATCHES * WAVE;
+#pragma unroll
+  for (int batch = 0; batch < BATCHES; ++batch) {
+    const int index = smaller(batch * WAVE + lane_index(), spans - 1);
+    any |= table.first[index] | table.second[index];
+  }
+  return wave_ballot(any) ? spans : 0;
+}
+
 // Calls `take` with each of this block's tiles, on every lane.
-template <int TILE_M, int TILE_N, class Take> DEVICE void for_each_tile(const Work& work, Take take) {
-  using Order = SpanOrder<TILE_M, TILE_N>;
-  const int spans = work.split == SPLIT_NONE ? 1 : span_count(work.groups);
+template <class Order, class Take> DEVICE void for_each_tile(const Work& work, Take take) {
+  const int spans = count_spans(work);
   // Rows that are only zeroed come in a second pass, where they cannot unbalance the real work.
   bool zeroing = false, any_zeroed = false;
   int depth_dealt = 0;
-  i64 next = cluster_index();  // counted from the first unit of these 32 spans
+  // Counted from the first unit of these 32 spans, whose units the planner keeps within 31 bits.
+  u32 next = cluster_index();
   for (int first = 0;; first += WAVE) {
     if (first >= spans) {
       if (zeroing || !any_zeroed) return;
@@ -123,8 +142,8 @@ template <int TILE_M, int TILE_N, class Take> DEVICE void for_each_tile(const Wo
     any_zeroed |= wave_ballot(span.group == ZEROED_ROWS) != 0;
     if ((span.group == ZEROED_ROWS) != zeroing) span.rows = 0;
 
-    const int units = Order{work, span.rows}.units();
-    const i64 end = wave_prefix_sum<i64>(units);
+    const u32 units = Order{work, span.rows}.units(), all_units = __reduce_add_sync(~0u, units);
+    const u32 end = next < all_units ? wave_prefix_sum(units) : 0;
     for (u32 later; (later = wave_ballot(next < end)) != 0; next += cluster_count()) {
       const int owner = __ffs(later) - 1;
       Tile tile;
@@ -132,10 +151,20 @@ template <int TILE_M, int TILE_N, class Take> DEVICE void for_each_tile(const Wo
       tile.first_row = wave_read(span.first_row, owner);
       tile.first_k_block = wave_read(depth.first_k_block, owner);
       tile.k_blocks = wave_read(depth.k_blocks, owner);
-      Order{work, wave_read(span.rows, owner)}.place(wave_read(u32(next - end + units), owner), tile);
+      Order{work, wave_read(span.rows, owner)}.place(wave_read(next - end + units, owner), tile);
       take(tile);
     }
-    next -= wave_read(end, WAVE - 1);
+    next -= all_units;
+  }
+}
+
+// Calls `use` with a copy of each of the block's tiles.
+template <class Use> DEVICE void for_each_queued(TileQueue& queue, Use use) {
+  for (TileQueue::Place place;; place.advance()) {
+    const Tile tile = queue.await(place);
+    if (tile.rows == NO_MORE_TILES) return;
+    queue.release(place.slot);
+    use(tile);
   }
 }
 

@@ -14,13 +14,6 @@ from moekit.aiter.utility.fp4_utils import e8m0_to_f32, mxfp4_to_f32
 FORMATS = ["mxfp8", "mxfp4"]
 
 
-@pytest.fixture
-def gemm_device(device):
-    if device == "cuda" and torch.version.hip is None:
-        pytest.skip("there is no MX GEMM for Hopper")
-    return device
-
-
 def values(x):
     """Of a row-major tensor, by PyTorch alone."""
     codes = x.codes.float() if x.codes.is_floating_point() else mxfp4_to_f32(x.codes)
@@ -87,7 +80,7 @@ def test_views_and_other_byte_types(device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_gemm_pads_k_and_takes_groups(gemm_device, format):
+def test_gemm_pads_k_and_takes_groups(device, format):
     a, b = moekit.mx_quantize(varied(7, 160)), moekit.mx_quantize(varied(2, 48, 160), format)
     exact = values(a) @ values(b).mT
     a, b = moekit.mx_shuffle(a, "shuffled_a"), moekit.mx_shuffle(b, "shuffled_b")
@@ -97,7 +90,7 @@ def test_gemm_pads_k_and_takes_groups(gemm_device, format):
     assert_rounds_to(got, torch.cat([exact[1, :3], exact[0, 3:]]), noise=1e-5)
 
 
-def test_wrong_operands(gemm_device):
+def test_wrong_operands(device):
     a, b = moekit.mx_quantize(randn(2, 128)), moekit.mx_quantize(randn(32, 128))
     with pytest.raises(ValueError, match=r"`b` must be in the layout ShuffledB, but got RowMajor"):
         moekit.mx_gemm(a, b)
@@ -115,7 +108,7 @@ def test_wrong_operands(gemm_device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_layer_also_when_compiled(gemm_device, format):
+def test_layer_also_when_compiled(device, format):
     x, ids, weights = randn(9, 160), torch.randint(0, 3, (9, 2)), torch.rand(9, 2)
     shapes = (3, 96, 160), (3, 96, 160), (3, 160, 96)
     plain = [moekit.mx_quantize(randn(*shape) / 12, format) for shape in shapes]
@@ -137,7 +130,7 @@ def test_layer_also_when_compiled(gemm_device, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("preshuffle", [False, True])
-def test_aiter_gemms(gemm_device, format, preshuffle):
+def test_aiter_gemms(device, format, preshuffle):
     a, b = moekit.mx_quantize(varied(34, 384)), moekit.mx_quantize(varied(48, 384), format)
     codes = shuffle.shuffle_mxfp8fp4_a(a.codes), shuffle.shuffle_mxfp8fp4_b(b.codes)
     scales = [shuffle.shuffle_mxfp8fp4_scale(x.scales) for x in (a, b)]

@@ -32,7 +32,7 @@ pub(super) mod params;
 mod permute;
 mod quantize;
 mod router;
-mod rows;
+pub(super) mod rows;
 pub(super) mod sort;
 mod swiglu;
 mod write_slice;

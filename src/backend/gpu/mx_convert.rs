@@ -64,14 +64,16 @@ fn padded(spec: &MxSpec) -> Batch {
     Batch { matrices: spec.matrices, rows, columns: blocks * MX_BLOCK }
 }
 
-fn plane(of: &Plane) -> MxPlane {
-    MxPlane {
-        address: of.locate(0, 0, 0),
-        matrix_stride: of.matrix_stride as i64,
-        row_stride: of.row_stride as i64,
-        rows: of.rows as i32,
-        tile_rows: of.tile.rows as i32,
-        tile_bytes: of.tile.bytes as i32,
+impl MxPlane {
+    pub fn of(of: &Plane) -> Self {
+        Self {
+            address: of.locate(0, 0, 0),
+            matrix_stride: of.matrix_stride as i64,
+            row_stride: of.row_stride as i64,
+            rows: of.rows as i32,
+            tile_rows: of.tile.rows as i32,
+            tile_bytes: of.tile.bytes as i32,
+        }
     }
 }
 
@@ -95,10 +97,10 @@ impl MxConvertKernel {
             fp4: (self.spec.codes == DType::E2M1).into(),
             scale_offset: self.scale_offset,
             floats,
-            from_codes: plane(&from.codes),
-            from_scales: plane(&from.scales),
-            to_codes: plane(&to.codes),
-            to_scales: plane(&to.scales),
+            from_codes: MxPlane::of(&from.codes),
+            from_scales: MxPlane::of(&from.scales),
+            to_codes: MxPlane::of(&to.codes),
+            to_scales: MxPlane::of(&to.scales),
         };
         // SAFETY: the caller's promise. Only the output is accessed in its padding, which the
         // planned batch covers exactly.

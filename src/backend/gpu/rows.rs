@@ -62,13 +62,13 @@ pub(super) fn pointer<T>(operand: Option<&Operand>) -> *mut T {
 
 /// Who takes one tile, of these rows and columns.
 #[derive(Clone, Copy)]
-pub(super) enum TileShape {
+pub(crate) enum TileShape {
     Wave(i32, i32),
     Block(i32, i32),
 }
 
 /// The kernels of one `TYPED_KERNELS` for one type, and their grid.
-pub(super) struct TiledKernel<P> {
+pub(crate) struct TiledKernel<P> {
     wide: Entry<P>,
     narrow: Entry<P>,
     batch: Batch,

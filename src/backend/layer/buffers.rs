@@ -7,7 +7,7 @@ use crate::{DType, Op, Plan, Result, Stream, View, ViewMut};
 
 /// A dense tensor whose address is an offset into the workspace.
 #[derive(Clone, Copy)]
-pub(super) struct Buffer(Operand);
+pub(crate) struct Buffer(Operand);
 
 impl Buffer {
     pub fn reserve(layout: &mut WorkspaceLayout, dtype: DType, shape: &[usize]) -> Result<Self> {
@@ -33,9 +33,9 @@ impl Buffer {
 
 /// Turns one run's operands and buffers back into views, for the plans of its parts. Each part is
 /// given buffers to write that it is not given to read.
-pub(super) struct Scratch<'a> {
-    stream: &'a Stream,
-    workspace: usize,
+pub(crate) struct Scratch<'a> {
+    pub stream: &'a Stream,
+    pub workspace: usize,
     for_parts: Buffer,
 }
 

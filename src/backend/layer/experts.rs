@@ -1,104 +1,105 @@
-//! Gate and up, the activation, and down: for the routed experts or the shared one.
+//! The part of a layer that a backend may fuse: from hidden states to each expert's results.
 
 use super::Parts;
 use super::buffers::{Buffer, Scratch};
-use super::projection::{Projection, Shape};
-use super::timeline::{Cost, Load, Timeline};
-use crate::ops::{
-    ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, SwiGlu, SwiGluArgs, WeightFormat,
-};
-use crate::{DType, Plan, Result, View, ViewMut};
+use super::timeline::{Load, Timeline};
+use crate::format::{BLOCK, MX_BLOCK, MX_STEP};
+use crate::ops::{ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, WeightFormat};
+use crate::{DType, Result, View};
 
-/// What permute found out about the sorted rows.
-pub(super) struct RoutedRows<'a> {
-    pub first: View<'a>,
-    pub counts: View<'a>,
-    /// The rows in use, which are the leading ones.
-    pub total: View<'a>,
-    /// Each row's expert. Written only if there are biases.
-    pub experts: View<'a>,
-    pub biases: Option<ExpertBiases<View<'a>>>,
-}
+/// Sorts the slots, and runs gate and up, the activation and down. The shared expert has a row for
+/// each token and nothing to sort.
+pub(crate) trait Experts: Send + Sync {
+    /// Has a BF16 row for each sorted slot once `run` is done.
+    fn results(&self) -> &Buffer;
 
-pub(super) struct Experts {
-    inward: Projection,
-    activation: Plan<SwiGlu>,
-    outward: Projection,
-    gate_up: Buffer,
-    activated: Buffer,
-    /// Of `inward`.
-    shape: Shape,
-}
-
-impl Experts {
-    pub fn routed(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
-        let (config, groups) = (&op.config, Some(op.held().len()));
-        let rows = op.tokens * config.top_k;
-        let shape = Shape { groups, rows, inputs: config.hidden, outputs: config.intermediate };
-        Self::plan(op, config.format, shape, parts)
-    }
-
-    pub fn shared(op: &MoeLayer, shared: SharedExpert, parts: &mut Parts<'_>) -> Result<Self> {
-        let (inputs, outputs) = (op.config.hidden, shared.intermediate);
-        Self::plan(
-            op,
-            shared.format,
-            Shape { groups: None, rows: op.tokens, inputs, outputs },
-            parts,
-        )
-    }
-
-    fn plan(
-        op: &MoeLayer,
-        format: WeightFormat,
-        shape: Shape,
-        parts: &mut Parts<'_>,
-    ) -> Result<Self> {
-        let Shape { rows, inputs: hidden, outputs: intermediate, .. } = shape;
-        let back = Shape { inputs: intermediate, outputs: hidden, ..shape };
-        Ok(Self {
-            inward: Projection::plan(&op.config, format, shape, op.dtype, parts)?,
-            activation: parts
-                .plan(SwiGlu::new(rows, intermediate).activation(op.config.activation))?,
-            outward: Projection::plan(&op.config, format, back, DType::Bf16, parts)?,
-            gate_up: parts.buffer(DType::Bf16, &[rows, 2 * intermediate])?,
-            activated: parts.buffer(DType::Bf16, &[rows, intermediate])?,
-            shape,
-        })
-    }
-
-    /// `routed` is given exactly for the routed experts. `out` is BF16, and may be `input`'s memory.
-    pub fn run(
+    /// `routed` is given exactly for the routed experts.
+    fn run(
         &self,
-        input: View<'_>,
+        hidden_states: View<'_>,
         weights: &ExpertWeights<View<'_>>,
-        routed: Option<&RoutedRows<'_>>,
-        out: ViewMut<'_>,
+        routed: Option<&Routed<'_>>,
         scratch: &Scratch<'_>,
         timeline: &mut Timeline,
-    ) -> Result<()> {
-        let shared = routed.is_none().then_some(Load { rows: self.shape.rows, experts: 1 });
-        let mut end = |name, cost| timeline.end_stage(name, shared, cost);
-        end("quantize input", self.inward.quantize(input, routed, scratch)?)?;
-        let width = self.shape.outputs;
-        for (name, weight, start) in [("gate", weights.gate, 0), ("up", weights.up, width)] {
-            let half = scratch.write(&self.gate_up).narrow(1, start..start + width)?;
-            end(name, self.inward.multiply(weight, routed, half, scratch)?)?;
-        }
+    ) -> Result<()>;
+}
 
-        let mut args = SwiGluArgs::new(scratch.read(&self.gate_up), scratch.write(&self.activated));
-        if let Some(rows) = routed {
-            args = args.valid_rows(rows.total);
-            if let Some(biases) = rows.biases {
-                args = args.biases(biases.gate, biases.up).row_experts(rows.experts);
+/// A backend's own way to run experts.
+pub(crate) trait Fuser {
+    /// The kernels that can run these experts, the fastest first.
+    fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<String>>;
+
+    /// `kernel` is an index into [`Fuser::kernels`].
+    fn plan(
+        &self,
+        shape: &ExpertsShape,
+        kernel: usize,
+        parts: &mut Parts<'_>,
+    ) -> Result<Box<dyn Experts>>;
+}
+
+/// The routed experts of a layer, or its shared one.
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertsShape {
+    pub layer: MoeLayer,
+    pub format: WeightFormat,
+    /// The experts that are held, or `None` for the shared expert.
+    pub groups: Option<usize>,
+    pub rows: usize,
+    pub intermediate: usize,
+}
+
+impl ExpertsShape {
+    pub(super) fn routed(layer: &MoeLayer) -> Self {
+        let (config, groups) = (&layer.config, Some(layer.held().len()));
+        let rows = layer.tokens * config.top_k;
+        Self {
+            layer: *layer,
+            format: config.format,
+            groups,
+            rows,
+            intermediate: config.intermediate,
+        }
+    }
+
+    pub(super) fn shared(
+        layer: &MoeLayer,
+        SharedExpert { intermediate, format }: SharedExpert,
+    ) -> Self {
+        Self { layer: *layer, format, groups: None, rows: layer.tokens, intermediate }
+    }
+
+    /// The rows of a routed expert, if routing is even.
+    pub fn expected_rows(&self) -> usize {
+        self.rows.div_ceil(self.layer.config.experts.max(1))
+    }
+
+    /// The load of the shared expert, which does not depend on the routing.
+    pub fn shared_load(&self) -> Option<Load> {
+        self.groups.is_none().then_some(Load { rows: self.rows, experts: 1 })
+    }
+
+    /// One expert's codes and scales for one projection.
+    pub fn weight_bytes(&self, outputs: usize, inputs: usize) -> usize {
+        match self.format {
+            WeightFormat::Fp8 => {
+                outputs * inputs
+                    + DType::F32.bytes(outputs.div_ceil(BLOCK) * inputs.div_ceil(BLOCK))
+            }
+            format => {
+                let padded = outputs * inputs.next_multiple_of(MX_STEP);
+                format.codes().bytes(padded) + padded / MX_BLOCK
             }
         }
-        scratch.run(&self.activation, args)?;
-        let cost = Cost::moving_rows(&self.gate_up).plus_row_bytes(self.activated.row_bytes());
-        end("activation", cost)?;
-
-        let activated = scratch.read(&self.activated);
-        end("quantize activation", self.outward.quantize(activated, routed, scratch)?)?;
-        end("down", self.outward.multiply(weights.down, routed, out, scratch)?)
     }
+}
+
+/// The routing that the routed experts are given, and where they leave the order of their rows.
+pub(crate) struct Routed<'a> {
+    pub ids: View<'a>,
+    pub biases: Option<ExpertBiases<View<'a>>>,
+    /// Each slot's row, or -1 if it was dropped.
+    pub slot_rows: &'a Buffer,
+    /// Each row's expert among those held, or -1 if it is not in use.
+    pub row_experts: &'a Buffer,
 }

@@ -1,99 +1,96 @@
-//! The layer as a sequence of other ops' plans. It has no backend code, so it is registered for
-//! every device, and a backend with a fused layer replaces it.
+//! The layer: the router, the experts and their weighted sum. It has no backend code, so it is
+//! registered for every device; a backend that fuses the experts registers it again with a [`Fuser`].
 
-mod buffers;
-mod experts;
+pub(super) mod buffers;
+mod composed;
+pub(super) mod experts;
 mod projection;
-mod timeline;
+pub(super) mod timeline;
 
 use buffers::{Buffer, Scratch};
-use experts::{Experts, RoutedRows};
+use composed::Composed;
+use experts::{Experts, ExpertsShape, Fuser, Routed};
 use timeline::{Cost, Load, Timeline};
 
 use super::{Kernel, Planning, Registry, WorkspaceLayout};
 use crate::ops::layer::{BoundLayer, Routes};
 use crate::ops::{
-    Combine, CombineArgs, MoeConfig, MoeLayer, MoeWeights, Permute, PermuteArgs, Permuted, Router,
-    RouterArgs, Stage,
+    Combine, CombineArgs, MoeConfig, MoeLayer, MoeWeights, Router, RouterArgs, Stage,
 };
 use crate::{DType, Op, Plan, PlanOptions, Result, Stream, View, ViewMut};
 
 pub(crate) fn register(kernels: &mut Registry) {
-    kernels.add(Composed::plan);
+    kernels.add(|op, planning| Layer::plan(op, planning, None));
 }
 
 /// Plans the parts of a layer, and lays out their memory.
-struct Parts<'a> {
-    planning: &'a Planning<'a>,
-    layout: WorkspaceLayout,
+pub(crate) struct Parts<'a> {
+    pub planning: &'a Planning<'a>,
+    pub layout: WorkspaceLayout,
     /// The parts run one after another, so they share one workspace.
     workspace_bytes: usize,
 }
 
 impl Parts<'_> {
-    fn plan<O: Op>(&mut self, op: O) -> Result<Plan<O>> {
+    pub fn plan<O: Op>(&mut self, op: O) -> Result<Plan<O>> {
         let options = PlanOptions { kernel: None, ..self.planning.options.clone() };
         let plan = self.planning.device.plan_with(op, &options)?;
         self.workspace_bytes = self.workspace_bytes.max(plan.workspace_bytes());
         Ok(plan)
     }
 
-    fn buffer(&mut self, dtype: DType, shape: &[usize]) -> Result<Buffer> {
+    pub fn buffer(&mut self, dtype: DType, shape: &[usize]) -> Result<Buffer> {
         Buffer::reserve(&mut self.layout, dtype, shape)
     }
 }
 
-pub(crate) struct Composed {
+pub(crate) struct Layer {
     op: MoeLayer,
+    /// The ways to run the routed experts. The last is [`Composed`].
+    kernels: Vec<String>,
+    chosen: usize,
     router: Plan<Router>,
-    permute: Plan<Permute>,
-    routed: Experts,
-    /// With the buffer for its output.
-    shared: Option<(Experts, Buffer)>,
+    routed: Box<dyn Experts>,
+    shared: Option<Box<dyn Experts>>,
     combine: Plan<Combine>,
     ids: Buffer,
     weights: Buffer,
-    first_rows: Buffer,
-    row_counts: Buffer,
-    offsets: Buffer,
     slot_rows: Buffer,
     row_experts: Buffer,
-    sorted: Buffer,
-    /// The same memory as `sorted`, which has been quantized before this is written.
-    results: Buffer,
     parts_workspace: Buffer,
     workspace_bytes: usize,
 }
 
-impl Composed {
-    pub fn plan(op: &MoeLayer, planning: &Planning<'_>) -> Result<Self> {
+impl Layer {
+    pub fn plan(op: &MoeLayer, planning: &Planning<'_>, fuser: Option<&dyn Fuser>) -> Result<Self> {
         let MoeLayer { config, tokens, dtype, .. } = *op;
         let MoeConfig { experts, top_k, hidden, .. } = config;
-        let (held, slots) = (op.held(), tokens * top_k);
+        let (shape, slots) = (ExpertsShape::routed(op), tokens * top_k);
         let parts = &mut Parts { planning, layout: WorkspaceLayout::default(), workspace_bytes: 0 };
-        let router = Router::new(tokens, top_k, experts, hidden).routing(config.routing);
-        let permute = Permute::new(tokens, top_k, held.len(), hidden).first_expert(held.start);
-        let shared = |shared| -> Result<_> {
-            Ok((Experts::shared(op, shared, parts)?, parts.buffer(DType::Bf16, &[tokens, hidden])?))
+        let mut kernels = fuser.map_or(Ok(Vec::new()), |fuser| fuser.kernels(&shape, parts))?;
+        kernels.push("composed".to_owned());
+        let forced = |name| Some(name) == planning.options.kernel.as_ref();
+        let chosen = kernels.iter().position(forced).unwrap_or(0);
+        let fuser = fuser.filter(|_| chosen + 1 < kernels.len());
+        let mut plan_experts = |shape: ExpertsShape, kernel| match fuser {
+            Some(fuser) => fuser.plan(&shape, kernel, parts),
+            None => Ok(Box::new(Composed::plan(&shape, parts)?) as _),
         };
-        let shared = config.shared.map(shared).transpose()?;
-        let sorted = parts.buffer(dtype, &[slots, hidden])?;
+        let routed = plan_experts(shape, chosen)?;
+        let shared = config.shared.map(|shared| plan_experts(ExpertsShape::shared(op, shared), 0));
+        let router = Router::new(tokens, top_k, experts, hidden).routing(config.routing);
         Ok(Self {
             op: *op,
+            kernels,
+            chosen,
             router: parts.plan(router.dtype(dtype))?,
-            permute: parts.plan(permute.block_m(1).dtype(dtype))?,
-            routed: Experts::routed(op, parts)?,
-            shared,
+            routed,
+            shared: shared.transpose()?,
             combine: parts.plan(Combine::new(tokens, top_k, slots, hidden).output(dtype))?,
             ids: parts.buffer(DType::I32, &[tokens, top_k])?,
             weights: parts.buffer(DType::F32, &[tokens, top_k])?,
-            first_rows: parts.buffer(DType::I32, &[held.len()])?,
-            row_counts: parts.buffer(DType::I32, &[held.len()])?,
-            offsets: parts.buffer(DType::I64, &[held.len() + 1])?,
             slot_rows: parts.buffer(DType::I32, &[slots])?,
             row_experts: parts.buffer(DType::I32, &[slots])?,
-            sorted,
-            results: sorted.reused_as(DType::Bf16)?,
             parts_workspace: parts.buffer(DType::U8, &[parts.workspace_bytes])?,
             workspace_bytes: parts.layout.bytes(),
         })
@@ -103,21 +100,21 @@ impl Composed {
         let hidden_states = scratch.operand(&args.hidden_states);
         let weights = args.weights.map(|operand| scratch.operand(operand));
         let [ids, routing_weights] = self.route(args, &weights, scratch, timeline)?;
-        let rows = self.sort(hidden_states, ids, &weights, scratch, timeline)?;
-        let (sorted, results) = (scratch.read(&self.sorted), scratch.write(&self.results));
-        self.routed.run(sorted, &weights.experts, Some(&rows), results, scratch, timeline)?;
+        let Self { slot_rows, row_experts, .. } = self;
+        let routed = Routed { ids, biases: weights.biases, slot_rows, row_experts };
+        self.routed.run(hidden_states, &weights.experts, Some(&routed), scratch, timeline)?;
 
-        let (results, slot_rows) = (scratch.read(&self.results), scratch.read(&self.slot_rows));
-        let out = ViewMut(scratch.operand(&args.out));
-        let mut combine = CombineArgs::new(results, slot_rows, routing_weights, out);
-        let mut cost = Cost::moving_rows(&self.results).plus_bytes(args.out.bytes());
+        let (results, out) = (self.routed.results(), ViewMut(scratch.operand(&args.out)));
+        let mut combine =
+            CombineArgs::new(scratch.read(results), scratch.read(slot_rows), routing_weights, out);
+        let mut cost = Cost::moving_rows(results).plus_bytes(args.out.bytes());
         if let Some(biases) = weights.biases {
-            combine = combine.bias(biases.down, rows.experts);
+            combine = combine.bias(biases.down, scratch.read(row_experts));
         }
-        if let Some(((shared, output), weights)) = self.shared.as_ref().zip(weights.shared) {
-            shared.run(hidden_states, &weights, None, scratch.write(output), scratch, timeline)?;
-            combine = combine.addend(scratch.read(output));
-            cost = cost.plus_bytes(output.bytes());
+        if let Some((shared, weights)) = self.shared.as_ref().zip(weights.shared) {
+            shared.run(hidden_states, &weights, None, scratch, timeline)?;
+            combine = combine.addend(scratch.read(shared.results()));
+            cost = cost.plus_bytes(shared.results().bytes());
         }
         scratch.run(&self.combine, combine)?;
         timeline.end_stage("combine", None, cost)
@@ -148,43 +145,15 @@ impl Composed {
         timeline.end_stage("router", None, Cost { flops, bytes, ..Cost::default() })?;
         Ok([ids.unwrap_or(scratch.read(&self.ids)), scratch.read(&self.weights)])
     }
-
-    fn sort<'a>(
-        &self,
-        hidden_states: View<'a>,
-        ids: View<'a>,
-        weights: &MoeWeights<View<'a>>,
-        scratch: &Scratch<'a>,
-        timeline: &mut Timeline,
-    ) -> Result<RoutedRows<'a>> {
-        let out = Permuted {
-            rows: scratch.write(&self.sorted),
-            padded_offsets: scratch.write(&self.first_rows),
-            padded_sizes: scratch.write(&self.row_counts),
-            offsets: scratch.write(&self.offsets),
-            slot_rows: scratch.write(&self.slot_rows),
-        };
-        let mut permute = PermuteArgs::new(hidden_states, ids, out);
-        if weights.biases.is_some() {
-            permute = permute.row_experts(scratch.write(&self.row_experts));
-        }
-        scratch.run(&self.permute, permute)?;
-        let cost = Cost::moving_rows(&self.sorted).plus_bytes(hidden_states.operand.bytes());
-        timeline.end_stage("permute", None, cost)?;
-        let held = self.op.held().len();
-        Ok(RoutedRows {
-            first: scratch.read(&self.first_rows),
-            counts: scratch.read(&self.row_counts),
-            total: scratch.read(&self.offsets).narrow(0, held..held + 1)?,
-            experts: scratch.read(&self.row_experts),
-            biases: weights.biases,
-        })
-    }
 }
 
-impl Kernel<MoeLayer> for Composed {
+impl Kernel<MoeLayer> for Layer {
     fn name(&self) -> &str {
-        "composed"
+        &self.kernels[self.chosen]
+    }
+
+    fn alternatives(&self) -> Vec<String> {
+        self.kernels.clone()
     }
 
     fn workspace_bytes(&self) -> usize {
@@ -209,6 +178,6 @@ impl Kernel<MoeLayer> for Composed {
         self.run(args, &scratch, &mut Timeline::Off)?;
         let mut timeline = Timeline::start(stream)?;
         self.run(args, &scratch, &mut timeline)?;
-        timeline.finish(Load::of(&stream.download(scratch.read(&self.row_counts))?))
+        timeline.finish(Load::of(&stream.download(scratch.read(&self.row_experts))?))
     }
 }

@@ -2,12 +2,13 @@
 
 use super::Parts;
 use super::buffers::{Buffer, Scratch};
-use super::experts::RoutedRows;
+use super::composed::SortedRows;
+use super::experts::ExpertsShape;
 use super::timeline::Cost;
-use crate::format::{BLOCK, Fp8, MX_BLOCK, Mx, MxLayout, ScaleBlock};
+use crate::format::{BLOCK, Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::{
-    Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MoeConfig, MxGemm,
-    MxGemmArgs, MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightFormat,
+    Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MxGemm, MxGemmArgs,
+    MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightFormat,
 };
 use crate::{DType, Plan, Result, View, ViewMut};
 
@@ -17,8 +18,7 @@ const MX_ROWS: MxLayout = MxLayout::ShuffledScales;
 /// `[rows, inputs]` times `[groups, outputs, inputs]`, with no group axis for the shared expert.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
-    pub groups: Option<usize>,
-    pub rows: usize,
+    pub experts: ExpertsShape,
     pub inputs: usize,
     pub outputs: usize,
 }
@@ -28,8 +28,6 @@ pub(super) struct Projection {
     plans: Plans,
     codes: Buffer,
     scales: Buffer,
-    /// One expert's codes and scales.
-    weight_bytes: usize,
     shape: Shape,
 }
 
@@ -44,15 +42,10 @@ enum Product<Dense: crate::Op, Grouped: crate::Op> {
 }
 
 impl Projection {
-    pub fn plan(
-        config: &MoeConfig,
-        format: WeightFormat,
-        shape: Shape,
-        input: DType,
-        parts: &mut Parts<'_>,
-    ) -> Result<Self> {
-        let Shape { groups, rows: m, inputs: k, outputs: n } = shape;
-        let expected_rows = m.div_ceil(config.experts.max(1));
+    pub fn plan(shape: Shape, input: DType, parts: &mut Parts<'_>) -> Result<Self> {
+        let Shape { experts, inputs: k, outputs: n } = shape;
+        let ExpertsShape { layer, format, groups, rows: m, .. } = experts;
+        let expected_rows = experts.expected_rows();
         match format {
             WeightFormat::Fp8 => {
                 let quantize = Quantize::new(m, k, ScaleBlock::Row).input(input);
@@ -64,10 +57,12 @@ impl Projection {
                     }
                 };
                 Ok(Self {
-                    plans: Plans::Fp8(parts.plan(quantize.scales(config.input_scales))?, product),
+                    plans: Plans::Fp8(
+                        parts.plan(quantize.scales(layer.config.input_scales))?,
+                        product,
+                    ),
                     codes: parts.buffer(DType::E4M3, &[m, k])?,
                     scales: parts.buffer(DType::F32, &[m, k.div_ceil(BLOCK)])?,
-                    weight_bytes: n * k + DType::F32.bytes(n.div_ceil(BLOCK) * k.div_ceil(BLOCK)),
                     shape,
                 })
             }
@@ -82,7 +77,6 @@ impl Projection {
                     plans: Plans::Mx(parts.plan(quantize)?, parts.plan(gemm)?),
                     codes: parts.buffer(DType::E4M3, &codes)?,
                     scales: parts.buffer(DType::E8M0, &MX_ROWS.scale_matrix([m, k]))?,
-                    weight_bytes: format.codes().bytes(n * padded) + n * padded / MX_BLOCK,
                     shape,
                 })
             }
@@ -92,21 +86,21 @@ impl Projection {
     pub fn quantize(
         &self,
         input: View<'_>,
-        routed: Option<&RoutedRows<'_>>,
+        sorted: Option<&SortedRows<'_>>,
         scratch: &Scratch<'_>,
     ) -> Result<Cost> {
         let (codes, scales) = (scratch.write(&self.codes), scratch.write(&self.scales));
         match &self.plans {
             Plans::Fp8(quantize, _) => {
                 let mut args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
-                if let Some(rows) = routed {
+                if let Some(rows) = sorted {
                     args = args.valid_rows(rows.total);
                 }
                 scratch.run(quantize, args)?;
             }
             Plans::Mx(quantize, _) => {
                 let mut args = MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS));
-                if let Some(rows) = routed {
+                if let Some(rows) = sorted {
                     args = args.valid_rows(rows.total);
                 }
                 scratch.run(quantize, args)?;
@@ -119,12 +113,12 @@ impl Projection {
     pub fn multiply(
         &self,
         weight: Weight<View<'_>>,
-        routed: Option<&RoutedRows<'_>>,
+        sorted: Option<&SortedRows<'_>>,
         out: ViewMut<'_>,
         scratch: &Scratch<'_>,
     ) -> Result<Cost> {
         let (codes, scales) = (scratch.read(&self.codes), scratch.read(&self.scales));
-        let spans = routed.map(|rows| GroupRows::Spans(rows.first, rows.counts));
+        let spans = sorted.map(|rows| GroupRows::Spans(rows.first, rows.counts));
         match (&self.plans, weight, spans) {
             (Plans::Fp8(_, Product::Dense(gemm)), Weight::Fp8(b), None) => {
                 scratch
@@ -142,7 +136,11 @@ impl Projection {
         }
         let Shape { inputs, outputs, .. } = self.shape;
         let cost = self.moving_rows().plus_row_bytes(DType::Bf16.bytes(outputs));
-        Ok(Cost { row_flops: 2 * inputs * outputs, expert_bytes: self.weight_bytes, ..cost })
+        Ok(Cost {
+            row_flops: 2 * inputs * outputs,
+            expert_bytes: self.shape.experts.weight_bytes(outputs, inputs),
+            ..cost
+        })
     }
 
     fn moving_rows(&self) -> Cost {

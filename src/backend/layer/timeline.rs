@@ -7,21 +7,22 @@ use crate::{Result, Stream};
 
 /// The sorted rows and the experts that one routing used.
 #[derive(Clone, Copy)]
-pub(super) struct Load {
+pub(crate) struct Load {
     pub rows: usize,
     pub experts: usize,
 }
 
 impl Load {
-    pub fn of(counts: &[i32]) -> Self {
-        let rows = counts.iter().map(|&count| count as usize).sum();
-        Self { rows, experts: counts.iter().filter(|&&count| count > 0).count() }
+    /// `row_experts` is sorted, with -1 for the rows that are not in use.
+    pub fn of(row_experts: &[i32]) -> Self {
+        let used = &row_experts[..row_experts.partition_point(|&expert| expert >= 0)];
+        Self { rows: used.len(), experts: used.chunk_by(|a, b| a == b).count() }
     }
 }
 
 /// A stage's work, as a function of its [`Load`].
 #[derive(Clone, Copy, Default)]
-pub(super) struct Cost {
+pub(crate) struct Cost {
     pub flops: usize,
     pub bytes: usize,
     pub row_flops: usize,
@@ -43,7 +44,7 @@ impl Cost {
     }
 }
 
-pub(super) struct Ended {
+pub(crate) struct Ended {
     name: &'static str,
     /// Set for the shared expert, whose load does not depend on the routing.
     shared: Option<Load>,
@@ -51,7 +52,7 @@ pub(super) struct Ended {
     at: Event,
 }
 
-pub(super) enum Timeline<'a> {
+pub(crate) enum Timeline<'a> {
     Off,
     On { stream: &'a Stream, start: Event, stages: Vec<Ended> },
 }

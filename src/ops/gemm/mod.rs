@@ -121,7 +121,7 @@ struct Matrices<'a> {
 }
 
 impl Problem {
-    fn new(split: Split, groups: usize, m: usize, n: usize, k: usize) -> Self {
+    pub fn new(split: Split, groups: usize, m: usize, n: usize, k: usize) -> Self {
         let (layout, recipe) = Default::default();
         Self { split, groups, m, n, k, layout, recipe, output: DType::Bf16, expected_rows: None }
     }

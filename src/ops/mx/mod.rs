@@ -10,6 +10,7 @@ use super::check_dtype;
 use crate::bind::{Binder, Expected};
 use crate::error::require;
 use crate::format::{MX_BLOCK, MX_STEP, Mx, MxLayout, Tile};
+use crate::tensor::Operand;
 use crate::{DType, Result, View, ViewMut};
 
 /// The bytes that rows of codes, and of a GEMM's output, are aligned to.
@@ -40,6 +41,14 @@ pub(crate) struct Plane {
 }
 
 impl Plane {
+    /// The last two axes of `operand` are the matrix.
+    pub fn of(operand: &Operand, tile: Tile) -> Self {
+        let (dtype, operand) = (operand.dtype, operand.with_rank(3));
+        let [matrix_stride, row_stride] = [0, 1].map(|axis| dtype.bytes(operand.strides()[axis]));
+        let (rows, row_bytes) = (operand.shape()[1], dtype.bytes(operand.shape()[2]));
+        Self { address: operand.address, matrix_stride, row_stride, rows, row_bytes, tile }
+    }
+
     /// The address of a byte of a row. Aligned runs of 16 code bytes are adjacent in every layout.
     pub fn locate(&self, matrix: usize, row: usize, byte: usize) -> *mut u8 {
         let (down, along) = (row & (self.tile.rows - 1), byte & (self.tile.bytes - 1));
@@ -119,11 +128,7 @@ impl MxSpec {
                 "be contiguous",
                 view
             );
-            let operand = operand.with_rank(3);
-            let [matrix_stride, row_stride] =
-                [0, 1].map(|axis| dtype.bytes(operand.strides()[axis]));
-            let (address, row_bytes) = (operand.address, dtype.bytes(columns));
-            Ok(Plane { address, matrix_stride, row_stride, rows, row_bytes, tile })
+            Ok(Plane::of(&operand, tile))
         };
         let (codes, scales) = (layout.code_matrix(matrix), layout.scale_matrix(matrix));
         Ok(Mx::new(

@@ -9,7 +9,7 @@ use super::property;
 use crate::suite::Case;
 use crate::suite::gemm::Spec;
 use crate::suite::mx::gemm::{A_LAYOUTS, check_random};
-use crate::suite::mx::{self, BLOCK, FORMATS, Shape, convert, fp8_fp4};
+use crate::suite::mx::{BLOCK, FORMATS, Shape, convert, fp8_fp4};
 use crate::suite::split::Split;
 
 pub fn cases() -> Vec<Case> {
@@ -39,9 +39,9 @@ pub fn cases() -> Vec<Case> {
         property("mx_convert", 6, conversions, |rig, (floats, codes, shape, rule)| {
             convert::round_trip(rig, floats, codes, shape, rule)
         }),
-        mx::not_on_cuda(property("mx_gemm", 24, gemms, |rig, (weights, a, (m, routing), n, k)| {
+        property("mx_gemm", 24, gemms, |rig, (weights, a, (m, routing), n, k)| {
             check_random(rig, weights, a, &routing, [m, 16 * n, 128 * k])
-        })),
+        }),
     ]
 }
 

@@ -1,36 +1,23 @@
-//! Plans and launches the FP8 GEMM.
+//! The three FP8 GEMM ops: whatever passes their operands need, and then the kernel.
 
-use std::ptr;
 use std::sync::Arc;
 
-use super::params::*;
+use super::Hopper;
+use super::launcher::Launcher;
+use super::params::Work;
 use super::prepare::{PartMaps, Transpose};
-use super::select::{self, Choice, Load, Teamwork};
-use super::variants::TILE_M;
-use super::{GroupTable, Hopper};
+use super::select::{self, Choice, Form};
 use crate::backend::gpu::groups::GroupsPlan;
-use crate::backend::gpu::{Entry, Launch};
 use crate::backend::{Kernel, Planning, WorkspaceLayout};
-use crate::format::BLOCK;
+use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem, Split};
-use crate::ops::{GemmLayout, Grouping};
-use crate::tensor::Operand;
-use crate::{DType, Result, Stream};
-
-/// The rows of one store: those of one warp.
-const STORE_ROWS: usize = 16;
-/// The tiles down one band, which makes the tiles in flight roughly a square.
-const BAND_TILES: i32 = 16;
+use crate::{Result, Stream};
 
 pub(super) struct GemmKernel {
     hopper: Arc<Hopper>,
-    problem: Problem,
-    load: Load,
     ranked: Vec<Choice>,
-    choice: Choice,
     name: String,
-    entry: Entry<GemmParams>,
-    launch: Launch,
+    launcher: Launcher,
     transposes: [Option<Transpose>; 2],
     groups: Option<GroupsPlan>,
     part_maps: Option<PartMaps>,
@@ -44,23 +31,9 @@ impl GemmKernel {
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
-        let machine = hopper.machine(planning)?;
-        let ranked = select::rank(problem, &machine);
-        let forced = planning.options.kernel.as_ref();
-        let choice = *forced
-            .and_then(|name| ranked.iter().find(|choice| choice.name() == *name))
-            .or(ranked.first())
-            .ok_or_else(|| planning.unsupported::<O>("no kernel fits its multiprocessors"))?;
-
-        // The grid only has to be large enough to be fast: its blocks loop over any number of tiles.
-        let most_units = match split {
-            Split::None => choice.units(m, n),
-            Split::Depth | Split::Rows(Grouping::Masked) => {
-                groups.saturating_mul(choice.units(m, n))
-            }
-            Split::Rows(_) => choice.units(m, n) + groups.min(m) * choice.units(1, n),
-        };
-        let clusters = machine.clusters[choice.cluster_size()].min(most_units);
+        let ranked = select::rank(problem, Form::Plain, &hopper.machine(planning)?);
+        let forced = |choice: &&Choice| Some(choice.name()) == planning.options.kernel;
+        let choice = *ranked.iter().find(forced).unwrap_or(&ranked[0]);
 
         let (driver, mut workspace) = (&hopper.driver, WorkspaceLayout::default());
         let [in_a, in_b, _] = problem.matrices().map(|count| count.unwrap_or(1));
@@ -74,20 +47,11 @@ impl GemmKernel {
         let parts_in_turn = split == Split::Depth && layout == GemmLayout::Nt;
         Ok(Self {
             hopper: Arc::clone(hopper),
-            problem: *problem,
-            load: Load::expected(problem),
-            name: choice.name(),
-            entry: hopper.load(choice.variant)?,
-            launch: super::launch(choice.variant, clusters, choice.cluster_size()),
             ranked,
-            choice,
+            name: choice.name(),
+            launcher: Launcher::new::<O>(hopper, problem, choice, planning)?,
             transposes,
-            groups: match split {
-                Split::Rows(grouping) => {
-                    Some(GroupsPlan::new(driver, grouping, m, &mut workspace)?)
-                }
-                _ => None,
-            },
+            groups: GroupsPlan::of(driver, problem, &mut workspace)?,
             part_maps: parts_in_turn
                 .then(|| PartMaps::new(driver, groups, &mut workspace))
                 .transpose()?,
@@ -95,54 +59,17 @@ impl GemmKernel {
         })
     }
 
-    fn params(&self, args: &BoundGemm, [a, b]: &[Operand; 2], work: Work) -> Result<GemmParams> {
-        let [a_per_group, b_per_group, out_per_group] =
-            self.problem.matrices().map(|count| i32::from(count.is_some()));
-        // Short boxes load few unused rows; tall ones take few instructions.
-        let a_box_rows = self.load.rows.next_power_of_two().clamp(STORE_ROWS, TILE_M);
-        let no_rows = Rows { first: ptr::null_mut(), group_stride: 0, row_stride: 0 };
-        Ok(GemmParams {
-            a: TensorMap::new(a, a_box_rows)?,
-            b: TensorMap::new(b, self.choice.variant.tile_n / 2)?,
-            out_map: TensorMap::new(&args.out, STORE_ROWS)?,
-            a_scales: Scales::of(&args.a.scales),
-            b_scales: Scales::of(&args.b.scales),
-            out: Rows::of(&args.out),
-            c: args.c.as_ref().map_or(no_rows, Rows::of),
-            work,
-            part_maps: ptr::null(),
-            a_per_group,
-            b_per_group,
-            out_per_group,
-            a_box_rows: a_box_rows as i32,
-            out_is_f32: (args.out.dtype == DType::F32).into(),
-            b_is_streamed: (self.load.rows <= TILE_M).into(),
-        })
-    }
-
     /// # Safety
     /// As for [`Kernel::enqueue`].
     unsafe fn work(&self, stream: &Stream, split: &BoundSplit, workspace: usize) -> Result<Work> {
-        let Problem { groups, m, n, k, .. } = self.problem;
-        let only = |first: *const i32| GroupTable {
-            first,
-            second: first,
-            kind: -1,
-            groups: groups as i32,
-            rows: 0,
-            alignment: 1,
-        };
-        let (split, groups) = match (split, &self.groups) {
+        Ok(match (split, &self.groups) {
             (BoundSplit::Rows(rows), Some(plan)) => {
                 // SAFETY: the caller's promise.
-                (SPLIT_ROWS, unsafe { plan.table(stream, rows, workspace) }?)
+                self.launcher.work().by_rows(Some(unsafe { plan.table(stream, rows, workspace) }?))
             }
-            (BoundSplit::Depth(parts), _) => (SPLIT_DEPTH, only(parts.as_ptr())),
-            _ => (SPLIT_NONE, only(ptr::null())),
-        };
-        let paired = i32::from(self.choice.teamwork == Teamwork::Paired);
-        let (m, n, k_blocks) = (m as i32, n as i32, k.div_ceil(BLOCK) as i32);
-        Ok(Work { groups, split, m, n, k_blocks, paired, band: BAND_TILES >> paired })
+            (BoundSplit::Depth(parts), _) => self.launcher.work().by_depth(parts),
+            _ => self.launcher.work(),
+        })
     }
 }
 
@@ -160,52 +87,26 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
     }
 
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundGemm, workspace: usize) -> Result<()> {
-        if args.out.is_empty() || self.problem.groups == 0 {
+        if args.out.is_empty() || args.b.codes.shape()[0] == 0 {
             return Ok(());
         }
         // SAFETY: `bind` checked each operand's shape, strides and alignment against the problem that
         // every pass was planned for; the kernels cut ids, counts and parts to those shapes.
         self.hopper.cuda.with(|| unsafe {
-            let mut codes = [args.a.codes, args.b.codes];
-            for (codes, transpose) in codes.iter_mut().zip(&self.transposes) {
+            let mut args = *args;
+            for (operand, transpose) in [&mut args.a, &mut args.b].into_iter().zip(&self.transposes)
+            {
                 if let Some(transpose) = transpose {
-                    *codes = transpose.enqueue(stream, codes, workspace)?;
+                    operand.codes = transpose.enqueue(stream, &operand.codes, workspace)?;
                 }
             }
             let mut params =
-                self.params(args, &codes, self.work(stream, &args.split, workspace)?)?;
+                self.launcher.params(&args, self.work(stream, &args.split, workspace)?)?;
             if let Some(part_maps) = &self.part_maps {
-                params.part_maps =
-                    part_maps.enqueue(stream, &params, codes.each_ref(), workspace)?;
+                let codes = [&args.a.codes, &args.b.codes];
+                params.part_maps = part_maps.enqueue(stream, &params, codes, workspace)?;
             }
-            self.entry.launch(stream, &self.launch, &params)
+            self.launcher.launch(stream, &params)
         })
-    }
-}
-
-/// The first stride of three, or 0 if there is one matrix for all groups.
-fn group_stride(operand: &Operand) -> usize {
-    if operand.shape()[0] > 1 { operand.strides()[0] } else { 0 }
-}
-
-impl Scales {
-    fn of(scales: &Operand) -> Self {
-        Self {
-            first: scales.as_ptr(),
-            group_stride: group_stride(scales) as i64,
-            row_stride: scales.strides()[1] as i64,
-            block_stride: scales.strides()[2] as i64,
-        }
-    }
-}
-
-impl Rows {
-    fn of(rows: &Operand) -> Self {
-        let bytes = |elements| rows.dtype.bytes(elements) as i64;
-        Self {
-            first: rows.as_ptr(),
-            group_stride: bytes(group_stride(rows)),
-            row_stride: bytes(rows.strides()[1]),
-        }
     }
 }

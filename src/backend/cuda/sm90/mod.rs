@@ -1,6 +1,13 @@
 //! Planners of the kernels in `kernels-cuda/sm90`.
 
+mod describe;
+mod fp8_experts;
+mod fused;
 mod gemm;
+mod launcher;
+mod mx_experts;
+mod mx_gemm;
+mod mx_launcher;
 mod params;
 mod prepare;
 mod select;
@@ -10,11 +17,14 @@ mod variants;
 use std::sync::{Arc, OnceLock};
 
 use self::params::GemmParams;
-use self::select::{MAX_CLUSTER, Machine};
-use self::variants::{THREADS, VARIANTS, Variant};
+use self::select::Machine;
+use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
 use super::Cuda;
 use crate::backend::gpu::params::groups::GroupTable;
+use crate::backend::gpu::params::mx_convert::MxPlane;
+use crate::backend::gpu::params::rows::{Integers, Matrices, Tiling};
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
+use crate::backend::layer::Layer;
 use crate::backend::{Planning, Registry};
 use crate::ops::gemm::GemmOp;
 use crate::{Result, ops};
@@ -24,6 +34,8 @@ pub(super) fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     hopper.add_gemm::<ops::Gemm>(kernels);
     hopper.add_gemm::<ops::GroupedGemm>(kernels);
     hopper.add_gemm::<ops::KGroupedGemm>(kernels);
+    mx_gemm::register(&hopper, kernels);
+    kernels.add(move |op, planning| Layer::plan(op, planning, Some(&hopper)));
 }
 
 /// What the planners of one device share.
@@ -42,9 +54,9 @@ impl Hopper {
         });
     }
 
-    fn load(&self, variant: &Variant) -> Result<Entry<GemmParams>> {
-        let symbol = variant.symbol();
-        Entry::load_with_shared(&self.driver, &symbol, &symbol, variant.shared_bytes() as u32)
+    /// Each variant has a module of its own.
+    fn load<P>(&self, symbol: &str, shared: SharedMemory) -> Result<Entry<P>> {
+        Entry::load_with_shared(&self.driver, symbol, symbol, shared.bytes as u32)
     }
 
     /// The part of the device that a plan may use.
@@ -63,22 +75,23 @@ impl Hopper {
         })
     }
 
-    /// Every variant fills a multiprocessor, so any of them can stand for all.
+    /// Every variant that forms clusters fills a multiprocessor, so any can stand for all.
     fn count_clusters(&self, units: usize) -> Result<[usize; MAX_CLUSTER + 1]> {
-        let entry = self.load(&VARIANTS[0])?;
+        let entry = self.load::<GemmParams>(&VARIANTS[0].symbol(), VARIANTS[0].shared())?;
         let mut clusters = [units; MAX_CLUSTER + 1];
         for (size, count) in clusters.iter_mut().enumerate().skip(2) {
-            *count =
-                self.cuda.resident_clusters(entry.function(), &launch(&VARIANTS[0], 1, size))?;
+            *count = self
+                .cuda
+                .resident_clusters(entry.function(), &launch(VARIANTS[0].shared(), 1, size))?;
         }
         Ok(clusters)
     }
 }
 
-fn launch(variant: &Variant, clusters: usize, cluster_size: usize) -> Launch {
+fn launch(shared: SharedMemory, clusters: usize, cluster_size: usize) -> Launch {
     Launch {
         cluster: [cluster_size as u32, 1, 1],
-        shared_bytes: variant.shared_bytes() as u32,
+        shared_bytes: shared.bytes as u32,
         ..Launch::new((clusters * cluster_size) as u32, THREADS)
     }
 }

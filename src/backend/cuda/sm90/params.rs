@@ -1,7 +1,7 @@
 //! The parameters of the Hopper kernels: the header `params/sm90.h`. The build script compiles this
 //! file too.
 
-use super::GroupTable;
+use super::{GroupTable, Integers, Matrices, MxPlane, Tiling};
 
 kernel_params! {
     /// A `CUtensorMap`, whose alignment differs between versions of the bindings.
@@ -18,7 +18,7 @@ kernel_params! {
         block_stride: i64,
     }
 
-    /// BF16 or FP32 rows with strides in bytes.
+    /// Rows with strides in bytes.
     struct Rows {
         first: *mut u8,
         group_stride: i64,
@@ -41,12 +41,44 @@ kernel_params! {
         paired: i32,
         /// The tiles, or pairs of them, down one band of rows.
         band: i32,
+        /// Whether the tiles can be worked out while the kernel before this one is still running.
+        known_early: i32,
+    }
+
+    /// Dense rows, one for each token, and which of them each sorted row is.
+    struct Gather {
+        rows: *const u8,
+        /// Null if the rows are in the order of the tokens.
+        row_slots: *const i32,
+        row_bytes: u32,
+        top_k: u32,
+        tokens: u32,
+    }
+
+    struct Activation {
+        limit: f32,
+        alpha: f32,
+        up_offset: f32,
+    }
+
+    /// What a gated GEMM has besides. Its `b` is the gate, and its `a_scales` are dense.
+    struct Gating {
+        up: TensorMap,
+        up_scales: Scales,
+        gather: Gather,
+        activation: Activation,
+        /// Of the gate and up: `[groups, n]`.
+        biases: [Matrices; 2],
+        /// Column-major.
+        out_scales: *mut f32,
+        power_of_two: i32,
     }
 
     struct GemmParams {
         a: TensorMap,
         b: TensorMap,
         out_map: TensorMap,
+        gating: Gating,
         a_scales: Scales,
         b_scales: Scales,
         out: Rows,
@@ -73,6 +105,69 @@ kernel_params! {
         rows: [i32; 2],
         work: Work,
         maps: *mut TensorMap,
+    }
+
+    const PREPARE_THREADS: u32 = 256;
+
+    /// A stable sort of a few slots. All vectors have an entry for each slot.
+    struct RankParams {
+        ids: Integers,
+        /// In the form of `GROUPS_RUNS`.
+        runs: *mut i32,
+        slot_rows: *mut i32,
+        row_slots: *mut i32,
+        row_experts: *mut i32,
+        slots: i32,
+        first_expert: i32,
+        experts: i32,
+    }
+
+    /// Ranks slots and quantizes tokens, with a warp for each slot and for each 256 columns.
+    struct PrepareParams {
+        rank: RankParams,
+        hidden_states: Matrices,
+        /// Dense: E4M3, or BF16 with rows padded to a multiple of 128.
+        out: *mut u8,
+        scales: *mut f32,
+        tokens: i32,
+        columns: i32,
+        /// For E4M3, whether scales are powers of two. For BF16, the offset of the MX scale rule.
+        scale_rule: u32,
+        /// Whether BF16 rows are ordered for FP4 weights.
+        for_fp4: i32,
+    }
+
+    /// Turns FP8 activations into the BF16 rows that the MX GEMM reads.
+    struct ExpandParams {
+        tiling: Tiling,
+        codes: MxPlane,
+        mx_scales: MxPlane,
+        /// Null, or the 1x128 scales that stand in for `mx_scales`.
+        block_scales: Scales,
+        /// Dense.
+        out: *mut u16,
+        /// With `block_scales`: see `MxGemmParams`.
+        ratios: *mut f32,
+        for_fp4: i32,
+    }
+
+    struct MxGemmParams {
+        a: TensorMap,
+        /// Of the two halves of a tile: the same weights, or gate and up.
+        b: [TensorMap; 2],
+        b_scales: [MxPlane; 2],
+        /// `[matrices, k / 128, m]`: what to multiply a row's sums by after each 128 of `k`.
+        ratios: *const f32,
+        out: Rows,
+        work: Work,
+        gather: Gather,
+        activation: Activation,
+        biases: [Matrices; 2],
+        /// As in `GemmParams`.
+        a_per_group: i32,
+        a_box_rows: i32,
+        b_is_streamed: i32,
+        b_is_shuffled: i32,
     }
 
     const TRANSPOSE_TILE: i32 = 128;

@@ -1,21 +1,27 @@
-//! Lists the ways to run a GEMM and ranks them by an estimate of their time.
+//! Lists the ways to run an FP8 GEMM and ranks them by an estimate of their time.
 
-use super::variants::{TILE_M, VARIANTS, Variant};
+use super::variants::{MAX_CLUSTER, VARIANTS, Variant};
 use crate::format::BLOCK;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::{Grouping, ScaleRecipe};
 
-/// The largest cluster that every Hopper chip runs.
-pub(super) const MAX_CLUSTER: usize = 8;
-
-/// Bytes per clock into one multiprocessor, out of L2 for all of them, and out of an H100's memory.
-const INGEST_RATE: f64 = 52.0;
+/// Bytes per clock out of L2, and out of an H100's memory, for all multiprocessors together.
 const L2_RATE: f64 = 4400.0;
-const MEMORY_RATE: f64 = 1750.0;
+pub(super) const MEMORY_RATE: f64 = 1550.0;
+
+/// The rows of one warpgroup.
+const GROUP_ROWS: usize = 64;
 
 /// How many clusters of each size run at once.
 pub(super) struct Machine {
     pub clusters: [usize; MAX_CLUSTER + 1],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Plain,
+    /// The first half of an expert, whose `n` is the width of the activation.
+    Gated,
 }
 
 /// What the blocks of a cluster do together.
@@ -53,40 +59,47 @@ impl Choice {
 
     /// The tiles, or pairs of tiles, in one matrix of this many rows and columns.
     pub fn units(&self, rows: usize, n: usize) -> usize {
-        let tiles = rows.div_ceil(TILE_M) * n.div_ceil(self.variant.tile_n);
+        let Variant { tile_m, tile_n, gated, .. } = *self.variant;
+        let tiles = rows.div_ceil(tile_m) * n.div_ceil(tile_n >> usize::from(gated));
         tiles.div_ceil(if self.teamwork == Teamwork::Paired { 2 } else { 1 })
     }
 
+    /// The clocks that one tile takes for each 128 of `k`, if its loads keep up.
+    fn multiply_clocks(&self, rows: usize) -> f64 {
+        let Variant { tile_n, chunk_n, row_scales, .. } = *self.variant;
+        // One warpgroup is bound by the latency of its WGMMAs and its promotion; two share the cores.
+        let alone = (tile_n / chunk_n * (260 + 9 * chunk_n / 4)) as f64;
+        let both = (4 * tile_n + 280) as f64;
+        let clocks = if rows > GROUP_ROWS { both } else { alone };
+        clocks * if row_scales { 1.3 } else { 1.0 }
+    }
+
     fn clocks(&self, load: &Load, machine: &Machine) -> f64 {
-        let Variant { tile_n, row_scales, .. } = *self.variant;
-        let size = self.cluster_size();
+        let Variant { tile_m, tile_n, gated, .. } = *self.variant;
+        let (size, rows) = (self.cluster_size(), load.rows.min(tile_m));
         let units = load.matrices.saturating_mul(self.units(load.rows, load.n));
         let at_once = machine.clusters[size].min(units).max(1);
         let (k_blocks, finish) = match self.teamwork {
             Teamwork::SplitK(parts) => {
-                let partial_bytes = (load.rows.min(TILE_M) * tile_n * size_of::<f32>()) as f64;
-                (load.k_blocks.div_ceil(parts), 2500.0 + partial_bytes / 24.0)
+                (load.k_blocks.div_ceil(parts), 4500.0 + (rows * tile_n) as f64 / 2.5)
             }
-            _ => (load.k_blocks, 300.0),
+            _ => (load.k_blocks, 500.0),
         };
-        // The tensor cores take 4 clocks a column; narrow tiles cannot hide the promotion behind that.
-        let promotion = if row_scales { 1.25 } else { 1.0 };
-        let multiply =
-            (4 * tile_n + 90) as f64 * promotion * if load.rows > 64 { 1.0 } else { 0.8 };
-        let shared_rows = load.rows / (2 * TILE_M) * 2 * TILE_M;
         let shared = match self.teamwork {
-            Teamwork::Paired => shared_rows as f64 / load.rows.max(1) as f64,
+            Teamwork::Paired => {
+                (load.rows.div_ceil(tile_m) / 2 * 2) as f64 / load.rows.div_ceil(tile_m) as f64
+            }
             _ => 0.0,
         };
-        let (a_bytes, b_bytes) = ((load.rows.min(TILE_M) * BLOCK) as f64, (tile_n * BLOCK) as f64);
-        let from_l2 =
-            (a_bytes + b_bytes * (1.0 - shared / 2.0)) * (at_once * size) as f64 / L2_RATE;
-        let step = multiply.max((a_bytes + b_bytes) / INGEST_RATE).max(from_l2);
+        let loaded_rows = rows as f64 + tile_n as f64 * (1.0 - shared / 2.0);
+        let from_l2 = loaded_rows * (BLOCK * at_once * size) as f64 / L2_RATE;
+        let step = self.multiply_clocks(rows).max(from_l2);
         // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
-        let pairing = if self.teamwork == Teamwork::Paired { 1.01 - 0.03 * shared } else { 1.0 };
+        let pairing = if self.teamwork == Teamwork::Paired { 1.01 - 0.05 * shared } else { 1.0 };
         let on_chip = units.div_ceil(at_once) as f64 * (k_blocks as f64 * step + finish) * pairing;
+        let memory = load.bytes * if gated { 2.0 } else { 1.0 } / MEMORY_RATE;
         // The two overlap, though never perfectly.
-        on_chip.max(load.memory_clocks) + 0.1 * on_chip.min(load.memory_clocks)
+        on_chip.max(memory) + 0.1 * on_chip.min(memory)
     }
 }
 
@@ -95,9 +108,9 @@ impl Choice {
 pub(super) struct Load {
     pub matrices: usize,
     pub rows: usize,
-    n: usize,
-    k_blocks: usize,
-    memory_clocks: f64,
+    pub n: usize,
+    pub k_blocks: usize,
+    bytes: f64,
 }
 
 impl Load {
@@ -115,22 +128,22 @@ impl Load {
             }
         };
         let rows = rows.max(1);
-        let bytes = (rows + n) as f64 * k as f64 + problem.output.bytes(rows) as f64 * n as f64;
-        let memory_clocks = matrices as f64 * bytes / MEMORY_RATE;
-        Self { matrices, rows, n, k_blocks: k.div_ceil(BLOCK), memory_clocks }
+        let each = (rows + n) as f64 * k as f64 + problem.output.bytes(rows) as f64 * n as f64;
+        Self { matrices, rows, n, k_blocks: k.div_ceil(BLOCK), bytes: matrices as f64 * each }
     }
 }
 
-/// Every choice that can run the problem on this machine, the fastest first.
-pub(super) fn rank(problem: &Problem, machine: &Machine) -> Vec<Choice> {
-    let row_scales = problem.recipe == ScaleRecipe::RowByRow;
+/// Every choice that can run the problem on this machine, the fastest first. A block on its own
+/// always can.
+pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Choice> {
+    let wanted = (problem.recipe == ScaleRecipe::RowByRow, form == Form::Gated);
     let teams = |variant: &Variant| match variant.split_k {
         true => [2, 3, 4, 6, MAX_CLUSTER].map(Teamwork::SplitK).to_vec(),
         false => vec![Teamwork::Solo, Teamwork::Paired],
     };
     let mut choices: Vec<_> = VARIANTS
         .iter()
-        .filter(|variant| variant.row_scales == row_scales)
+        .filter(|variant| (variant.row_scales, variant.gated) == wanted)
         .flat_map(|variant| {
             teams(variant).into_iter().map(move |teamwork| Choice { variant, teamwork })
         })

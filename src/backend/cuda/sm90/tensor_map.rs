@@ -10,16 +10,38 @@ use crate::backend::cuda::context::call;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
-/// The width of every box, and of the swizzle.
-const BOX_BYTES: usize = 128;
+/// What one TMA instruction copies.
+#[derive(Clone, Copy)]
+pub(super) struct Boxes {
+    rows: usize,
+    bytes: usize,
+    swizzle: CUtensorMapSwizzle,
+}
+
+impl Boxes {
+    /// Rows of 128 bytes, arranged as WGMMA reads them.
+    pub fn swizzled(rows: usize) -> Self {
+        Self { rows, bytes: 128, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B }
+    }
+
+    /// Rows of 64 bytes, arranged so that eight of them fall in different banks.
+    pub fn half_swizzled(rows: usize) -> Self {
+        Self { rows, bytes: 64, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B }
+    }
+
+    /// At most 256 elements wide.
+    pub fn plain(rows: usize, bytes: usize) -> Self {
+        Self { rows, bytes, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE }
+    }
+}
 
 impl TensorMap {
     /// Stands in where nothing will be loaded.
     pub const UNUSED: Self = Self { opaque: [0; 16] };
 
-    /// A map of `[matrices, rows, columns]` in boxes of `box_rows` rows by 128 bytes. Loads outside
+    /// A map of `[matrices, rows, columns]`. Loads outside
     /// the operand give zeros, and stores there are dropped. The context must be current.
-    pub fn new(operand: &Operand, box_rows: usize) -> Result<Self> {
+    pub(super) fn new(operand: &Operand, boxes: Boxes) -> Result<Self> {
         let (&[matrices, rows, columns], &[matrix_stride, row_stride, _], false) =
             (operand.shape(), operand.strides(), operand.is_empty())
         else {
@@ -27,13 +49,14 @@ impl TensorMap {
         };
         let (data_type, width) = match operand.dtype {
             DType::F32 => (DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4),
+            DType::F64 => (DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64, 8),
             DType::Bf16 => (DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2),
             _ => (DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 1),
         };
         let matrix_stride = if matrices > 1 { matrix_stride } else { rows * row_stride };
         let sizes = [columns, rows, matrices].map(|size| size as u64);
         let strides = [row_stride, matrix_stride].map(|stride| (stride * width) as u64);
-        let extent = [BOX_BYTES / width, box_rows, 1].map(|size| size as u32);
+        let extent = [boxes.bytes / width, boxes.rows, 1].map(|size| size as u32);
         let mut map = Self::UNUSED;
         // SAFETY: `map` has the size and at least the alignment of a `CUtensorMap`, and each array
         // has the length that three axes need. The operand is not accessed.
@@ -48,7 +71,7 @@ impl TensorMap {
                 extent.as_ptr(),
                 [1; 3].as_ptr(),
                 CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                boxes.swizzle,
                 CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))

@@ -1,17 +1,20 @@
-//! Every compiled form of the Hopper GEMM. The build script makes an entry point of each row, and
+//! Every compiled form of the Hopper GEMMs. The build script makes an entry point of each row, and
 //! the planner scores them. It compiles this file too, so it uses nothing of the crate.
 
-/// Two warpgroups of 64 rows each.
-pub const TILE_M: usize = 128;
-/// Those two, and one that schedules and loads.
+/// Two warpgroups that multiply, and one that schedules and loads.
 pub const THREADS: u32 = 384;
+/// The largest cluster that every Hopper chip runs.
+pub const MAX_CLUSTER: usize = 8;
 
 const TILE_K: usize = 128;
-const SHARED_LIMIT: usize = 227 * 1024;
+/// Of a multiprocessor, and what the driver keeps of it for each block.
+const SHARED_BYTES: usize = 228 * 1024;
+const RESERVED_BYTES: usize = 1024;
 const MAX_STAGES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
+    pub tile_m: usize,
     pub tile_n: usize,
     /// The columns of one WGMMA. A tile's chunks take turns in one set of partial sums.
     pub chunk_n: usize,
@@ -19,10 +22,12 @@ pub struct Variant {
     pub row_scales: bool,
     /// Whether the blocks of a cluster divide `k` and add up their sums.
     pub split_k: bool,
+    /// Whether it gathers its rows, and its two chunks are the gate and up of an activation.
+    pub gated: bool,
 }
 
 const fn tile(tile_n: usize, chunk_n: usize) -> Variant {
-    Variant { tile_n, chunk_n, row_scales: false, split_k: false }
+    Variant { tile_m: 128, tile_n, chunk_n, row_scales: false, split_k: false, gated: false }
 }
 
 pub const VARIANTS: &[Variant] = &[
@@ -34,33 +39,113 @@ pub const VARIANTS: &[Variant] = &[
     Variant { split_k: true, ..tile(64, 64) },
     Variant { row_scales: true, ..tile(192, 192) },
     Variant { row_scales: true, ..tile(128, 128) },
+    Variant { gated: true, ..tile(256, 128) },
+    Variant { gated: true, split_k: true, tile_m: 16, ..tile(256, 128) },
 ];
 
 impl Variant {
     pub fn symbol(&self) -> String {
-        let scales = if self.row_scales { "_rows" } else { "" };
-        let split = if self.split_k { "_split" } else { "" };
-        format!("sm90_{TILE_M}x{}{scales}{split}", self.tile_n)
+        let traits = [(self.row_scales, "_rows"), (self.gated, "_gated"), (self.split_k, "_split")];
+        let suffix: String = traits.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
+        format!("sm90_{}x{}{suffix}", self.tile_m, self.tile_n)
     }
 
     /// Codes, scales and two barriers.
     const fn stage_bytes(&self) -> usize {
         let b_scales = if self.row_scales { self.tile_n } else { 4 };
-        (TILE_M + self.tile_n) * TILE_K + (TILE_M + b_scales) * 4 + 16
+        (self.tile_m + self.tile_n) * TILE_K + (128 + b_scales) * 4 + 16
     }
 
-    /// The staging of the output, and the queue of tiles.
+    /// Sums on their way out, and the queue of tiles.
     const fn fixed_bytes(&self) -> usize {
-        (if self.split_k { 0 } else { 32 * 1024 }) + 512
+        let partial_sums = (self.tile_m + MAX_CLUSTER - 1) * self.tile_n * 4;
+        (if self.split_k { partial_sums } else { 32 * 1024 }) + 512
     }
 
-    pub const fn stages(&self) -> usize {
-        let fit = (SHARED_LIMIT - self.fixed_bytes()) / self.stage_bytes();
-        if fit < MAX_STAGES { fit } else { MAX_STAGES }
+    pub const fn shared(&self) -> SharedMemory {
+        SharedMemory::fit(1, self.fixed_bytes(), self.stage_bytes())
+    }
+}
+
+/// The weight rows of an MX tile: in a gated one, 128 each of gate and up.
+pub const MX_TILE_N: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MxVariant {
+    /// The tokens that its WGMMAs may take. Each tile uses the fewest that hold its rows.
+    pub widths: &'static [usize],
+    pub fp4: bool,
+    pub role: MxRole,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MxRole {
+    Plain,
+    /// As in [`Variant::gated`].
+    Gated,
+    /// The activations have FP32 scales.
+    Rescaled,
+}
+
+const FEW: &[usize] = &[8, 16, 24, 32];
+const MANY: &[usize] = &[32, 64, 96, 112, 128];
+
+const fn mx(widths: &'static [usize], fp4: bool, role: MxRole) -> MxVariant {
+    MxVariant { widths, fp4, role }
+}
+
+pub const MX_VARIANTS: &[MxVariant] = &[
+    mx(MANY, true, MxRole::Plain),
+    mx(MANY, true, MxRole::Gated),
+    mx(MANY, true, MxRole::Rescaled),
+    mx(MANY, false, MxRole::Plain),
+    mx(MANY, false, MxRole::Gated),
+    mx(FEW, true, MxRole::Plain),
+    mx(FEW, true, MxRole::Gated),
+    mx(FEW, true, MxRole::Rescaled),
+    mx(FEW, false, MxRole::Plain),
+    mx(FEW, false, MxRole::Gated),
+];
+
+impl MxVariant {
+    pub const fn tile_m(&self) -> usize {
+        self.widths[self.widths.len() - 1]
     }
 
-    /// The kernel asserts that its shared memory fits in this.
-    pub const fn shared_bytes(&self) -> usize {
-        self.fixed_bytes() + self.stages() * self.stage_bytes()
+    pub fn symbol(&self) -> String {
+        let role = match self.role {
+            MxRole::Plain => "",
+            MxRole::Gated => "_gated",
+            MxRole::Rescaled => "_rescaled",
+        };
+        format!("sm90_mxfp{}_{}x{MX_TILE_N}{role}", if self.fp4 { 4 } else { 8 }, self.tile_m())
+    }
+
+    pub const fn shared(&self) -> SharedMemory {
+        let codes = (2 * self.tile_m() + (MX_TILE_N >> self.fp4 as usize)) * TILE_K;
+        let staged_rows = if self.tile_m() < 64 { self.tile_m() } else { 64 };
+        // With few tokens, decoding FP4 takes longer than loading it unless twice the warps do it.
+        let resident = if self.fp4 && self.tile_m() <= 32 { 2 } else { 1 };
+        SharedMemory::fit(
+            resident,
+            2 * staged_rows * 128 + 512,
+            codes + (MX_TILE_N + self.tile_m()) * 4 + 16,
+        )
+    }
+}
+
+/// Each kernel asserts that its shared memory fits in `bytes`.
+pub struct SharedMemory {
+    /// The blocks that share a multiprocessor.
+    pub resident: usize,
+    pub stages: usize,
+    pub bytes: usize,
+}
+
+impl SharedMemory {
+    const fn fit(resident: usize, fixed_bytes: usize, stage_bytes: usize) -> Self {
+        let fit = (SHARED_BYTES / resident - RESERVED_BYTES - fixed_bytes) / stage_bytes;
+        let stages = if fit < MAX_STAGES { fit } else { MAX_STAGES };
+        Self { resident, stages, bytes: fixed_bytes + stages * stage_bytes }
     }
 }

@@ -133,24 +133,34 @@ impl Synthetic {
         values
     }
 
+    fn store(&self, row: usize, packed: &mut [u8], scales: &mut [u8]) {
+        let (codes, drawn) = self.row(row);
+        scales.copy_from_slice(&drawn);
+        if self.codes == DType::E2M1 {
+            let pairs = packed.iter_mut().zip(codes.as_chunks().0);
+            pairs.for_each(|(byte, [low, high])| *byte = low | high << 4);
+        } else {
+            packed.copy_from_slice(&codes);
+        }
+    }
+
     /// Shuffles band by band on the device, so that it never holds the operand twice.
     pub fn upload(&self, stream: &Stream, layout: MxLayout) -> Result<Mx> {
         let mut whole = Mx::zeros(stream, self.codes, &[self.rows, self.k], layout)?;
         // Whole tiles of every layout.
         let height = (BAND_ELEMENTS / self.k).max(1).next_multiple_of(32);
+        let (row_bytes, blocks) = (self.k * self.codes.bits() / 8, self.k / BLOCK);
+        let [mut codes, mut scales] =
+            [row_bytes, blocks].map(|bytes| vec![0; height.min(self.rows) * bytes]);
         for top in (0..self.rows).step_by(height) {
             let rows = height.min(self.rows - top);
-            let stored = |row| match (self.row(row), self.codes) {
-                ((codes, scales), DType::E2M1) => {
-                    (codes.chunks(2).map(|pair| pair[0] | pair[1] << 4).collect(), scales)
-                }
-                (row, _) => row,
-            };
-            let (codes, scales): (Vec<_>, Vec<_>) =
-                (top..top + rows).into_par_iter().map(stored).unzip();
+            let (codes, scales) = (&mut codes[..rows * row_bytes], &mut scales[..rows * blocks]);
+            let band = codes.par_chunks_mut(row_bytes).zip(scales.par_chunks_mut(blocks));
+            band.zip(top..top + rows)
+                .for_each(|((codes, scales), row)| self.store(row, codes, scales));
             let plain = Mx::new(
-                stream.upload_bytes(&codes.concat(), self.codes, &[rows, self.k])?,
-                stream.upload_bytes(&scales.concat(), DType::E8M0, &[rows, self.k / BLOCK])?,
+                stream.upload_bytes(codes, self.codes, &[rows, self.k])?,
+                stream.upload_bytes(scales, DType::E8M0, &[rows, blocks])?,
                 MxLayout::RowMajor,
             );
             let band = Mx::new(

@@ -103,7 +103,10 @@ fn bad_descriptors(Rig { device, .. }: &Rig) -> Outcome {
         GroupedGemm::new(Grouping::Spans, 1 << 30, 1 << 30, 1 << 30, 1 << 30)
             .layout(GemmLayout::Nn),
     );
-    ensure!(matches!(huge, Ok(_) | Err(Error::Invalid { .. })), "got {huge:?}");
+    ensure!(
+        matches!(huge, Ok(_) | Err(Error::Invalid { .. } | Error::Unsupported { .. })),
+        "got {huge:?}"
+    );
     Ok(())
 }
 

@@ -36,23 +36,26 @@ fn bad_tokens(rig: &Rig, format: WeightFormat) -> Outcome {
             ..spec
         };
         let (model, states) = (Model::random(&spec), spec.states());
-        let clean = run(rig, &model, &states)?;
-        for bad in [f64::NAN, f64::INFINITY, 0.0, 1000.0] {
-            let (mut changed, row) = (states.clone(), HIDDEN..2 * HIDDEN);
-            changed[row.clone()].fill(bad);
-            let mut got = run(rig, &model, &changed)?;
-            let fits = |&value: &f64| match bad {
-                0.0 => value == 0.0,
-                _ => value.is_finite() == bad.is_finite() && !is_untouched(value),
-            };
-            ensure!(
-                got[row.clone()].iter().all(fits),
-                "a token of {bad} gave {:?}",
-                &got[row][..4]
-            );
-            got[row.clone()].copy_from_slice(&clean[row]);
-            expect_same(&format!("beside {bad}, out"), &got, &clean)?;
-        }
+        rig.each_kernel(spec.op(tokens), |plan| {
+            let clean = run(rig, plan, &model, &states)?;
+            for bad in [f64::NAN, f64::INFINITY, 0.0, 1000.0] {
+                let (mut changed, row) = (states.clone(), HIDDEN..2 * HIDDEN);
+                changed[row.clone()].fill(bad);
+                let mut got = run(rig, plan, &model, &changed)?;
+                let fits = |&value: &f64| match bad {
+                    0.0 => value == 0.0,
+                    _ => value.is_finite() == bad.is_finite() && !is_untouched(value),
+                };
+                ensure!(
+                    got[row.clone()].iter().all(fits),
+                    "a token of {bad} gave {:?}",
+                    &got[row][..4]
+                );
+                got[row.clone()].copy_from_slice(&clean[row]);
+                expect_same(&format!("beside {bad}, out"), &got, &clean)?;
+            }
+            Ok(())
+        })?;
     }
     Ok(())
 }
@@ -74,13 +77,18 @@ fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
                 matrix.codes[column] = 0x38;
             }
         }
-        for (got, (pair, known)) in run(rig, &model, &states)?.chunks(32).zip(AT_THE_LIMITS) {
-            let both = 2.0 * known[index];
-            // An FP32 scale keeps the one activation exact, and a power of two does not.
-            let step = if format == WeightFormat::Fp8 { 128.0 } else { 15.0 };
-            let close = (got[0] - both).abs() <= both.abs() / step;
-            ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
-        }
+        rig.each_kernel(model.spec.op(4), |plan| {
+            for (got, (pair, known)) in
+                run(rig, plan, &model, &states)?.chunks(32).zip(AT_THE_LIMITS)
+            {
+                let both = 2.0 * known[index];
+                // An FP32 scale keeps the one activation exact, and a power of two does not.
+                let step = if format == WeightFormat::Fp8 { 128.0 } else { 15.0 };
+                let close = (got[0] - both).abs() <= both.abs() / step;
+                ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
+            }
+            Ok(())
+        })?;
     }
     Ok(())
 }
@@ -120,7 +128,7 @@ fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
             graph.replay(stream)?;
             let replayed = out.read(rig)?;
             compare(&model, &states, &replayed)?;
-            expect_same("the replay", &replayed, &run(rig, &model, &states)?)?;
+            expect_same("the replay", &replayed, &run(rig, &plan, &model, &states)?)?;
         }
         workspace.check_guards(rig)?;
     }

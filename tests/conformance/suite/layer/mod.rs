@@ -104,7 +104,7 @@ pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
         WeightFormat::Fp8 => {
             case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
         }
-        _ => super::mx::not_on_cuda(case),
+        _ => case,
     }
 }
 
@@ -164,19 +164,26 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
 
 pub fn check(rig: &Rig, spec: &Spec) -> Outcome {
     let (model, states) = (Model::random(spec), spec.states());
-    compare(&model, &states, &run(rig, &model, &states)?)
+    rig.each_kernel(spec.op(spec.router.tokens), |plan| {
+        compare(&model, &states, &run(rig, plan, &model, &states)?)
+    })
 }
 
-/// Returns the output of the preferred kernel, having checked that it repeats its bits.
-fn run(rig: &Rig, model: &Model, states: &[f64]) -> Outcome<Vec<f64>> {
+/// Returns the output, having checked that it repeats its bits.
+fn run(
+    rig: &Rig,
+    plan: &moekit::Plan<MoeLayer>,
+    model: &Model,
+    states: &[f64],
+) -> Outcome<Vec<f64>> {
     let router::Spec { tokens, hidden, dtype, margins, .. } = model.spec.router;
     let input = Placed::input(rig, states, dtype, &[tokens, hidden], margins)?;
-    let (weights, plan) = (model.upload(rig)?, rig.device.plan(model.spec.op(tokens))?);
+    let weights = model.upload(rig)?;
     let routes = GivenRoutes::upload(rig, &model.spec)?;
     let once = || -> Outcome<_> {
         let mut out = Placed::output(rig, dtype, &[tokens, hidden], margins)?;
         rig.run(
-            &plan,
+            plan,
             routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut())),
         )?;
         out.read(rig)

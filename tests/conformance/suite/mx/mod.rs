@@ -7,7 +7,7 @@ pub mod gemm;
 mod gemm_faults;
 
 use moekit::format::{Mx, MxLayout};
-use moekit::{BackendKind, DType, View, ViewMut};
+use moekit::{DType, View, ViewMut};
 use rand::Rng;
 
 use super::numbers::{E4M3, rng};
@@ -19,11 +19,7 @@ const ONE_SCALE: u8 = 127;
 
 pub fn cases() -> Vec<Case> {
     let gemms = gemm::cases().into_iter().chain(gemm_faults::cases());
-    convert::cases().into_iter().chain(fp8_fp4::cases()).chain(gemms.map(not_on_cuda)).collect()
-}
-
-pub fn not_on_cuda(case: Case) -> Case {
-    case.skipped_on(BackendKind::Cuda, "there is no MX GEMM for Hopper")
+    convert::cases().into_iter().chain(fp8_fp4::cases()).chain(gemms).collect()
 }
 
 pub fn layouts(codes: DType) -> Vec<MxLayout> {

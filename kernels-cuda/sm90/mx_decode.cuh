@@ -1,0 +1,81 @@
+// Decodes MX weights to BF16 in the registers that WGMMA takes its first operand from.
+//
+// BF16 has E8M0's range and more bits than any code, so code times scale is exact, for every scale.
+#pragma once
+
+#include "common.cuh"
+
+namespace sm90 {
+
+// The cheapest decoding pairs up codes that are half a word apart, which reorders k within each 32.
+// A sum does not care, so the activations are stored in the same order: this is the place of `k`.
+DEVICE int decoded_place(int k, bool fp4) {
+  return fp4 ? k / 32 * 32 + k % 4 * 8 + k % 32 / 4 : k / 16 * 16 + k % 2 * 8 + k % 16 / 2;
+}
+
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// A code's bits, moved to the low end of BF16's exponent, are its value over 2 to this power,
+// subnormal codes included.
+template <bool FP4> constexpr u32 SHORTFALL = FP4 ? 126 : 120;
+constexpr u32 EXPONENT_STEP = 0x00800080;
+
+// The top bit of each scale that is over 1. Trained weights have none.
+constexpr u32 LARGE_SCALES = 0x80808080;
+
+// The four scales of one row's 128 codes. Making up the shortfall and scaling take a multiply each,
+// unless the scales are SMALL enough for the product of the two factors to be finite.
+template <bool FP4, bool SMALL> struct RowScales {
+  u32 pairs[2];  // blocks 0 and 2, then 1 and 3
+
+  static DEVICE RowScales of(u32 bytes) {
+    RowScales scales = {{bytes << 7 & 0x7F807F80, bytes >> 1 & 0x7F807F80}};
+#pragma unroll
+    for (u32& pair : scales.pairs) {
+      if constexpr (SMALL) pair += SHORTFALL<FP4> * EXPONENT_STEP;
+      // As exponents alone, 255 is infinity and 0 is zero. They mean NaN and 2^-127.
+      else asm("fma.rn.bf16x2 %0, %0, %1, %0; max.NaN.bf16x2 %0, %0, %2;" : "+r"(pair) : "r"(0), "r"(0x00400040));
+    }
+    return scales;
+  }
+
+  DEVICE u32 apply(u32 moved_codes, int block) const {
+    u32 scale;
+    if (block < 2) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(scale) : "r"(pairs[block % 2]));
+    else asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(scale) : "r"(pairs[block % 2]));
+    if (!SMALL) moved_codes = multiply_pairs(moved_codes, (127 + SHORTFALL<FP4>) * EXPONENT_STEP);
+    return multiply_pairs(moved_codes, scale);
+  }
+};
+
+// Nibbles `pair` and `pair + 4`.
+DEVICE u32 move_e2m1(u32 word, int pair) {
+  const int shift = pair % 2 * 4;
+  // The multiply makes two copies of each nibble: one for its magnitude and one for its sign.
+  return (word >> pair / 2 * 8 & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0;
+}
+
+// Bytes `pair` and `pair + 2`. NaN comes out as 480, so callers check `e4m3_nans`.
+DEVICE u32 move_e4m3(u32 word, int pair) {
+  const u32 high_bytes = pair ? word : word << 8, magnitudes = pair ? word >> 4 : word << 4;
+  return (high_bytes & 0x80008000) | (magnitudes & 0x07F007F0);
+}
+
+// The top bit of each byte that is NaN, among other bits that mean nothing.
+DEVICE u32 e4m3_nans(u32 word) { return (word & 0x7F7F7F7F) + 0x01010101; }
+constexpr u32 NAN_MARKS = 0x80808080;
+
+// By a whole warp that holds 8 adjacent values in each lane: returns them as BF16, in decoded order.
+DEVICE uint4 to_decoded_order(const float (&values)[8], bool fp4, uint4 (&warp_scratch)[WAVE]) {
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    reinterpret_cast<u16*>(warp_scratch)[decoded_place(8 * lane_index() + i, fp4)] = u16(round_to_bf16(values[i], 0));
+  __syncwarp();
+  return warp_scratch[lane_index()];
+}
+
+}  // namespace sm90

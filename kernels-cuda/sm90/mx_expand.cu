@@ -1,0 +1,60 @@
+// Expands FP8 activations to the BF16 rows that the MX GEMM reads, scaled and in its order of k.
+#include "mx_block.cuh"
+#include "sm90/mx_decode.cuh"
+#include "sm90/ptx.cuh"
+#include "tiles.cuh"
+
+namespace {
+
+// An FP32 scale as a power of two, which BF16 can take exactly, times a mantissa. That is in [1, 2)
+// unless the power had to be limited to keep every code within BF16's normal range.
+struct SplitScale {
+  float power, mantissa;
+};
+
+DEVICE SplitScale split_scale(const ExpandParams& p, int matrix, int row, int block) {
+  const Scales& scales = p.block_scales;
+  if (block * MX_TILE_COLUMNS >= p.tiling.columns) return {1, 1};
+  const float scale = scales.first[matrix * scales.group_stride + row * scales.row_stride + block * scales.block_stride];
+  const u32 exponent = bits_of(scale) & INFINITY_BITS;
+  if (scale == 0 || exponent == INFINITY_BITS) return {scale, 1};
+  const float power = clamp(float_of(exponent), 0x1p-117f, 0x1p118f);
+  return {power, scale / power};
+}
+
+}  // namespace
+
+KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
+  constexpr int STEPS = MX_TILE_ROWS / 2;
+  SHARED uint4 scratch[ROW_WAVES][WAVE];
+  await_predecessor();
+  const Tiling& tiling = p.tiling;
+  for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(tiling, [&](const Tile& tile) {
+    Piece pieces[STEPS] = {};
+    float powers[STEPS] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const Place at = place_in(tiling, tile, step);
+      if (at.end == 0) continue;
+      if (!p.block_scales.first) {
+        pieces[step] = load_piece(p.codes, p.mx_scales, false, tile.matrix, at.row, at.column), powers[step] = 1;
+        continue;
+      }
+      const int block = tile.column / MX_TILE_COLUMNS;
+      const SplitScale own = split_scale(p, tile.matrix, at.row, block), next = split_scale(p, tile.matrix, at.row, block + 1);
+      pieces[step] = {*reinterpret_cast<const Pack<1>*>(locate(p.codes, tile.matrix, at.row, at.column)), ONE_SCALE};
+      powers[step] = own.power;
+      const i64 line = i64(tile.matrix) * (tiling.columns / MX_TILE_COLUMNS) + block;
+      if (at.column == tile.column) p.ratios[line * tiling.rows + at.row] = own.mantissa / next.mantissa;
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      Floats values = decode(pieces[step], false);
+#pragma unroll
+      for (float& value : values.of) value *= powers[step];
+      const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);
+      const Place at = place_in(tiling, tile, step);
+      if (at.end > 0) *reinterpret_cast<uint4*>(p.out + (i64(tile.matrix) * tiling.rows + at.row) * tiling.columns + at.column) = ordered;
+    }
+  });
+}

@@ -1,0 +1,91 @@
+//! One chosen form of the FP8 GEMM kernel, with its grid and its parameters.
+
+use super::Hopper;
+use super::params::*;
+use super::select::{Choice, Load, Teamwork};
+use super::tensor_map::Boxes;
+use crate::backend::Planning;
+use crate::backend::gpu::{Entry, Launch};
+use crate::ops::gemm::{BoundGemm, Problem};
+use crate::{DType, Op, Result, Stream};
+
+/// The rows of one store: those of one warp.
+const STORE_ROWS: usize = 16;
+
+pub(super) struct Launcher {
+    problem: Problem,
+    choice: Choice,
+    expected_rows: usize,
+    entry: Entry<GemmParams>,
+    launch: Launch,
+}
+
+impl Launcher {
+    pub fn new<O: Op>(
+        hopper: &Hopper,
+        problem: &Problem,
+        choice: Choice,
+        planning: &Planning<'_>,
+    ) -> Result<Self> {
+        let (variant, size) = (choice.variant, choice.cluster_size());
+        let most_units =
+            Work::most_units::<O>(problem, planning, |rows| choice.units(rows, problem.n))?;
+        let clusters = hopper.machine(planning)?.clusters[size].min(most_units);
+        Ok(Self {
+            problem: *problem,
+            choice,
+            expected_rows: Load::expected(problem).rows,
+            entry: hopper.load(&variant.symbol(), variant.shared())?,
+            launch: super::launch(variant.shared(), clusters, size),
+        })
+    }
+
+    /// As if there were no groups.
+    pub fn work(&self) -> Work {
+        Work::dense(&self.problem, self.choice.teamwork == Teamwork::Paired)
+    }
+
+    /// The boxes in which `b`, or each of a gate and an up, is loaded.
+    pub fn b_boxes(&self) -> Boxes {
+        Boxes::swizzled(self.choice.variant.tile_n / 2)
+    }
+
+    /// The context must be current. A gated GEMM's `gating` is left for the caller to fill in.
+    pub fn params(&self, args: &BoundGemm, work: Work) -> Result<GemmParams> {
+        let [a_per_group, b_per_group, out_per_group] =
+            self.problem.matrices().map(|count| i32::from(count.is_some()));
+        let variant = self.choice.variant;
+        // Short boxes load few unused rows; tall ones take few instructions.
+        let a_box_rows = self.expected_rows.next_power_of_two().clamp(STORE_ROWS, variant.tile_m);
+        Ok(GemmParams {
+            a: match variant.gated {
+                true => TensorMap::UNUSED,
+                false => TensorMap::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
+            },
+            b: TensorMap::new(&args.b.codes, self.b_boxes())?,
+            out_map: TensorMap::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
+            // SAFETY: it has only numbers and raw pointers.
+            gating: unsafe { std::mem::zeroed() },
+            a_scales: Scales::of(&args.a.scales),
+            b_scales: Scales::of(&args.b.scales),
+            out: Rows::of(&args.out),
+            c: args.c.as_ref().map_or(Rows::NONE, Rows::of),
+            work,
+            part_maps: std::ptr::null(),
+            a_per_group,
+            b_per_group,
+            out_per_group,
+            a_box_rows: a_box_rows as i32,
+            out_is_f32: (args.out.dtype == DType::F32).into(),
+            b_is_streamed: (self.expected_rows <= variant.tile_m).into(),
+        })
+    }
+
+    /// # Safety
+    /// `params` came from [`Launcher::params`], for operands of the planned shapes that may be used
+    /// on `stream`.
+    pub unsafe fn launch(&self, stream: &Stream, params: &GemmParams) -> Result<()> {
+        // SAFETY: the caller's promise; the kernel cuts ids, counts and parts to those shapes.
+        unsafe { self.entry.launch(stream, &self.launch, params) }
+    }
+}

@@ -1,0 +1,120 @@
+//! Fused experts with MX weights. The activation stays in BF16, which is what the second GEMM reads.
+
+use std::sync::Arc;
+
+use super::Hopper;
+use super::fused::{Preparation, Tokens, gate_and_up_biases};
+use super::mx_launcher::{self, MxLauncher};
+use super::params::MxGemmParams;
+use super::select::Machine;
+use super::variants::{MxRole, MxVariant};
+use crate::backend::layer::Parts;
+use crate::backend::layer::buffers::{Buffer, Scratch};
+use crate::backend::layer::experts::{Experts, ExpertsShape, Routed};
+use crate::backend::layer::timeline::{Cost, Timeline};
+use crate::format::{MX_STEP, Mx, MxScaleRule, mx_block};
+use crate::ops::mx::Plane;
+use crate::ops::{ExpertWeights, MoeLayer, Weight};
+use crate::{DType, Result, View};
+
+pub(super) struct MxExperts {
+    hopper: Arc<Hopper>,
+    shape: ExpertsShape,
+    preparation: Preparation,
+    gated: MxLauncher,
+    down: MxLauncher,
+    /// These two are padded and ordered as the kernel reads them.
+    tokens: Buffer,
+    activated: Buffer,
+    results: Buffer,
+}
+
+impl MxExperts {
+    /// Those of the first GEMM.
+    pub fn choices(shape: &ExpertsShape, machine: &Machine) -> Vec<&'static MxVariant> {
+        mx_launcher::rank(&shape.problems()[0], shape.format.codes(), MxRole::Gated, machine)
+    }
+
+    pub fn plan(
+        hopper: &Arc<Hopper>,
+        shape: &ExpertsShape,
+        kernel: usize,
+        parts: &mut Parts<'_>,
+    ) -> Result<Self> {
+        let (planning, [first, second]) = (parts.planning, shape.problems());
+        let machine = hopper.machine(planning)?;
+        let gated = Self::choices(shape, &machine)[kernel];
+        let down = mx_launcher::rank(&second, shape.format.codes(), MxRole::Plain, &machine)[0];
+        let padded = |width: usize| width.next_multiple_of(MX_STEP);
+        Ok(Self {
+            hopper: Arc::clone(hopper),
+            shape: *shape,
+            gated: MxLauncher::new::<MoeLayer>(hopper, &first, gated, planning)?,
+            down: MxLauncher::new::<MoeLayer>(hopper, &second, down, planning)?,
+            tokens: parts.buffer(DType::Bf16, &[shape.layer.tokens, padded(first.k)])?,
+            activated: parts.buffer(DType::Bf16, &[shape.rows, padded(first.n)])?,
+            results: parts.buffer(DType::Bf16, &[shape.rows, second.n])?,
+            preparation: Preparation::plan(hopper, shape, "sm90_prepare_mx", parts)?,
+        })
+    }
+}
+
+impl Experts for MxExperts {
+    fn results(&self) -> &Buffer {
+        &self.results
+    }
+
+    fn run(
+        &self,
+        hidden_states: View<'_>,
+        weights: &ExpertWeights<View<'_>>,
+        routed: Option<&Routed<'_>>,
+        scratch: &Scratch<'_>,
+        timeline: &mut Timeline,
+    ) -> Result<()> {
+        let [gate, up, down] =
+            [weights.gate, weights.up, weights.down].map(|weight| match weight {
+                Weight::Mx(Mx { codes, scales, layout }) => Mx::new(
+                    Plane::of(&codes.operand, layout.code_tile()),
+                    Plane::of(&scales.operand, layout.scale_tile()),
+                    layout,
+                ),
+                _ => unreachable!("`bind` checked the weights against the planned format"),
+            });
+        let buffers = [&self.tokens, &self.activated, &self.results];
+        let [tokens, activated, results] =
+            buffers.map(|buffer| scratch.read(buffer).operand.with_rank(3));
+        let scale_rule = mx_block::scale_offset(DType::E4M3, MxScaleRule::default());
+        let [gated_cost, down_cost] = self.shape.costs(buffers);
+        let mut end = |name, cost| timeline.end_stage(name, self.shape.shared_load(), cost);
+
+        // SAFETY: `bind` checked the hidden states, the ids and the weights against the layer that
+        // the launchers and the buffers were planned for.
+        self.hopper.cuda.with(|| unsafe {
+            let to = Tokens { out: &self.tokens, scales: None, scale_rule };
+            let (gather, table) = self.preparation.run(hidden_states, routed, to, scratch)?;
+            end(
+                "sort, quantize",
+                Cost::default().plus_bytes(hidden_states.operand.bytes() + tokens.bytes()),
+            )?;
+
+            let params = self.gated.params(
+                &tokens,
+                [&gate, &up],
+                &activated,
+                self.gated.work().by_rows(table),
+            )?;
+            let (activation, biases) = (self.shape.activation(), gate_and_up_biases(routed));
+            self.gated
+                .launch(scratch.stream, &MxGemmParams { gather, activation, biases, ..params })?;
+            end("gate, up, activation", gated_cost)?;
+
+            let work = self.down.work().by_rows(table).known_early();
+            self.down.launch(
+                scratch.stream,
+                &self.down.params(&activated, [&down; 2], &results, work)?,
+            )?;
+            end("down", down_cost)
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
+
+use super::params::*;
+use super::select::{Load, Machine};
+use super::tensor_map::Boxes;
+use super::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
+use super::{Hopper, MxPlane};
+use crate::backend::Planning;
+use crate::backend::gpu::{Entry, Launch};
+use crate::format::{BLOCK, Mx, MxLayout};
+use crate::ops::gemm::Problem;
+use crate::ops::mx::Plane;
+use crate::tensor::Operand;
+use crate::{DType, Op, Result, Stream};
+
+/// Half as many as for FP8, since a row of activations is twice as long.
+const BAND_TILES: i32 = 8;
+
+/// The variants that can run the problem, the fastest first.
+pub(super) fn rank(
+    problem: &Problem,
+    weights: DType,
+    role: MxRole,
+    machine: &Machine,
+) -> Vec<&'static MxVariant> {
+    let fits =
+        |variant: &&MxVariant| variant.fp4 == (weights == DType::E2M1) && variant.role == role;
+    let (mut variants, load): (Vec<_>, _) =
+        (MX_VARIANTS.iter().filter(fits).collect(), Load::expected(problem));
+    variants.sort_by_key(|variant| clocks(variant, &load, machine));
+    variants
+}
+
+fn units(variant: &MxVariant, rows: usize, n: usize) -> usize {
+    rows.div_ceil(variant.tile_m())
+        * n.div_ceil(MX_TILE_N >> usize::from(variant.role == MxRole::Gated))
+}
+
+/// For each 128 of `k`. Groups are taken to be a quarter larger than expected, since some will be.
+fn clocks(variant: &MxVariant, load: &Load, machine: &Machine) -> usize {
+    let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
+    let each = rows.div_ceil(rows.div_ceil(variant.tile_m()));
+    let width = variant.widths.iter().copied().find(|&width| width >= each).unwrap_or(each);
+    let tiles = load.matrices.saturating_mul(units(variant, rows, load.n));
+    // Decoding and multiplying overlap little. More stages keep more loads in flight.
+    let shared = variant.shared();
+    let step = 800 + 12 * width + 1600 / (shared.stages * shared.resident);
+    tiles.div_ceil(machine.clusters[1]).saturating_mul(step)
+}
+
+pub(super) struct MxLauncher {
+    problem: Problem,
+    variant: &'static MxVariant,
+    expected_rows: usize,
+    entry: Entry<MxGemmParams>,
+    launch: Launch,
+}
+
+impl MxLauncher {
+    pub fn new<O: Op>(
+        hopper: &Hopper,
+        problem: &Problem,
+        variant: &'static MxVariant,
+        planning: &Planning<'_>,
+    ) -> Result<Self> {
+        let most_units =
+            Work::most_units::<O>(problem, planning, |rows| units(variant, rows, problem.n))?;
+        // Under a limit, a second block for each multiprocessor would be given one of its own.
+        let allowed = hopper.machine(planning)?.clusters[1];
+        let whole_device = allowed == planning.device.info().compute_units;
+        let blocks =
+            most_units.min(allowed * if whole_device { variant.shared().resident } else { 1 });
+        Ok(Self {
+            problem: *problem,
+            variant,
+            expected_rows: Load::expected(problem).rows,
+            entry: hopper.load(&variant.symbol(), variant.shared())?,
+            launch: super::launch(variant.shared(), blocks, 1),
+        })
+    }
+
+    /// As if there were no groups.
+    pub fn work(&self) -> Work {
+        Work { band: BAND_TILES, ..Work::dense(&self.problem, false) }
+    }
+
+    /// `a` is the expanded activations and `out` the BF16 result, with three axes each. `b` is the
+    /// weights twice, or gate and up. The context must be current. The caller fills in what only a
+    /// gated or rescaled GEMM has.
+    pub fn params(
+        &self,
+        a: &Operand,
+        b: [&Mx<Plane>; 2],
+        out: &Operand,
+        work: Work,
+    ) -> Result<MxGemmParams> {
+        let tile_m = self.variant.tile_m();
+        // Short boxes load few unused rows where tiles are often partial.
+        let tallest = if self.expected_rows >= 4 * tile_m { tile_m } else { tile_m.min(32) };
+        let a_box_rows = self.expected_rows.next_power_of_two().clamp(8, tallest);
+        Ok(MxGemmParams {
+            a: match self.variant.role {
+                MxRole::Gated => TensorMap::UNUSED,
+                _ => TensorMap::new(a, Boxes::swizzled(a_box_rows))?,
+            },
+            b: [self.weight_map(b[0])?, self.weight_map(b[1])?],
+            b_scales: b.map(|b| MxPlane::of(&b.scales)),
+            out: Rows::of(out),
+            work,
+            a_per_group: self.problem.matrices()[0].is_some().into(),
+            a_box_rows: a_box_rows as i32,
+            b_is_streamed: (self.expected_rows <= tile_m).into(),
+            b_is_shuffled: (b[0].layout == MxLayout::ShuffledB).into(),
+            // SAFETY: it has only numbers and raw pointers.
+            ..unsafe { std::mem::zeroed() }
+        })
+    }
+
+    /// Each box is 128 of `k` in half of a tile's rows.
+    fn weight_map(&self, weights: &Mx<Plane>) -> Result<TensorMap> {
+        let (codes, half, fp4) = (&weights.codes, MX_TILE_N / 2, self.variant.fp4);
+        // A row of shuffled tiles is one run of bytes. Wide elements keep its box within TMA's 256.
+        let (dtype, boxes) = match (weights.layout, fp4) {
+            (MxLayout::ShuffledB, _) => {
+                let bytes = codes.tile.rows * (BLOCK >> usize::from(fp4));
+                (
+                    if fp4 { DType::F32 } else { DType::F64 },
+                    Boxes::plain(half / codes.tile.rows, bytes),
+                )
+            }
+            (_, true) => (DType::U8, Boxes::half_swizzled(half)),
+            (_, false) => (DType::U8, Boxes::swizzled(half)),
+        };
+        let (tall, width) = (codes.tile.rows, dtype.bytes(1));
+        let shape = [self.problem.groups, codes.rows / tall, tall * codes.row_bytes / width];
+        let strides = [codes.matrix_stride / width, tall * codes.row_stride / width, 1];
+        TensorMap::new(&Operand::strided("mx_gemm", codes.address, dtype, &shape, &strides)?, boxes)
+    }
+
+    /// # Safety
+    /// `params` came from [`MxLauncher::params`], for operands of the planned shapes that may be used
+    /// on `stream`.
+    pub unsafe fn launch(&self, stream: &Stream, params: &MxGemmParams) -> Result<()> {
+        // SAFETY: the caller's promise; the kernel cuts ids and counts to those shapes.
+        unsafe { self.entry.launch(stream, &self.launch, params) }
+    }
+}
