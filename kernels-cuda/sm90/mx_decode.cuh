@@ -1,6 +1,7 @@
 // Decodes MX weights to BF16 in the registers that WGMMA takes its first operand from.
 //
-// BF16 has E8M0's range and more bits than any code, so code times scale is exact, for every scale.
+// BF16 has E8M0's range and more bits than any code, so code times scale is exact unless it
+// overflows FP32 too, or has bits below 2^-133, which only FP8 codes with a scale under 2^-124 do.
 #pragma once
 
 #include "common.cuh"
@@ -60,12 +61,15 @@ DEVICE u32 move_e2m1(u32 word, int pair) {
 
 // Bytes `pair` and `pair + 2`. NaN comes out as 480, so callers check `e4m3_nans`.
 DEVICE u32 move_e4m3(u32 word, int pair) {
-  const u32 high_bytes = pair ? word : word << 8, magnitudes = pair ? word >> 4 : word << 4;
-  return (high_bytes & 0x80008000) | (magnitudes & 0x07F007F0);
+  // Each byte is extended with its sign, so that one shift leaves both parts in their places.
+  u32 extended;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(0xA280 + 0x1111 * pair));
+  return extended * 16 & 0x87F087F0;
 }
 
-// The top bit of each byte that is NaN, among other bits that mean nothing.
-DEVICE u32 e4m3_nans(u32 word) { return (word & 0x7F7F7F7F) + 0x01010101; }
+// Adding 1 flips the top bit of a byte that is NaN. It carries only out of those, so a top bit is set
+// here exactly if the word has one. The other bits mean nothing.
+DEVICE u32 e4m3_nans(u32 word) { return (word + 0x01010101) ^ word; }
 constexpr u32 NAN_MARKS = 0x80808080;
 
 // By a whole warp that holds 8 adjacent values in each lane: returns them as BF16, in decoded order.

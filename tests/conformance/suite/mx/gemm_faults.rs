@@ -104,6 +104,13 @@ fn far_scales_and_nan(rig: &Rig, weights: DType) -> Outcome {
     a.codes[256 + 77] = 0xFF;
     a.scales[3 * 8 + 5] = 0xFF;
     b.scales[17 * 8] = 0xFF;
+    if weights == FP8 {
+        // In each byte of a word, and in other rows the largest codes, which are one bit from NaN.
+        for byte in 0..4 {
+            b.codes[(3 + 7 * byte) * 256 + 41 * byte] = [0x7F, 0xFF][byte % 2];
+        }
+        b.codes[5 * 256..][..4].copy_from_slice(&[0xFE, 0x7E, 0xFE, 0xFE]);
+    }
     check(rig, &a, MxLayout::ShuffledScales, &b, &Split::Dense)
 }
 
