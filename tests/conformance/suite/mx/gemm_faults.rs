@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         cases.extend([
             Case::small(name("padded_k"), move |rig| padded_k(rig, weights)),
             Case::small(name("far_scales_and_nan"), move |rig| far_scales_and_nan(rig, weights)),
+            Case::small(name("each_weight_scale"), move |rig| each_weight_scale(rig, weights)),
             Case::small(name("batch_invariance"), move |rig| batch_invariance(rig, weights)),
             Case::model_sized(far("groups"), move |rig| far_offsets(rig, weights, true)),
             Case::model_sized(far("rows"), move |rig| far_offsets(rig, weights, false)),
@@ -91,6 +92,20 @@ fn padded_k(rig: &Rig, weights: DType) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+/// Each run of 256 rows has one scale throughout, so that a kernel which treats ranges of scales
+/// differently meets both sides of every boundary. Few rows and many take different kernels too.
+fn each_weight_scale(rig: &Rig, weights: DType) -> Outcome {
+    let scales: Vec<u8> = (120..=140).chain([10, 11, 230]).collect();
+    let n = 256 * scales.len();
+    let mut b = HostMx::random(weights, Shape::matrix(n, 128), 2);
+    b.scales.chunks_mut(256 * 4).zip(scales).for_each(|(rows, scale)| rows.fill(scale));
+    [3, 40].into_iter().try_for_each(|m| {
+        let mut a = HostMx::random(FP8, Shape::matrix(m, 128), 1);
+        a.scales.fill(127);
+        check(rig, &a, MxLayout::ShuffledScales, &b, &Split::Dense)
+    })
 }
 
 /// Scales 2^200 apart that cancel, and NaNs that must reach only their own row or column.
