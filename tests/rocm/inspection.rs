@@ -97,7 +97,12 @@ fn check_high_registers(code: &[Instruction], assembly: &str) -> Outcome {
 fn rust_layout(subject: &str) -> Outcome<Vec<usize>> {
     let mut values = Vec::new();
     for header in fs::read_dir(format!("{OUT_DIR}/include/params"))? {
-        for line in fs::read_to_string(header?.path())?.lines() {
+        let header = header?.path();
+        // With the feature `cuda` too, Hopper's structs are there, and some have the same names.
+        if header.ends_with("sm90.h") {
+            continue;
+        }
+        for line in fs::read_to_string(header)?.lines() {
             if line.starts_with(&format!("static_assert({subject}")) {
                 values
                     .push(value_in(line, "==").unwrap_or_default().trim_end_matches(");").parse()?);
