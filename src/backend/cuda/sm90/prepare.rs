@@ -52,7 +52,7 @@ impl Transpose {
             k: k as i32,
         };
         let tiles = |size: usize| size.div_ceil(TRANSPOSE_TILE as usize);
-        // A tile holds 16 bytes or more, and 2^31 of them would need a workspace as well as the codes.
+        // The driver refuses a grid that is too large, so that is an error and not a short copy.
         let blocks = u32::try_from(matrices * tiles(rows) * tiles(k)).unwrap_or(u32::MAX);
         // SAFETY: the caller's promise; `k` is a multiple of 16, so the copy's rows are whole words.
         unsafe { self.entry.launch(stream, &Launch::new(blocks, TRANSPOSE_THREADS), &params) }?;
