@@ -76,7 +76,7 @@ impl Weight<View<'_>> {
 }
 
 /// The three projections of experts. Those of routed experts have a leading axis of experts; the
-/// shared expert's do not. A fused gate and up tensor can be [narrowed](View::narrow) into the two.
+/// shared expert's do not. A fused FP8 tensor can be [narrowed](View::narrow) into gate and up.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ExpertWeights<T = Frozen> {
