@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{ALLOCATION_ALIGNMENT, Kernel, Planning};
+use crate::backend::{ALLOCATION_ALIGNMENT, Kernel, Planning, Ranking};
 use crate::bind::Binder;
 use crate::error::require;
 use crate::{Device, Error, Result, Stream, ViewMut};
@@ -37,6 +37,7 @@ pub(crate) trait Checked {
 pub struct PlanOptions {
     pub(crate) kernel: Option<String>,
     pub(crate) max_compute_units: Option<usize>,
+    pub(crate) batch_invariant: bool,
 }
 
 impl PlanOptions {
@@ -58,6 +59,15 @@ impl PlanOptions {
         self.max_compute_units = Some(units);
         self
     }
+
+    /// Whether to use only kernels that give a row the same bits whatever the number of rows and
+    /// whatever the others hold. That is slower for block-FP8 GEMMs and layers with few rows on a
+    /// GPU; everything else has this property anyway.
+    #[must_use]
+    pub fn batch_invariant(mut self, invariant: bool) -> Self {
+        self.batch_invariant = invariant;
+        self
+    }
 }
 
 /// A checked descriptor and the kernel chosen for it. Immutable, so threads and streams can share
@@ -75,11 +85,12 @@ impl<O: Op> Plan<O> {
         let units = options.max_compute_units;
         require!(units != Some(0), O::NAME, "max_compute_units", "be at least 1", 0);
         let kernel = device.kernels().plan(&op, &Planning { device, options })?;
-        if let Some(forced) = options.kernel.as_ref().filter(|forced| *forced != kernel.name()) {
-            let reason = format!("kernel {forced:?} is none of {:?}", kernel.alternatives());
+        let plan = Self { op, device, kernel: kernel.into() };
+        if let Some(forced) = options.kernel.as_ref().filter(|forced| *forced != plan.kernel()) {
+            let reason = format!("kernel {forced:?} is none of {:?}", plan.alternatives());
             return Err(Error::unsupported(O::NAME, device.id(), reason));
         }
-        Ok(Self { op, device, kernel: kernel.into() })
+        Ok(plan)
     }
 
     /// The descriptor that was planned.
@@ -94,7 +105,14 @@ impl<O: Op> Plan<O> {
 
     /// Every kernel of this device that can run the problem, the preferred one first.
     pub fn alternatives(&self) -> Vec<String> {
-        self.kernel.alternatives()
+        self.kernel.ranking().map_or_else(|| vec![self.kernel().to_owned()], Ranking::names)
+    }
+
+    /// Why this kernel was chosen, with the planner's estimate for each alternative. It is text for
+    /// people, and its form may change between releases.
+    pub fn explanation(&self) -> String {
+        let only = || format!("{} is the only kernel for this op", self.kernel());
+        self.kernel.ranking().map_or_else(only, Ranking::to_string)
     }
 
     /// The scratch memory that [`Plan::run`] needs.

@@ -8,6 +8,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod layer;
+mod ranking;
 mod registry;
 #[cfg(feature = "rocm")]
 mod rocm;
@@ -16,6 +17,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use ranking::Ranking;
 pub(crate) use registry::{Kernel, Planning, Registry, WorkspaceLayout};
 
 use crate::{BackendKind, DeviceId, DeviceInfo, Result, Unusable};

@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt::Display;
 
-use super::ALLOCATION_ALIGNMENT;
+use super::{ALLOCATION_ALIGNMENT, Ranking};
 use crate::ops::Stage;
 use crate::{Device, Error, Op, PlanOptions, Result, Stream};
 
@@ -12,9 +12,9 @@ use crate::{Device, Error, Op, PlanOptions, Result, Stream};
 pub(crate) trait Kernel<O: Op>: Send + Sync {
     fn name(&self) -> &str;
 
-    /// The names that [`PlanOptions::kernel`] accepts for this problem, the preferred one first.
-    fn alternatives(&self) -> Vec<String> {
-        vec![self.name().to_owned()]
+    /// What it was chosen from, unless the op has only one kernel on this device.
+    fn ranking(&self) -> Option<&Ranking> {
+        None
     }
 
     fn workspace_bytes(&self) -> usize {

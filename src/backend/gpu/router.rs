@@ -1,12 +1,14 @@
 //! Plans `router_logits.cu`, and `router_choice.cu` after it.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use super::params::router::*;
 use super::params::rows::{Integers, KIND_BF16, Matrices};
 use super::rows::{MAX_BLOCKS, WAVE};
 use super::{Entry, GpuDriver, Launch};
-use crate::backend::{Kernel, Planning};
+use crate::backend::ranking::Grounds;
+use crate::backend::{Kernel, Planning, Ranking};
 use crate::ops::router::{BoundRouter, RENORMALIZATION_EPSILON};
 use crate::ops::{Router, Scoring};
 use crate::tensor::Operand;
@@ -29,7 +31,7 @@ fn choice_blocks(op: &Router) -> usize {
 
 pub(super) struct RouterKernel {
     op: Router,
-    name: String,
+    ranking: Ranking,
     tile: usize,
     aligned_bf16: Entry<LogitsParams>,
     general: Entry<LogitsParams>,
@@ -54,14 +56,23 @@ pub(super) fn plan(
             );
         }
     }
-    // Larger tiles load less, so take the largest that still occupies most of the device.
     let enough = planning.device.info().compute_units * 3 / 4;
     let fits = |&tile: &usize| blocks(op, tile) >= enough && tile / 2 < op.experts.min(op.tokens);
-    let forced = TILES.into_iter().find(|&tile| planning.options.kernel == Some(name_of(tile)));
-    let tile = forced.or(TILES.into_iter().rfind(fits)).unwrap_or(TILES[0]);
+    let (mut tiles, best) = (TILES, TILES.into_iter().rfind(fits).unwrap_or(TILES[0]));
+    tiles.sort_by_key(|&tile| tile != best);
+    let grounds = |tile: usize| match tile.cmp(&best) {
+        Ordering::Less => "smaller tiles load more",
+        Ordering::Equal => {
+            "the largest tile that occupies most of the device, or else the smallest"
+        }
+        Ordering::Greater => "it would leave much of the device or of each tile idle",
+    };
+    let ranking =
+        Ranking::new(tiles.map(|tile| (name_of(tile), Grounds::Rule(grounds(tile)))), planning);
+    let tile = tiles[ranking.chosen()];
     Ok(RouterKernel {
         op: *op,
-        name: name_of(tile),
+        ranking,
         tile,
         aligned_bf16: Entry::load(driver, "router_logits", &name_of(tile))?,
         general: Entry::load(driver, "router_logits", "router_logits_general")?,
@@ -97,12 +108,11 @@ impl RouterKernel {
 
 impl Kernel<Router> for RouterKernel {
     fn name(&self) -> &str {
-        &self.name
+        self.ranking.name()
     }
 
-    fn alternatives(&self) -> Vec<String> {
-        let others = TILES.into_iter().filter(|&tile| tile != self.tile);
-        [self.tile].into_iter().chain(others).map(name_of).collect()
+    fn ranking(&self) -> Option<&Ranking> {
+        Some(&self.ranking)
     }
 
     fn workspace_bytes(&self) -> usize {

@@ -3,6 +3,7 @@
 use super::Parts;
 use super::buffers::{Buffer, Scratch};
 use super::timeline::{Load, Timeline};
+use crate::backend::ranking::Ranked;
 use crate::format::{BLOCK, MX_BLOCK, MX_STEP};
 use crate::ops::{ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, WeightFormat};
 use crate::{DType, Result, View};
@@ -26,8 +27,8 @@ pub(crate) trait Experts: Send + Sync {
 
 /// A backend's own way to run experts.
 pub(crate) trait Fuser {
-    /// The kernels that can run these experts, the fastest first.
-    fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<String>>;
+    /// The kernels that can run these experts, ranked by their first GEMM.
+    fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<Ranked>>;
 
     /// `kernel` is an index into [`Fuser::kernels`].
     fn plan(

@@ -12,12 +12,15 @@ use composed::Composed;
 use experts::{Experts, ExpertsShape, Fuser, Routed};
 use timeline::{Cost, Load, Timeline};
 
-use super::{Kernel, Planning, Registry, WorkspaceLayout};
+use super::ranking::Grounds;
+use super::{Kernel, Planning, Ranking, Registry, WorkspaceLayout};
 use crate::ops::layer::{BoundLayer, Routes};
 use crate::ops::{
     Combine, CombineArgs, MoeConfig, MoeLayer, MoeWeights, Router, RouterArgs, Stage,
 };
 use crate::{DType, Op, Plan, PlanOptions, Result, Stream, View, ViewMut};
+
+const COMPOSED_GROUNDS: &str = "the standalone ops in turn, for a device with no fused kernel";
 
 pub(crate) fn register(kernels: &mut Registry) {
     kernels.add(|op, planning| Layer::plan(op, planning, None));
@@ -47,8 +50,7 @@ impl Parts<'_> {
 pub(crate) struct Layer {
     op: MoeLayer,
     /// The ways to run the routed experts. The last is [`Composed`].
-    kernels: Vec<String>,
-    chosen: usize,
+    ranking: Ranking,
     router: Plan<Router>,
     routed: Box<dyn Experts>,
     shared: Option<Box<dyn Experts>>,
@@ -67,22 +69,21 @@ impl Layer {
         let MoeConfig { experts, top_k, hidden, .. } = config;
         let (shape, slots) = (ExpertsShape::routed(op), tokens * top_k);
         let parts = &mut Parts { planning, layout: WorkspaceLayout::default(), workspace_bytes: 0 };
-        let mut kernels = fuser.map_or(Ok(Vec::new()), |fuser| fuser.kernels(&shape, parts))?;
-        kernels.push("composed".to_owned());
-        let forced = |name| Some(name) == planning.options.kernel.as_ref();
-        let chosen = kernels.iter().position(forced).unwrap_or(0);
-        let fuser = fuser.filter(|_| chosen + 1 < kernels.len());
+        let fused = fuser.map_or(Ok(Vec::new()), |fuser| fuser.kernels(&shape, parts))?;
+        let composed = ("composed".to_owned(), Grounds::Rule(COMPOSED_GROUNDS));
+        let fused_count = fused.len();
+        let ranking = Ranking::new(fused.into_iter().chain([composed]), planning);
+        let fuser = fuser.filter(|_| ranking.chosen() < fused_count);
         let mut plan_experts = |shape: ExpertsShape, kernel| match fuser {
             Some(fuser) => fuser.plan(&shape, kernel, parts),
             None => Ok(Box::new(Composed::plan(&shape, parts)?) as _),
         };
-        let routed = plan_experts(shape, chosen)?;
+        let routed = plan_experts(shape, ranking.chosen())?;
         let shared = config.shared.map(|shared| plan_experts(ExpertsShape::shared(op, shared), 0));
         let router = Router::new(tokens, top_k, experts, hidden).routing(config.routing);
         Ok(Self {
             op: *op,
-            kernels,
-            chosen,
+            ranking,
             router: parts.plan(router.dtype(dtype))?,
             routed,
             shared: shared.transpose()?,
@@ -149,11 +150,11 @@ impl Layer {
 
 impl Kernel<MoeLayer> for Layer {
     fn name(&self) -> &str {
-        &self.kernels[self.chosen]
+        self.ranking.name()
     }
 
-    fn alternatives(&self) -> Vec<String> {
-        self.kernels.clone()
+    fn ranking(&self) -> Option<&Ranking> {
+        Some(&self.ranking)
     }
 
     fn workspace_bytes(&self) -> usize {

@@ -6,7 +6,7 @@ use super::Hopper;
 use super::fused::{Preparation, Tokens, gate_and_up_biases};
 use super::launcher::Launcher;
 use super::params::{Gating, Scales, TensorMap};
-use super::select::{self, Choice, Form, Machine};
+use super::select::{self, Form, Machine, Rated};
 use crate::backend::layer::Parts;
 use crate::backend::layer::buffers::{Buffer, Scratch};
 use crate::backend::layer::experts::{Experts, ExpertsShape, Routed};
@@ -30,7 +30,7 @@ pub(super) struct Fp8Experts {
 
 impl Fp8Experts {
     /// Those of the first GEMM.
-    pub fn choices(shape: &ExpertsShape, machine: &Machine) -> Vec<Choice> {
+    pub fn choices(shape: &ExpertsShape, machine: &Machine) -> Vec<Rated> {
         select::rank(&shape.problems()[0], Form::Gated, machine)
     }
 
@@ -42,7 +42,7 @@ impl Fp8Experts {
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
-        let (gated, down) = (
+        let ((gated, _), (down, _)) = (
             Self::choices(shape, &machine)[kernel],
             select::rank(&second, Form::Plain, &machine)[0],
         );

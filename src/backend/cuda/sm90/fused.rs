@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::fp8_experts::Fp8Experts;
 use super::mx_experts::MxExperts;
 use super::params::*;
-use super::{GroupTable, Hopper, Integers, Matrices};
+use super::{GroupTable, Hopper, Integers, Matrices, mx_launcher, select};
 use crate::backend::gpu::params::groups::{GROUPS_RUNS, GROUPS_SPANS};
 use crate::backend::gpu::sort::SortPlan;
 use crate::backend::gpu::{Entry, Launch};
@@ -14,6 +14,7 @@ use crate::backend::layer::Parts;
 use crate::backend::layer::buffers::{Buffer, Scratch};
 use crate::backend::layer::experts::{Experts, ExpertsShape, Fuser, Routed};
 use crate::backend::layer::timeline::Cost;
+use crate::backend::ranking::Ranked;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{Grouping, WeightFormat};
@@ -24,15 +25,13 @@ const MAX_RANKED_SLOTS: usize = 2048;
 const WARP_COLUMNS: usize = 256;
 
 impl Fuser for Arc<Hopper> {
-    fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<String>> {
+    fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<Ranked>> {
         let machine = self.machine(parts.planning)?;
         Ok(match shape.format {
             WeightFormat::Fp8 => {
-                Fp8Experts::choices(shape, &machine).iter().map(|c| c.name()).collect()
+                Fp8Experts::choices(shape, &machine).iter().map(select::ranked).collect()
             }
-            _ => {
-                MxExperts::choices(shape, &machine).iter().map(|variant| variant.symbol()).collect()
-            }
+            _ => MxExperts::choices(shape, &machine).iter().map(mx_launcher::ranked).collect(),
         })
     }
 

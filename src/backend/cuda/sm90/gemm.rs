@@ -6,17 +6,16 @@ use super::Hopper;
 use super::launcher::Launcher;
 use super::params::Work;
 use super::prepare::{PartMaps, Transpose};
-use super::select::{self, Choice, Form};
+use super::select::{self, Form};
 use crate::backend::gpu::groups::GroupsPlan;
-use crate::backend::{Kernel, Planning, WorkspaceLayout};
+use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
 use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem, Split};
 use crate::{Result, Stream};
 
 pub(super) struct GemmKernel {
     hopper: Arc<Hopper>,
-    ranked: Vec<Choice>,
-    name: String,
+    ranking: Ranking,
     launcher: Launcher,
     transposes: [Option<Transpose>; 2],
     groups: Option<GroupsPlan>,
@@ -31,9 +30,9 @@ impl GemmKernel {
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
-        let ranked = select::rank(problem, Form::Plain, &hopper.machine(planning)?);
-        let forced = |choice: &&Choice| Some(choice.name()) == planning.options.kernel;
-        let choice = *ranked.iter().find(forced).unwrap_or(&ranked[0]);
+        let choices = select::rank(problem, Form::Plain, &hopper.machine(planning)?);
+        let ranking = Ranking::new(choices.iter().map(select::ranked), planning);
+        let (choice, _) = choices[ranking.chosen()];
 
         let (driver, mut workspace) = (&hopper.driver, WorkspaceLayout::default());
         let [in_a, in_b, _] = problem.matrices().map(|count| count.unwrap_or(1));
@@ -47,8 +46,7 @@ impl GemmKernel {
         let parts_in_turn = split == Split::Depth && layout == GemmLayout::Nt;
         Ok(Self {
             hopper: Arc::clone(hopper),
-            ranked,
-            name: choice.name(),
+            ranking,
             launcher: Launcher::new::<O>(hopper, problem, choice, planning)?,
             transposes,
             groups: GroupsPlan::of(driver, problem, &mut workspace)?,
@@ -75,11 +73,11 @@ impl GemmKernel {
 
 impl<O: GemmOp> Kernel<O> for GemmKernel {
     fn name(&self) -> &str {
-        &self.name
+        self.ranking.name()
     }
 
-    fn alternatives(&self) -> Vec<String> {
-        self.ranked.iter().map(Choice::name).collect()
+    fn ranking(&self) -> Option<&Ranking> {
+        Some(&self.ranking)
     }
 
     fn workspace_bytes(&self) -> usize {

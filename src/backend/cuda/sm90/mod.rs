@@ -72,6 +72,7 @@ impl Hopper {
         let units = planning.options.max_compute_units.map_or(all, |limit| limit.min(all));
         Ok(Machine {
             clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))),
+            may_split_k: !planning.options.batch_invariant,
         })
     }
 

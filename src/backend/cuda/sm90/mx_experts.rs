@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Hopper;
 use super::fused::{Preparation, Tokens, gate_and_up_biases};
-use super::mx_launcher::{self, MxLauncher};
+use super::mx_launcher::{self, MxLauncher, Rated};
 use super::params::MxGemmParams;
 use super::select::Machine;
-use super::variants::{MxRole, MxVariant};
+use super::variants::MxRole;
 use crate::backend::layer::Parts;
 use crate::backend::layer::buffers::{Buffer, Scratch};
 use crate::backend::layer::experts::{Experts, ExpertsShape, Routed};
@@ -31,7 +31,7 @@ pub(super) struct MxExperts {
 
 impl MxExperts {
     /// Those of the first GEMM.
-    pub fn choices(shape: &ExpertsShape, machine: &Machine) -> Vec<&'static MxVariant> {
+    pub fn choices(shape: &ExpertsShape, machine: &Machine) -> Vec<Rated> {
         mx_launcher::rank(&shape.problems()[0], shape.format.codes(), MxRole::Gated, machine)
     }
 
@@ -43,8 +43,9 @@ impl MxExperts {
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
-        let gated = Self::choices(shape, &machine)[kernel];
-        let down = mx_launcher::rank(&second, shape.format.codes(), MxRole::Plain, &machine)[0];
+        let (gated, _) = Self::choices(shape, &machine)[kernel];
+        let (down, _) =
+            mx_launcher::rank(&second, shape.format.codes(), MxRole::Plain, &machine)[0];
         let padded = |width: usize| width.next_multiple_of(MX_STEP);
         Ok(Self {
             hopper: Arc::clone(hopper),

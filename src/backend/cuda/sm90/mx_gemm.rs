@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::mx_launcher::{self, MxLauncher};
 use super::params::{ExpandParams, MxGemmParams, Scales};
-use super::variants::{MxRole, MxVariant};
+use super::variants::MxRole;
 use super::{Hopper, MxPlane};
 use crate::backend::gpu::Entry;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::gpu::params::mx_convert::{MX_TILE_COLUMNS, MX_TILE_ROWS};
 use crate::backend::gpu::rows::{TileShape, TiledKernel};
-use crate::backend::{Kernel, Planning, Registry, WorkspaceLayout};
+use crate::backend::{Kernel, Planning, Ranking, Registry, WorkspaceLayout};
 use crate::format::{BLOCK, Mx, Tile};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{Problem, Split};
@@ -88,8 +88,7 @@ impl MxOp for Fp8Fp4Gemm {
 
 struct MxKernel {
     hopper: Arc<Hopper>,
-    ranked: Vec<&'static MxVariant>,
-    name: String,
+    ranking: Ranking,
     for_fp4: bool,
     expand: TiledKernel<ExpandParams>,
     launcher: MxLauncher,
@@ -103,9 +102,9 @@ struct MxKernel {
 impl MxKernel {
     fn plan<O: MxOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
         let (problem, weights) = op.problem();
-        let ranked = mx_launcher::rank(&problem, weights, O::ROLE, &hopper.machine(planning)?);
-        let forced = |variant: &&&MxVariant| Some(variant.symbol()) == planning.options.kernel;
-        let variant = *ranked.iter().find(forced).unwrap_or(&ranked[0]);
+        let variants = mx_launcher::rank(&problem, weights, O::ROLE, &hopper.machine(planning)?);
+        let ranking = Ranking::new(variants.iter().map(mx_launcher::ranked), planning);
+        let (variant, _) = variants[ranking.chosen()];
 
         let batch = Batch { matrices: problem.matrices()[0], rows: problem.m, columns: problem.k };
         let (mut workspace, mut expanded) =
@@ -116,8 +115,7 @@ impl MxKernel {
         let tile = TileShape::Wave(MX_TILE_ROWS, MX_TILE_COLUMNS);
         Ok(Self {
             hopper: Arc::clone(hopper),
-            ranked,
-            name: variant.symbol(),
+            ranking,
             for_fp4: variant.fp4,
             expand: TiledKernel::with_entries::<O>(load, planning, batch, tile)?,
             launcher: MxLauncher::new::<O>(hopper, &problem, variant, planning)?,
@@ -131,11 +129,11 @@ impl MxKernel {
 
 impl<O: MxOp> Kernel<O> for MxKernel {
     fn name(&self) -> &str {
-        &self.name
+        self.ranking.name()
     }
 
-    fn alternatives(&self) -> Vec<String> {
-        self.ranked.iter().map(|variant| variant.symbol()).collect()
+    fn ranking(&self) -> Option<&Ranking> {
+        Some(&self.ranking)
     }
 
     fn workspace_bytes(&self) -> usize {

@@ -7,6 +7,7 @@ use super::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
 use super::{Hopper, MxPlane};
 use crate::backend::Planning;
 use crate::backend::gpu::{Entry, Launch};
+use crate::backend::ranking::{Estimate, Grounds, Ranked};
 use crate::format::{BLOCK, Mx, MxLayout};
 use crate::ops::gemm::Problem;
 use crate::ops::mx::Plane;
@@ -16,18 +17,26 @@ use crate::{DType, Op, Result, Stream};
 /// Half as many as for FP8, since a row of activations is twice as long.
 const BAND_TILES: i32 = 8;
 
+/// A variant with its estimate.
+pub(super) type Rated = (&'static MxVariant, Estimate);
+
+pub(super) fn ranked(&(variant, estimate): &Rated) -> Ranked {
+    (variant.symbol(), Grounds::Estimate(estimate))
+}
+
 /// The variants that can run the problem, the fastest first.
 pub(super) fn rank(
     problem: &Problem,
     weights: DType,
     role: MxRole,
     machine: &Machine,
-) -> Vec<&'static MxVariant> {
+) -> Vec<Rated> {
     let fits =
         |variant: &&MxVariant| variant.fp4 == (weights == DType::E2M1) && variant.role == role;
-    let (mut variants, load): (Vec<_>, _) =
-        (MX_VARIANTS.iter().filter(fits).collect(), Load::expected(problem));
-    variants.sort_by_key(|variant| clocks(variant, &load, machine));
+    let load = Load::expected(problem);
+    let rate = |variant| (variant, estimate(variant, &load, machine));
+    let mut variants: Vec<_> = MX_VARIANTS.iter().filter(fits).map(rate).collect();
+    variants.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
     variants
 }
 
@@ -36,16 +45,19 @@ fn units(variant: &MxVariant, rows: usize, n: usize) -> usize {
         * n.div_ceil(MX_TILE_N >> usize::from(variant.role == MxRole::Gated))
 }
 
-/// For each 128 of `k`. Groups are taken to be a quarter larger than expected, since some will be.
-fn clocks(variant: &MxVariant, load: &Load, machine: &Machine) -> usize {
+/// Groups are taken to be a quarter larger than expected, since some will be.
+fn estimate(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
     let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
     let each = rows.div_ceil(rows.div_ceil(variant.tile_m()));
     let width = variant.widths.iter().copied().find(|&width| width >= each).unwrap_or(each);
     let tiles = load.matrices.saturating_mul(units(variant, rows, load.n));
     // Decoding and multiplying overlap little. More stages keep more loads in flight.
     let shared = variant.shared();
-    let step = 800 + 12 * width + 1600 / (shared.stages * shared.resident);
-    tiles.div_ceil(machine.clusters[1]).saturating_mul(step)
+    let (decoding, multiplying) = (800, 12 * width);
+    let step = decoding + multiplying + 1600 / (shared.stages * shared.resident);
+    let waves = tiles.div_ceil(machine.clusters[1]);
+    let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
+    Estimate { clocks: waves as f64 * (step * load.k_blocks.max(1)) as f64, tiles, waves, limit }
 }
 
 pub(super) struct MxLauncher {

@@ -1,6 +1,7 @@
 //! Lists the ways to run an FP8 GEMM and ranks them by an estimate of their time.
 
 use super::variants::{MAX_CLUSTER, VARIANTS, Variant};
+use crate::backend::ranking::{Estimate, Grounds, Ranked};
 use crate::format::BLOCK;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::{Grouping, ScaleRecipe};
@@ -12,9 +13,12 @@ pub(super) const MEMORY_RATE: f64 = 1550.0;
 /// The rows of one warpgroup.
 const GROUP_ROWS: usize = 64;
 
-/// How many clusters of each size run at once.
+/// What a plan may use of the device.
 pub(super) struct Machine {
+    /// How many clusters of each size run at once.
     pub clusters: [usize; MAX_CLUSTER + 1],
+    /// Splitting `k` changes the order of a sum. All other choices give the same bits.
+    pub may_split_k: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,8 +44,15 @@ pub(super) struct Choice {
     pub teamwork: Teamwork,
 }
 
+/// A choice with its estimate.
+pub(super) type Rated = (Choice, Estimate);
+
+pub(super) fn ranked(&(choice, estimate): &Rated) -> Ranked {
+    (choice.name(), Grounds::Estimate(estimate))
+}
+
 impl Choice {
-    pub fn name(&self) -> String {
+    fn name(&self) -> String {
         match self.teamwork {
             Teamwork::Solo => self.variant.symbol(),
             Teamwork::Paired => format!("{}_paired", self.variant.symbol()),
@@ -74,7 +85,7 @@ impl Choice {
         clocks * if row_scales { 1.3 } else { 1.0 }
     }
 
-    fn clocks(&self, load: &Load, machine: &Machine) -> f64 {
+    fn estimate(&self, load: &Load, machine: &Machine) -> Estimate {
         let Variant { tile_m, tile_n, gated, .. } = *self.variant;
         let (size, rows) = (self.cluster_size(), load.rows.min(tile_m));
         let units = load.matrices.saturating_mul(self.units(load.rows, load.n));
@@ -93,13 +104,20 @@ impl Choice {
         };
         let loaded_rows = rows as f64 + tile_n as f64 * (1.0 - shared / 2.0);
         let from_l2 = loaded_rows * (BLOCK * at_once * size) as f64 / L2_RATE;
-        let step = self.multiply_clocks(rows).max(from_l2);
+        let (step, waves) = (self.multiply_clocks(rows).max(from_l2), units.div_ceil(at_once));
         // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
         let pairing = if self.teamwork == Teamwork::Paired { 1.01 - 0.05 * shared } else { 1.0 };
-        let on_chip = units.div_ceil(at_once) as f64 * (k_blocks as f64 * step + finish) * pairing;
+        let on_chip = waves as f64 * (k_blocks as f64 * step + finish) * pairing;
         let memory = load.bytes * if gated { 2.0 } else { 1.0 } / MEMORY_RATE;
+        let limit = match (memory > on_chip, step == from_l2) {
+            (true, _) => "memory",
+            (_, true) => "L2",
+            _ => "the tensor cores",
+        };
         // The two overlap, though never perfectly.
-        on_chip.max(memory) + 0.1 * on_chip.min(memory)
+        let clocks = on_chip.max(memory) + 0.1 * on_chip.min(memory);
+        let tiles = units.saturating_mul(if self.teamwork == Teamwork::Paired { 2 } else { 1 });
+        Estimate { clocks, tiles, waves, limit }
     }
 }
 
@@ -135,8 +153,9 @@ impl Load {
 
 /// Every choice that can run the problem on this machine, the fastest first. A block on its own
 /// always can.
-pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Choice> {
+pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
     let wanted = (problem.recipe == ScaleRecipe::RowByRow, form == Form::Gated);
+    let load = Load::expected(problem);
     let teams = |variant: &Variant| match variant.split_k {
         true => [2, 3, 4, 6, MAX_CLUSTER].map(Teamwork::SplitK).to_vec(),
         false => vec![Teamwork::Solo, Teamwork::Paired],
@@ -144,12 +163,45 @@ pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Choi
     let mut choices: Vec<_> = VARIANTS
         .iter()
         .filter(|variant| (variant.row_scales, variant.gated) == wanted)
+        .filter(|variant| machine.may_split_k || !variant.split_k)
         .flat_map(|variant| {
             teams(variant).into_iter().map(move |teamwork| Choice { variant, teamwork })
         })
         .filter(|choice| machine.clusters[choice.cluster_size()] > 0)
+        .map(|choice| (choice, choice.estimate(&load, machine)))
         .collect();
-    let load = Load::expected(problem);
-    choices.sort_by(|a, b| a.clocks(&load, machine).total_cmp(&b.clocks(&load, machine)));
+    choices.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
     choices
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn h100(may_split_k: bool) -> Machine {
+        Machine { clusters: std::array::from_fn(|size| 132 / size.max(1)), may_split_k }
+    }
+
+    fn dense(m: usize, n: usize, machine: &Machine) -> Vec<Rated> {
+        rank(&Problem::new(Split::None, 1, m, n, 7168), Form::Plain, machine)
+    }
+
+    #[test]
+    fn few_rows_split_k_unless_that_is_ruled_out() {
+        let splits = |(choice, _): &Rated| matches!(choice.teamwork, Teamwork::SplitK(_));
+        assert!(splits(&dense(1, 2112, &h100(true))[0]));
+        assert!(!splits(&dense(4096, 4096, &h100(true))[0]));
+        for form in [Form::Plain, Form::Gated] {
+            let choices = rank(&Problem::new(Split::None, 1, 1, 2112, 7168), form, &h100(false));
+            assert!(!choices.is_empty() && !choices.iter().any(splits));
+        }
+    }
+
+    #[test]
+    fn an_estimate_counts_tiles_and_waves() {
+        let choices = dense(4096, 4096, &h100(true));
+        let widest = choices.iter().find(|(choice, _)| choice.name() == "sm90_128x256_paired");
+        let Estimate { tiles, waves, limit, .. } = widest.unwrap().1;
+        assert_eq!((tiles, waves, limit), (512, 4, "the tensor cores"));
+    }
 }

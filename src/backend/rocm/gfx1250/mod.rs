@@ -13,7 +13,7 @@ use variants::Variant;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::gpu::params::groups::GroupTable;
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
-use crate::backend::{Kernel, Planning, WorkspaceLayout};
+use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
 use crate::format::Tile;
 use crate::ops::MxGemm;
 use crate::ops::mx::gemm::BoundMxGemm;
@@ -21,8 +21,7 @@ use crate::{Result, Stream};
 
 pub(super) struct MxGemmKernel {
     op: MxGemm,
-    name: String,
-    ranked: Vec<Variant>,
+    ranking: Ranking,
     entry: Entry<MxGemmParams>,
     launch: Launch,
     groups: Option<GroupsPlan>,
@@ -39,15 +38,15 @@ impl MxGemmKernel {
     ) -> Result<Self> {
         let present = planning.device.info().compute_units;
         let units = present.min(planning.options.max_compute_units.unwrap_or(present));
-        let ranked = select::rank(op, units, clusters);
-        let is_forced = |variant: &&Variant| planning.options.kernel == Some(variant.symbol());
-        let variant = *ranked.iter().find(is_forced).unwrap_or(&ranked[0]);
-        let name = variant.symbol();
+        let variants = select::rank(op, units, clusters);
+        let ranked = variants.iter().map(|(variant, grounds)| (variant.symbol(), *grounds));
+        let ranking = Ranking::new(ranked, planning);
+        let ((variant, _), name) = (variants[ranking.chosen()], ranking.name());
         let mut workspace = WorkspaceLayout::default();
         let plan_groups = |grouping| GroupsPlan::new(driver, grouping, op.a.rows, &mut workspace);
         let groups = op.grouping.map(plan_groups).transpose()?;
-        let (entry, launch) = (Entry::load(driver, &name, &name)?, geometry(op, &variant, units));
-        Ok(Self { op: *op, name, ranked, entry, launch, groups, workspace })
+        let (entry, launch) = (Entry::load(driver, name, name)?, geometry(op, &variant, units));
+        Ok(Self { op: *op, ranking, entry, launch, groups, workspace })
     }
 }
 
@@ -63,11 +62,11 @@ fn geometry(op: &MxGemm, variant: &Variant, units: usize) -> Launch {
 
 impl Kernel<MxGemm> for MxGemmKernel {
     fn name(&self) -> &str {
-        &self.name
+        self.ranking.name()
     }
 
-    fn alternatives(&self) -> Vec<String> {
-        self.ranked.iter().map(Variant::symbol).collect()
+    fn ranking(&self) -> Option<&Ranking> {
+        Some(&self.ranking)
     }
 
     fn workspace_bytes(&self) -> usize {

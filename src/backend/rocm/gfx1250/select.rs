@@ -1,6 +1,7 @@
 //! Ranks the variants for a problem, by an estimate that has not been checked against hardware.
 
 use super::variants::{VARIANTS, Variant};
+use crate::backend::ranking::{Estimate, Grounds};
 use crate::format::MX_STEP;
 use crate::ops::{Grouping, MxGemm};
 
@@ -10,17 +11,24 @@ const OUTPUTS_PER_CYCLE: usize = 4 * 16 * 16 / 8;
 const BYTES_PER_CYCLE: usize = 128;
 const CYCLES_PER_BARRIER: usize = 16;
 
-/// The variants that can run `op` on this many workgroup processors, the best first. Multicast is
-/// faulty on the first stepping of the chip, so it is last whatever it might gain.
-pub(super) fn rank(op: &MxGemm, units: usize, clusters: bool) -> Vec<Variant> {
+/// The variants that can run `op` on this many workgroup processors, the best first.
+pub(super) fn rank(op: &MxGemm, units: usize, clusters: bool) -> Vec<(Variant, Grounds)> {
     let fits = |variant: &Variant| match variant.cluster_side {
         1 => true,
         side => clusters && side * side <= units,
     };
     let same_weights = |variant: &Variant| variant.weight_bits == op.b.codes.bits();
-    let mut ranked: Vec<_> = VARIANTS.into_iter().filter(same_weights).filter(fits).collect();
-    ranked.sort_by_key(|variant| (variant.cluster_side, cycles_per_step(op, variant, units)));
-    ranked
+    let rate = |variant| (variant, estimate(op, &variant, units));
+    let mut rated: Vec<_> =
+        VARIANTS.into_iter().filter(same_weights).filter(fits).map(rate).collect();
+    rated.sort_by(|(a, of_a), (b, of_b)| {
+        a.cluster_side.cmp(&b.cluster_side).then(of_a.clocks.total_cmp(&of_b.clocks))
+    });
+    let explain = |(variant, estimate): (Variant, _)| match variant.cluster_side {
+        1 => (variant, Grounds::Estimate(estimate)),
+        _ => (variant, Grounds::Rule("multicast is faulty on the first stepping of the chip")),
+    };
+    rated.into_iter().map(explain).collect()
 }
 
 /// The groups that are expected to have rows, and the rows of each.
@@ -36,13 +44,20 @@ fn expected_work(op: &MxGemm) -> (usize, usize) {
     }
 }
 
-fn cycles_per_step(op: &MxGemm, variant: &Variant, units: usize) -> usize {
+fn estimate(op: &MxGemm, variant: &Variant, units: usize) -> Estimate {
     let (&Variant { tile_m, tile_n, weight_bits, .. }, n) = (variant, op.b.rows);
     let (groups, rows) = expected_work(op);
     let tiles = groups.saturating_mul(rows.div_ceil(tile_m) * n.div_ceil(tile_n));
     let bytes = (rows.min(tile_m) + n.min(tile_n) * weight_bits / 8) * MX_STEP;
-    let step = (tile_m * tile_n / OUTPUTS_PER_CYCLE).max(bytes / BYTES_PER_CYCLE);
-    tiles.div_ceil(units).saturating_mul(step + CYCLES_PER_BARRIER)
+    let (multiplying, loading) = (tile_m * tile_n / OUTPUTS_PER_CYCLE, bytes / BYTES_PER_CYCLE);
+    let (step, waves) = (multiplying.max(loading) + CYCLES_PER_BARRIER, tiles.div_ceil(units));
+    let limit = if loading > multiplying { "its loads" } else { "the matrix units" };
+    Estimate {
+        clocks: waves as f64 * (step * (op.a.k / MX_STEP).max(1)) as f64,
+        tiles,
+        waves,
+        limit,
+    }
 }
 
 #[cfg(test)]
@@ -54,7 +69,7 @@ mod tests {
     fn large_problems_get_the_large_tile_and_decode_the_skinny_one() {
         for weights in [DType::E4M3, DType::E2M1] {
             let best = |op: MxGemm| {
-                let Variant { tile_m, tile_n, cluster_side, .. } = rank(&op, 256, true)[0];
+                let Variant { tile_m, tile_n, cluster_side, .. } = rank(&op, 256, true)[0].0;
                 (tile_m, tile_n, cluster_side)
             };
             assert_eq!(best(MxGemm::new(weights, 32768, 16384, 8192)), (256, 256, 1));
