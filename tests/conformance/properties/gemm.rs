@@ -6,8 +6,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use super::mx::routing;
 use super::property;
 use crate::suite::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, check};
+use crate::suite::indices::wild;
+use crate::suite::numbers::rng;
 use crate::suite::split::Split;
 use crate::suite::{Case, Rig};
 
@@ -17,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         property("gemm_dense", 24, dense, run),
         property("gemm_m_grouped", 32, m_grouped, run),
         property("gemm_k_grouped", 12, k_grouped, run),
+        property("gemm_garbage", 32, garbage, run),
     ];
     cases.map(|case| case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM)).into()
 }
@@ -73,6 +77,17 @@ fn m_grouped() -> impl Strategy<Value = Spec> {
             Spec { m, split, ..spec }
         },
     )
+}
+
+/// Groups that overlap, leave the matrix or run backwards.
+fn garbage() -> impl Strategy<Value = Spec> {
+    let by_rows = common(&[GemmLayout::Nt, GemmLayout::Nn]).prop_flat_map(|spec| {
+        routing(spec.m).prop_map(move |split| Spec { split, ..spec.clone() })
+    });
+    let parts = vec(any::<u64>().prop_map(|seed| wild(&mut rng(seed))), 1..5);
+    let by_depth = (k_grouped(), parts)
+        .prop_map(|(spec, parts)| Spec { split: Split::Depth { parts }, ..spec });
+    prop_oneof![by_rows, by_depth]
 }
 
 fn k_grouped() -> impl Strategy<Value = Spec> {

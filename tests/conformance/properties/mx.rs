@@ -45,7 +45,7 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn routing(m: usize) -> impl Strategy<Value = Split> {
+pub fn routing(m: usize) -> impl Strategy<Value = Split> {
     let row = || prop_oneof![9 => -2..m as i32 + 3, 1 => any::<i32>()];
     let runs =
         vec(-1..4, m.div_ceil(11)).prop_map(move |ids| (0..m).map(|row| ids[row / 11]).collect());

@@ -14,12 +14,15 @@ macro_rules! ensure {
     };
 }
 
+mod calls;
 pub mod combine;
 pub mod gemm;
+pub mod indices;
 mod large_offsets;
 pub mod layer;
 pub mod mx;
 pub mod numbers;
+mod padding;
 pub mod permute;
 pub mod placed;
 pub mod quantize;
@@ -28,6 +31,7 @@ pub mod router;
 mod runtime;
 pub mod split;
 pub mod swiglu;
+pub mod threads;
 pub mod write_slice;
 
 use moekit::{BackendKind, Device};
@@ -45,6 +49,9 @@ pub fn cases() -> Vec<Case> {
     cases.extend(layer::cases());
     cases.extend(mx::cases());
     cases.extend(write_slice::cases());
+    cases.extend(indices::cases());
+    cases.extend(padding::cases());
+    cases.extend(threads::cases());
     cases
 }
 

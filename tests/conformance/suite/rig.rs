@@ -15,14 +15,23 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub(super) fn new(device: Device) -> moekit::Result<Self> {
+    pub fn new(device: Device) -> moekit::Result<Self> {
         Ok(Self { device, stream: device.stream()? })
     }
 
     /// Runs `check` once for each kernel that can run `op`, and names the one that fails.
-    pub fn each_kernel<O: Op>(&self, op: O, mut check: impl FnMut(&Plan<O>) -> Outcome) -> Outcome {
-        for name in self.device.plan(op.clone())?.alternatives() {
-            let plan = self.device.plan_with(op.clone(), &PlanOptions::new().kernel(&name))?;
+    pub fn each_kernel<O: Op>(&self, op: O, check: impl FnMut(&Plan<O>) -> Outcome) -> Outcome {
+        self.each_kernel_with(op, &PlanOptions::new(), check)
+    }
+
+    pub fn each_kernel_with<O: Op>(
+        &self,
+        op: O,
+        options: &PlanOptions,
+        mut check: impl FnMut(&Plan<O>) -> Outcome,
+    ) -> Outcome {
+        for name in self.device.plan_with(op.clone(), options)?.alternatives() {
+            let plan = self.device.plan_with(op.clone(), &options.clone().kernel(&name))?;
             check(&plan).map_err(|error| format!("kernel {name}: {error}"))?;
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Memory, views, streams and graphs.
 
-use moekit::{BackendKind, DType, Error, View, ViewMut};
+use moekit::ops::{SwiGlu, SwiGluArgs};
+use moekit::{BackendKind, DType, Device, Error, View, ViewMut};
 
 use super::{Case, Outcome, Rig, expect_invalid};
 
@@ -11,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         Case::small("runtime::copies", copies),
         Case::small("runtime::bad_views", bad_views),
         Case::small("runtime::stream_ownership", stream_ownership),
+        Case::small("runtime::other_devices", other_devices),
         Case::small("runtime::out_of_memory", out_of_memory),
         Case::small("runtime::graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
     ]
@@ -67,6 +69,23 @@ fn stream_ownership(Rig { stream, device }: &Rig) -> Outcome {
         ensure!(reader.download::<i32>(frozen.view())? == [7, 8], "the values changed");
     }
     Ok(())
+}
+
+/// Against every other usable device. A machine with only a CPU has just the last check.
+fn other_devices(Rig { stream, device }: &Rig) -> Outcome {
+    let plan = device.plan(SwiGlu::new(1, 8))?;
+    let (input, mut out) =
+        (stream.zeros(DType::Bf16, &[1, 16])?, stream.zeros(DType::Bf16, &[1, 8])?);
+    for other in Device::survey().iter().filter(|it| it.status.is_ok() && it.id != device.id()) {
+        let theirs = Device::open(other.id)?.stream()?;
+        let foreign = theirs.freeze(theirs.zeros(DType::Bf16, &[1, 16])?)?;
+        let (here, there) = (device.id().to_string(), other.id.to_string());
+        let args = SwiGluArgs::new(foreign.view(), out.view_mut());
+        expect_invalid(plan.run(stream, args, None), "gate_up", &here, &there)?;
+        let args = SwiGluArgs::new(input.view(), out.view_mut());
+        expect_invalid(plan.run(&theirs, args, None), "stream", &here, &there)?;
+    }
+    Ok(plan.run(stream, SwiGluArgs::new(input.view(), out.view_mut()), None)?)
 }
 
 fn out_of_memory(rig: &Rig) -> Outcome {

@@ -15,6 +15,9 @@ pub fn cases() -> Vec<Case> {
         Case::small("gemm::small_terms_survive", small_terms_survive),
         Case::small("gemm::every_code", every_code),
         Case::small("gemm::scales_by_row_and_block", scales_by_row_and_block),
+        Case::small("gemm::vanishing_blocks", vanishing_blocks),
+        Case::small("gemm::many_parts", |rig| many_parts(rig, 2)),
+        Case::model_sized("gemm::many_parts_200_times", |rig| many_parts(rig, 200)),
         Case::small("gemm::bad_descriptors", bad_descriptors),
         Case::small("gemm::bad_operands", bad_operands),
     ]
@@ -76,6 +79,45 @@ fn scales_by_row_and_block(rig: &Rig) -> Outcome {
     let b = operand(rig, &[ONE; 192 * 256], 256, ScaleBlock::Tile, Some(&[1.0, 1.0, 2.0, 2.0]))?;
     expect_exactly(rig, &a, &b, |row, column| {
         [384.0, 1536.0, 6144.0][row] * (1 + column / 128) as f64
+    })
+}
+
+/// A scale of 0, or one whose inverse is infinite, would make these NaN.
+fn vanishing_blocks(rig: &Rig) -> Outcome {
+    let rows = [0f32, 1e-31, 1e-38];
+    let input = rig.stream.upload(rows.map(|value| [value; 128]).as_flattened(), &[3, 128])?;
+    let mut a = Fp8::zeros(&rig.stream, &[3, 128], ScaleBlock::Row)?;
+    let quantize = rig.device.plan(Quantize::new(3, 128, ScaleBlock::Row).input(DType::F32))?;
+    rig.run(&quantize, QuantizeArgs::new(input.view(), a.view_mut()))?;
+    let b = operand(rig, &[ONE; 16 * 128], 128, ScaleBlock::Tile, None)?;
+    rig.each_kernel(Gemm::new(3, 16, 128).output(DType::F32), |plan| {
+        let mut out = rig.output(DType::F32, &[3, 16])?;
+        rig.run(plan, GemmArgs::new(a.view(), b.view(), out.view_mut()))?;
+        for (index, got) in out.read::<f32>(rig)?.into_iter().enumerate() {
+            let want = 128.0 * rows[index / 16];
+            ensure!((got - want).abs() <= want / 16.0, "element {index} is {got:e}, not {want:e}");
+        }
+        Ok(())
+    })
+}
+
+/// Each part of `k` has a descriptor of its own on Hopper, and a block moves from one to the next.
+fn many_parts(rig: &Rig, runs: usize) -> Outcome {
+    const ONE_TO_EIGHT: [u8; 8] = [ONE, 0x40, 0x44, 0x48, 0x4A, 0x4C, 0x4E, 0x50];
+    let (groups, area) = (128, 128 * 128);
+    let k = groups * 128;
+    let codes: Vec<_> = (0..groups * area).map(|at| ONE_TO_EIGHT[at / area % 8]).collect();
+    let a = operand(rig, &vec![ONE; groups * area], k, ScaleBlock::Row, None)?;
+    let b = operand(rig, &codes, k, ScaleBlock::Row, None)?;
+    let parts = rig.stream.upload(&vec![128; groups], &[groups])?;
+    let want: Vec<_> = codes.iter().map(|&code| 128.0 * E4M3[usize::from(code)] as f32).collect();
+    rig.each_kernel(KGroupedGemm::new(groups, 128, 128, k).layout(GemmLayout::Nt), |plan| {
+        (0..runs).try_for_each(|run| {
+            let mut out = rig.output(DType::F32, &[groups, 128, 128])?;
+            rig.run(plan, KGroupedGemmArgs::new(a.view(), b.view(), parts.view(), out.view_mut()))?;
+            ensure!(out.read::<f32>(rig)? == want, "run {run} is wrong");
+            Ok(())
+        })
     })
 }
 

@@ -1,5 +1,6 @@
 //! The FP8 GEMMs: awkward small problems on every kernel, and the shapes of real models.
 
+mod invariance;
 mod known;
 pub mod operands;
 pub mod oracle;
@@ -10,7 +11,7 @@ use std::iter::repeat_n;
 
 use moekit::ops::GemmLayout::{self, Nn, Nt, Tn, Tt};
 use moekit::ops::ScaleRecipe;
-use moekit::{BackendKind, DType};
+use moekit::{BackendKind, DType, PlanOptions};
 use rand::Rng;
 pub use run::{Kernels, check};
 pub use spec::{Addend, Spec};
@@ -25,13 +26,17 @@ pub fn cases() -> Vec<Case> {
     let small = [dense(), m_grouped(), k_grouped()].into_iter().flatten().map(|(name, spec)| {
         Case::small(format!("gemm::{name}"), move |rig| check(rig, &spec, Kernels::Each))
     });
-    let large = |specs: Named, kernels| {
+    let large = |specs: Named, kernels: Kernels| {
         specs.into_iter().map(move |(name, spec)| {
-            Case::model_sized(format!("gemm::{name}"), move |rig| check(rig, &spec, kernels))
+            let kernels = kernels.clone();
+            Case::model_sized(format!("gemm::{name}"), move |rig| {
+                check(rig, &spec, kernels.clone())
+            })
         })
     };
-    let all = small.chain(known::cases()).chain(large(many_waves(), Kernels::Each));
-    let all = all.chain(large(models(), Kernels::Preferred));
+    let all = small.chain(known::cases()).chain(invariance::cases());
+    let all = all.chain(large(many_waves(), Kernels::Each));
+    let all = all.chain(large(models(), Kernels::Chosen(PlanOptions::new())));
     all.map(|case| case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM)).collect()
 }
 

@@ -13,10 +13,11 @@ use crate::suite::{Guarded, Outcome, Rig};
 /// Above this many multiplications the oracle uses checksums.
 const ELEMENTWISE_LIMIT: usize = 1 << 27;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone)]
 pub enum Kernels {
     Each,
-    Preferred,
+    /// The one that these options lead to.
+    Chosen(PlanOptions),
 }
 
 pub fn check(rig: &Rig, spec: &Spec, kernels: Kernels) -> Outcome {
@@ -114,10 +115,11 @@ impl<'a> Trial<'a> {
         let limit = self.spec.max_compute_units;
         let options =
             limit.map_or(PlanOptions::new(), |units| PlanOptions::new().max_compute_units(units));
-        let mut names = self.rig.device.plan_with(op.clone(), &options)?.alternatives();
-        if self.kernels == Kernels::Preferred {
-            names.truncate(1);
-        }
+        let planned = |options| self.rig.device.plan_with(op.clone(), options);
+        let names = match &self.kernels {
+            Kernels::Each => planned(&options)?.alternatives(),
+            Kernels::Chosen(options) => vec![planned(options)?.kernel().to_owned()],
+        };
         // Most kernels agree bit for bit, and an output that has passed needs no second look.
         let mut passed: Vec<Vec<u8>> = Vec::new();
         for name in names {

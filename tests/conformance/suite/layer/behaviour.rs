@@ -1,7 +1,9 @@
 //! What the layer promises besides its values.
 
+use std::collections::HashMap;
+
 use moekit::ops::{MoeLayer, MoeLayerArgs, WeightFormat};
-use moekit::{BackendKind, DType};
+use moekit::{BackendKind, DType, PlanOptions};
 
 use super::model::Model;
 use super::{GivenRoutes, Spec, compare, run};
@@ -16,6 +18,10 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
     };
     vec![
         small("bad_tokens", bad_tokens),
+        small("batch_invariance", |rig, format| batch_invariance(rig, format, 384, &[1, 5, 33])),
+        Case::model_sized("layer::batch_invariance_at_scale", move |rig| {
+            batch_invariance(rig, format, 2048, &[1, 31, 32, 33, 129, 4096])
+        }),
         small("activation_limits", activation_limits),
         small("graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
         small("profile", profile),
@@ -55,6 +61,30 @@ fn bad_tokens(rig: &Rig, format: WeightFormat) -> Outcome {
                 expect_same(&format!("beside {bad}, out"), &got, &clean)?;
             }
             Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// One token comes first, in the middle and last among others that are 1024 times as large. The
+/// composed layer rounds more often than the fused ones, so it is compared only with itself.
+fn batch_invariance(rig: &Rig, format: WeightFormat, hidden: usize, sizes: &[usize]) -> Outcome {
+    let sized = |tokens| Spec {
+        shared: Some(32),
+        ..Spec::sized([tokens, 8, 9, hidden, 64]).in_format(format)
+    };
+    let (mut model, token) = (Model::random(&sized(1)), sized(1).states());
+    let (options, mut alone) = (PlanOptions::new().batch_invariant(true), HashMap::new());
+    for &tokens in sizes {
+        model.spec = sized(tokens);
+        let mut states: Vec<_> = model.spec.states().iter().map(|value| -1024.0 * value).collect();
+        let places = [0, tokens / 2, tokens - 1].map(|place| place * hidden..(place + 1) * hidden);
+        places.iter().for_each(|place| states[place.clone()].copy_from_slice(&token));
+        rig.each_kernel_with(model.spec.op(tokens), &options, |plan| {
+            let out = run(rig, plan, &model, &states)?;
+            let alone = alone.entry(plan.kernel() == "composed").or_insert(out[..hidden].to_vec());
+            let name = format!("among {tokens} tokens, out");
+            places.iter().try_for_each(|place| expect_same(&name, &out[place.clone()], alone))
         })?;
     }
     Ok(())
@@ -113,6 +143,9 @@ fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
         let args = routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()));
         let graph = stream.capture(|| plan.run(stream, args, workspace.view_mut()))?;
         super::check(rig, &Spec::sized([200, 2, 6, 128, 64]).in_format(format))?;
+        // These would take the place of any memory that the graph still points at and has lost.
+        let canaries = (8..18).map(|bits| rig.output(DType::U8, &[1 << bits]));
+        let canaries = canaries.collect::<Outcome<Vec<_>>>()?;
 
         for (sign, new_ids) in [(1.0, [5, 4, 3, 2, 2, 2, 0, 5]), (-1.0, [3, -1, 3, 1, 9, 3, 3, 4])]
         {
@@ -131,6 +164,10 @@ fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
             expect_same("the replay", &replayed, &run(rig, &plan, &model, &states)?)?;
         }
         workspace.check_guards(rig)?;
+        for canary in canaries {
+            let intact = canary.read_bytes(rig)?.iter().all(|&byte| byte == 0xFF);
+            ensure!(intact, "a replay wrote to memory that was allocated after the capture");
+        }
     }
     Ok(())
 }
