@@ -65,3 +65,22 @@ def test_check_reports_each_case(moekit):
     assert f"{printed.count(' ok')} passed, 0 failed" in printed
     moekit.fails("check", "--device", "cpu", "no_such_case", saying=["no_such_case"])
     moekit.fails("check", "--device", "cpu", "runtime::graph", saying=["every case was skipped"])
+
+
+def test_fp8_is_checked_timed_and_explained(moekit):
+    command = "bench", "fp8", "--device", "cpu", "-s", "3,48,272", "130,16,16"
+    rows = json.loads(moekit.succeeds(*command, "--json", "--explain", "--batch-invariant"))["rows"]
+    assert [(row["M"], row["result"]) for row in rows] == [(3, "pass"), (130, "pass")]
+    assert rows[0]["TFLOPS"] == pytest.approx(2 * 3 * 48 * 272 / rows[0]["us"] / 1e6)
+    assert rows[0]["explanation"].startswith(rows[0]["kernel"])
+    assert "row 2: " in moekit.succeeds(*command, "--explain")
+    assert "row 2: " not in moekit.succeeds(*command)
+    moekit.fails(*command, "2,24,128", saying=["2,24,128", "multiple of 16"])
+    moekit.fails(*command, "2,1073741824,16384", saying=["GB of memory"])
+    moekit.fails(*command, "--kernel", "fastest", saying=["fastest"])
+
+
+def test_moe_explains_its_kernel(moekit):
+    command = "moe", "--device", "cpu", "--tokens", 1, "--explain"
+    assert "kernel  composed ranks first" in moekit.succeeds(*command)
+    assert "kernel  composed was forced" in moekit.succeeds(*command, "--kernel", "composed")

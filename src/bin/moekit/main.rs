@@ -1,6 +1,6 @@
 //! The `moekit` command. Each subcommand is a file with an `Args` and a `run`.
 
-mod bench_mx;
+mod bench;
 mod builtin;
 mod check;
 mod devices;
@@ -29,15 +29,9 @@ enum Command {
     Quantize(quantize::Args),
     /// Time a kernel on synthetic inputs
     #[command(subcommand)]
-    Bench(Bench),
+    Bench(bench::Bench),
     /// Run the conformance cases on a device, and print a report
     Check(check::Args),
-}
-
-#[derive(clap::Subcommand)]
-enum Bench {
-    /// The MXFP8 x MXFP8 and MXFP8 x MXFP4 GEMM, checked against an FP32 reference
-    Mx(bench_mx::Args),
 }
 
 fn main() -> ExitCode {
@@ -45,7 +39,7 @@ fn main() -> ExitCode {
         Command::Devices(args) => devices::run(&args),
         Command::Moe(args) => moe::run(&args),
         Command::Quantize(args) => quantize::run(&args),
-        Command::Bench(Bench::Mx(args)) => bench_mx::run(&args),
+        Command::Bench(which) => bench::run(&which),
         Command::Check(args) => check::run(&args),
     };
     match outcome {

@@ -10,7 +10,7 @@ use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage};
 use moekit::{BackendKind, Device, Tensor};
 
 use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
-use crate::options::{DeviceOption, Weights, open_layer};
+use crate::options::{DeviceOption, KernelOptions, Weights, open_layer};
 use crate::report::{print, table};
 use crate::tensor_files::{Input, Output};
 
@@ -39,6 +39,8 @@ pub struct Args {
     /// The number of seeded tokens [default: 4096 on a GPU, 128 on the CPU]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     tokens: Option<usize>,
+    #[command(flatten)]
+    kernel: KernelOptions,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -62,7 +64,7 @@ fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: us
     let files = args.output.as_deref().zip(args.input.as_deref());
     let output = files.map(|(output, input)| Output::prepare(output, input, model)).transpose()?;
     let name = format!("{index} of {}", model.display());
-    let outcome = execute(device, &name, stored, &input)?;
+    let outcome = execute(device, &args.kernel, &name, stored, &input)?;
     print_stages(&outcome)?;
     output.map_or(Ok(()), |output| output.write(&input, &outcome.output))
 }
@@ -73,7 +75,7 @@ fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
     let stored = open_layer(folder.path(), 0)?.format(args.weights.map(Into::into));
     let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
-    let outcome = execute(device, "built-in", stored, &input)?;
+    let outcome = execute(device, &args.kernel, "built-in", stored, &input)?;
 
     let Errors { whole, worst_token } = builtin.errors(&input, &outcome.output);
     let Errors { whole: limit, worst_token: token_limit } = TOLERANCE;
@@ -93,7 +95,13 @@ struct Outcome {
     time: Duration,
 }
 
-fn execute(device: Device, name: &str, stored: StoredLayer, input: &Input) -> Result<Outcome> {
+fn execute(
+    device: Device,
+    kernel: &KernelOptions,
+    name: &str,
+    stored: StoredLayer,
+    input: &Input,
+) -> Result<Outcome> {
     let (config, tokens) = (stored.config(device)?, input.tokens());
     let MoeConfig { experts, top_k, hidden, intermediate, format, .. } = config;
     let shared = config.shared.map(|it| format!(", shared {} ({:?})", it.intermediate, it.format));
@@ -105,7 +113,9 @@ fn execute(device: Device, name: &str, stored: StoredLayer, input: &Input) -> Re
     print(format_args!("input   {tokens} tokens ({:?})", input.dtype))?;
 
     // What can be refused is refused before the load, which may be long.
-    let plan = device.plan(MoeLayer::new(config, tokens).dtype(input.dtype))?;
+    let op = MoeLayer::new(config, tokens).dtype(input.dtype);
+    let plan = device.plan_with(op, &kernel.plan_options())?;
+    kernel.explanation(&plan).map_or(Ok(()), |text| print(format_args!("kernel  {text}")))?;
     let stream = device.stream()?;
     let lookup = stored.token_table().zip(input.token_ids.as_ref());
     let ids = lookup.map(|(table, ids)| stream.upload(&table.experts_of(ids)?, &[tokens, top_k]));

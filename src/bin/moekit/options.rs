@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use moekit::Device;
 use moekit::checkpoint::{Checkpoint, StoredLayer};
 use moekit::ops::WeightFormat;
+use moekit::{Device, Op, Plan, PlanOptions};
+use serde_json::Value;
 
 /// Less than this loads before a bar could be read.
 const LONG_LOAD_BYTES: u64 = 256 << 20;
@@ -25,6 +26,38 @@ impl DeviceOption {
             "auto" => Device::auto(),
             name => Device::open(name.parse()?),
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct KernelOptions {
+    /// Run this kernel, not the planner's choice
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+    /// Use only kernels that give a row the same bits in any batch
+    #[arg(long)]
+    batch_invariant: bool,
+    /// Say why the kernel was chosen, with the planner's estimate for each alternative
+    #[arg(long)]
+    explain: bool,
+}
+
+impl KernelOptions {
+    pub fn plan_options(&self) -> PlanOptions {
+        let options = PlanOptions::new().batch_invariant(self.batch_invariant);
+        self.kernel.iter().fold(options, PlanOptions::kernel)
+    }
+
+    pub fn explanation<O: Op>(&self, plan: &Plan<O>) -> Option<String> {
+        self.explain.then(|| plan.explanation())
+    }
+
+    /// Adds the explanation to a JSON object, if it was asked for.
+    pub fn explained<O: Op>(&self, mut row: Value, plan: &Plan<O>) -> Value {
+        if let Some(explanation) = self.explanation(plan) {
+            row["explanation"] = explanation.into();
+        }
+        row
     }
 }
 

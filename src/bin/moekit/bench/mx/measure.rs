@@ -2,20 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use moekit::format::{Mx, MxLayout};
 use moekit::ops::{MxGemm, MxGemmArgs};
-use moekit::{BackendKind, DType, Device, Plan, PlanOptions, Stream};
-use sysinfo::System;
+use moekit::{DType, Device, Plan, PlanOptions, Stream};
 
 use super::inputs::{BAND_ELEMENTS, DataInit, ScaleInit, Synthetic};
 use super::reference::{self, PANEL};
-
-/// A problem is run this many times, or fewer if that takes this long.
-const TIMING: (u32, Duration) = (101, Duration::from_secs(2));
-
-/// Runs take turns on copies of small operands, up to this much, so that none is found in a cache.
-const ROTATED_BYTES: f64 = 512e6;
+use crate::bench::rotation;
 
 #[derive(Clone, Copy)]
 pub struct Problem {
@@ -39,7 +33,7 @@ impl Problem {
     }
 
     fn copies(&self) -> usize {
-        ((ROTATED_BYTES / self.bytes()) as usize).clamp(1, TIMING.0 as usize)
+        rotation::copies(self.bytes())
     }
 }
 
@@ -72,24 +66,8 @@ impl Prepared {
         let operands = self.problem.bytes() * self.problem.copies() as f64;
         let on_device = operands + band + self.plan.workspace_bytes() as f64;
         let panels = (rayon::current_num_threads() * PANEL) as f64 * (m + k);
-        let mut on_host = 2.0 * band + 4.0 * (m * k + panels) + 2.0 * m * n;
-        if self.device.id().backend == BackendKind::Cpu {
-            on_host += on_device;
-        }
-        let mut system = System::new();
-        system.refresh_memory();
-        let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        let host = Some(system.available_memory().min(limit) as usize).filter(|&bytes| bytes > 0);
-        let device = (self.device.id().to_string(), on_device, self.device.info().memory_bytes);
-        for (place, needed, present) in [device, ("the host".to_owned(), on_host, host)] {
-            let [needed, present] =
-                [needed, present.unwrap_or(usize::MAX) as f64].map(|bytes| bytes / 1e9);
-            ensure!(
-                needed <= present,
-                "it needs {needed:.1} GB of memory on {place}, which has {present:.1} GB"
-            );
-        }
-        Ok(())
+        let on_host = 2.0 * band + 4.0 * (m * k + panels) + 2.0 * m * n;
+        rotation::check_memory(self.device, on_device, on_host)
     }
 
     pub fn measure(&self, seed: u64, timed: bool, traced: bool) -> Result<Measured> {
@@ -116,7 +94,7 @@ impl Prepared {
                 })
             })
         };
-        let runs = (TIMING.1.div_duration_f64(run(1)?) as u32).clamp(1, TIMING.0);
+        let runs = rotation::runs(run(1)?);
         let time = timed.then(|| run(runs)).transpose()?.map(|time| time / runs);
         let launch = |_| Ok((Instant::now(), run(1)?));
         let launches = (0..if traced { runs } else { 0 }).map(launch).collect::<Result<_>>()?;

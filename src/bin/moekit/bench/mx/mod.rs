@@ -8,15 +8,15 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use inputs::{DataInit, ScaleInit};
 use measure::{Measured, Prepared, Problem};
-use moekit::{DType, Device, PlanOptions};
+use moekit::DType;
 use serde_json::{Value, json};
 
-use crate::options::DeviceOption;
-use crate::report::{print, table};
+use super::{ensure_none_failed, parse_shape, print_rows};
+use crate::options::{DeviceOption, KernelOptions};
 
 /// Up to this share of mismatched outputs is a warning, and more is a failure.
 const WARNING_SHARE: f64 = 0.05;
@@ -81,23 +81,14 @@ pub struct Args {
         default_values = ["32768,16384,8192", "16384,16384,16384", "2,1048576,16384", "2,1048576,8192"]
     )]
     shape: Vec<[usize; 3]>,
-    /// Run this kernel, not the planner's choice
-    #[arg(long, value_name = "NAME")]
-    kernel: Option<String>,
+    #[command(flatten)]
+    kernel: KernelOptions,
     /// Print JSON, not Markdown
     #[arg(long)]
     json: bool,
     /// Where the mode `profile` writes
     #[arg(long, value_name = "FILE", default_value = "moekit_mx_trace.json")]
     trace: PathBuf,
-}
-
-fn parse_shape(text: &str) -> Result<[usize; 3], String> {
-    let sizes: Result<Vec<usize>, _> = text.split(',').map(|size| size.trim().parse()).collect();
-    let sizes = sizes.ok().and_then(|sizes| <[usize; 3]>::try_from(sizes).ok());
-    sizes
-        .filter(|sizes| !sizes.contains(&0))
-        .ok_or_else(|| "expected three positive sizes".to_owned())
 }
 
 impl Args {
@@ -123,7 +114,7 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (problems, device) = (args.problems()?, args.device.open()?);
-    let options = args.kernel.iter().fold(PlanOptions::new(), PlanOptions::kernel);
+    let options = args.kernel.plan_options();
     // Whatever can be refused is refused before anything is allocated.
     let prepare = |problem: Problem| {
         let [m, n, k] = problem.shape;
@@ -140,9 +131,9 @@ pub fn run(args: &Args) -> Result<()> {
             let [ts, dur] = [*start - began, *time].map(|time| time.as_secs_f64() * 1e6);
             json!({"name": row["kernel"], "ph": "X", "ts": ts, "dur": dur, "pid": 0, "tid": 0, "args": row})
         }));
-        rows.push(row);
+        rows.push(args.kernel.explained(row, &prepared.plan));
     }
-    print_rows(device, &rows, args.json)?;
+    print_rows(device, &COLUMNS, &rows, args.json)?;
     if traced {
         let name = format!("{} ({})", device.id(), device.info().name);
         events.push(json!({"name": "process_name", "ph": "M", "pid": 0, "args": {"name": name}}));
@@ -150,9 +141,7 @@ pub fn run(args: &Args) -> Result<()> {
         fs::write(&args.trace, trace).with_context(|| args.trace.display().to_string())?;
         eprintln!("the trace is in {}", args.trace.display());
     }
-    let failed = rows.iter().filter(|row| row["result"] == "failed").count();
-    ensure!(failed == 0, "{failed} of the results differ from the reference");
-    Ok(())
+    ensure_none_failed(&rows)
 }
 
 fn row(prepared: &Prepared, measured: &Measured) -> Value {
@@ -180,27 +169,6 @@ fn verdict(mismatched: f64) -> &'static str {
         ..=WARNING_SHARE => "warning",
         _ => "failed",
     }
-}
-
-fn print_rows(device: Device, rows: &[Value], as_json: bool) -> Result<()> {
-    let (id, name) = (device.id().to_string(), &device.info().name);
-    if as_json {
-        return Ok(print(format_args!("{:#}", json!({"device": id, "name": name, "rows": rows})))?);
-    }
-    let cell = |value: &Value| match value {
-        Value::Null => "-".to_owned(),
-        Value::String(text) => text.clone(),
-        // Four significant digits, for CPUs and GPUs alike.
-        _ => match value.as_f64().filter(|number| value.is_f64() && number.is_normal()) {
-            Some(number) => {
-                format!("{number:.*}", (3.0 - number.log10().floor()).max(0.0) as usize)
-            }
-            None => value.to_string(),
-        },
-    };
-    let mut table = table(&COLUMNS);
-    table.add_rows(rows.iter().map(|row| COLUMNS.map(|column| cell(&row[column]))));
-    Ok(print(format_args!("device  {id} ({name})\n\n{table}"))?)
 }
 
 #[cfg(test)]

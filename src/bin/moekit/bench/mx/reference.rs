@@ -8,6 +8,9 @@ use super::inputs::Synthetic;
 /// The rows of B that one task multiplies.
 pub const PANEL: usize = 128;
 
+/// More mismatches than this in one panel are no accident of rounding, and too slow to check again.
+const MOST_RECHECKED: usize = 1024;
+
 const RELATIVE_TOLERANCE: f32 = 0.1;
 const ABSOLUTE_TOLERANCE: f32 = 1.0;
 
@@ -44,15 +47,26 @@ pub fn mismatched(a: &Synthetic, b: &Synthetic, out: &[bf16]) -> f64 {
                 serial,
             );
         }
-        let is_close = |at: &usize| {
-            let got = out[at / width * n + left + at % width].to_f32();
-            let error = (bf16::from_f32(sums[*at]).to_f32() - got).abs();
-            got.is_finite() && error <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * got.abs()
-        };
-        sums.len() - (0..sums.len()).filter(is_close).count()
+        let got = |at: usize| out[at / width * n + left + at % width];
+        let suspects: Vec<_> = (0..sums.len()).filter(|&at| !is_close(got(at), sums[at])).collect();
+        let terms = |at: usize| (&a[at / width * k..][..k], &b[at % width * k..][..k]);
+        match suspects.len() <= MOST_RECHECKED {
+            true => suspects.into_iter().filter(|&at| !is_close(got(at), exact(terms(at)))).count(),
+            false => suspects.len(),
+        }
     };
     let wrong: usize = (0..n).into_par_iter().step_by(PANEL).map(in_panel).sum();
     wrong as f64 / out.len() as f64
+}
+
+fn is_close(got: bf16, wanted: f32) -> bool {
+    let (got, wanted) = (got.to_f32(), bf16::from_f32(wanted).to_f32());
+    got.is_finite() && (wanted - got).abs() <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * got.abs()
+}
+
+/// Where large terms cancel, it may be the FP32 reference that is wrong.
+fn exact((a, b): (&[f32], &[f32])) -> f32 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
 }
 
 #[cfg(test)]
@@ -61,6 +75,12 @@ mod tests {
 
     use super::super::inputs::{DataInit, ScaleInit};
     use super::*;
+
+    #[test]
+    fn the_second_opinion_survives_cancellation() {
+        let terms = [2f32.powi(30), 8.0, -2f32.powi(30)];
+        assert_eq!((terms.iter().sum(), exact((&terms, &[1.0; 3]))), (0.0, 8.0));
+    }
 
     #[test]
     fn counts_each_wrong_output() {
