@@ -10,7 +10,7 @@ class Target(NamedTuple):
     """Floors for the fastest peer's time over ours."""
 
     name: str
-    mean: float
+    mean: float | None
     least: float
 
 
@@ -19,7 +19,8 @@ SMALL = Target("dense with M <= 128", 1.20, 1.00)
 GRADIENTS = Target("weight gradient, k-grouped", 1.10, 1.00)
 FP8_LAYER = Target("whole FP8 layer against two GEMMs", 0.95, 0.80)
 MXFP4_LAYER = Target("whole MXFP4 layer against two GEMMs", 0.90, 0.80)
-TARGETS = (LARGE, SMALL, GRADIENTS, FP8_LAYER, MXFP4_LAYER)
+UNTUNED = Target("shapes that nothing was tuned on", None, 0.80)
+TARGETS = (LARGE, SMALL, GRADIENTS, FP8_LAYER, MXFP4_LAYER, UNTUNED)
 
 
 class Model(NamedTuple):
@@ -38,9 +39,16 @@ class Case:
     """Dense and wgrad: M, N, K. Contiguous and masked: groups, mean rows, N, K. K-grouped: groups,
     M, N, mean K. Layer: tokens. Copy and read: MiB."""
     model: Model | None = None
+    skewed: bool = False
+    """Whether the nth busiest group gets 1/n of the rows of the busiest."""
+    untuned: bool = False
 
     @property
     def name(self) -> str:
+        return f"{self._shape} skewed" if self.skewed else self._shape
+
+    @property
+    def _shape(self) -> str:
         size = self.sizes[0]
         if self.model:
             return f"layer {self.model.name} {self.model.format} T={size}"
@@ -55,6 +63,8 @@ class Case:
 
     @property
     def target(self) -> Target | None:
+        if self.untuned:
+            return UNTUNED
         if self.model:
             return FP8_LAYER if self.model.format == "fp8" else MXFP4_LAYER
         if self.kind == "dense" and self.sizes[0] <= 128:
@@ -102,7 +112,21 @@ _MODELS = [
     Model("v4-flash", "mxfp4", 256, 6, 4096, 2048),
     Model("dsv3", "fp8", 256, 8, 7168, 2048),
 ]
+# These check that the cost model carries over. Never fit its constants to them.
+_UNTUNED = [
+    Case("dense", (32, 5120, 8192)),  # Qwen3-32B, attention output
+    Case("dense", (512, 24576, 1536)),  # DeepSeek-V3, query
+    Case("dense", (3000, 4096, 14336)),  # Llama 3 8B, down
+    Case("contiguous", (8, 1024, 28672, 4096)),  # Mixtral 8x7B, gate and up
+    Case("contiguous", (20, 1024, 3072, 5120), skewed=True),  # GLM-4.5 on 8 GPUs
+    Case("masked", (16, 96, 4096, 1536)),  # Qwen3-235B on 8 GPUs, down
+    Case("masked", (48, 64, 4096, 7168), skewed=True),  # Kimi-K2 on 8 GPUs
+    Case("layer", (64,), Model("glm-4.5-air", "fp8", 128, 8, 4096, 1408)),
+    Case("layer", (512,), Model("qwen3-235b", "fp8", 128, 8, 4096, 1536), skewed=True),
+    Case("layer", (256,), Model("mixtral-8x7b", "fp8", 8, 2, 4096, 14336), skewed=True),
+]
 CASES = [
     *(Case(kind, sizes) for kind, listed in _SIZES.items() for sizes in listed),
     *(Case("layer", (tokens,), model) for model in _MODELS for tokens in (1, 16, 128, 1024, 8192)),
+    *(replace(case, untuned=True) for case in _UNTUNED),
 ]

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from cases import SMALL, Case
+from cases import Case
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
@@ -113,6 +113,6 @@ def builders(case: Case) -> dict[str, Builder]:
     # Its block-scaled weights have no partial blocks.
     elif case.kind in plain and all(size % BLOCK == 0 for size in case.sizes[-2:]):
         found["Humming"] = plain[case.kind]
-        if case.target == SMALL:
+        if case.kind == "dense" and case.sizes[0] <= 128:
             found["Humming pdl"] = partial(_dense, pdl=True)
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import statistics
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -117,12 +118,22 @@ Builder = Callable[..., list[Call]]
 _loaded: dict[Model, tuple[Weights, Weights]] = {}
 
 
-def _layer(model: Model, tokens: int, device: torch.device) -> tuple[Layer, int, int]:
+def _popularity(groups: int) -> list[float]:
+    """Zipf's law in a random order, with a mean of 1."""
+    weights = [1 / rank for rank in random.sample(range(1, groups + 1), groups)]
+    return [weight / statistics.mean(weights) for weight in weights]
+
+
+def _layer(model: Model, tokens: int, skewed: bool, device: torch.device) -> tuple[Layer, int, int]:
     up, down = _loaded[model]
     x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device)
     if model.format != "fp8":
         x = exact_in_fp8(x)
-    scores, ids = torch.rand(tokens, model.experts, device=device).topk(model.top_k)
+    draws = torch.rand(tokens, model.experts, device=device)
+    if skewed:
+        # The largest of these powers are a weighted sample without replacement.
+        draws **= 1 / draws.new_tensor(_popularity(model.experts))
+    scores, ids = draws.topk(model.top_k)
     counts = ids.flatten().bincount(minlength=model.experts).tolist()
     slots, quantized = ids.flatten().argsort(stable=True), Rows.quantized(x)
     first = Product(quantized.take(slots // model.top_k), up, counts)
@@ -137,12 +148,14 @@ def _layer(model: Model, tokens: int, device: torch.device) -> tuple[Layer, int,
 def _one_set(case: Case, device: torch.device) -> tuple[Inputs, int, int]:
     """With its FLOPs and the bytes that have to move."""
     if case.model:
-        return _layer(case.model, case.sizes[0], device)
+        return _layer(case.model, case.sizes[0], case.skewed, device)
     if case.kind in ("copy", "read"):
         data = torch.rand(case.sizes[0] * 256, 1024, device=device)
         return data, 0, data.nbytes * (2 if case.kind == "copy" else 1)
     groups, m, n, k = (1, *case.sizes)[-4:]
     spreads = [1.0] if len(case.sizes) == 3 else [random.uniform(0.7, 1.3) for _ in range(groups)]
+    if case.skewed:
+        spreads = _popularity(groups)
     if case.kind in ("wgrad", "k-grouped"):
         ks = [BLOCK * ceil_div(int(k * spread), BLOCK) for spread in spreads]
         pairs = [(Rows.random(m, part, device), Rows.random(n, part, device)) for part in ks]

@@ -7,11 +7,13 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from cases import TARGETS, Case
+from cases import TARGETS, Case, Target
 
 # The others are limits: plain copies, and a GEMM without block scales.
 PEERS = ("DeepGEMM", "Humming", "cuBLASLt block")
+INVARIANT = "moekit batch-invariant"
 
 
 @dataclass
@@ -46,6 +48,29 @@ class Result:
         return f"  {self.impl:24} {speed}  {self.problem or self.kernel or ''}".rstrip()
 
 
+class Comparison(NamedTuple):
+    """Of one case. A time is None if nothing ran and gave the right output."""
+
+    case: Case
+    ours: float | None
+    peer: str
+    theirs: float | None
+
+    @staticmethod
+    def of(case: Case, times: dict[str, float]) -> Comparison:
+        peers = [impl for impl in times if impl.startswith(PEERS if case.target else "torch")]
+        best = min(peers, key=times.__getitem__, default="")
+        return Comparison(case, times.get("moekit"), best, times.get(best))
+
+    @property
+    def ratio(self) -> float | None:
+        return self.theirs / self.ours if self.ours and self.theirs else None
+
+
+def ratios_of(target: Target, comparisons: list[Comparison]) -> list[float]:
+    return [one.ratio for one in comparisons if one.case.target == target and one.ratio]
+
+
 class Report:
     def __init__(self) -> None:
         self.cases: list[tuple[Case, list[Result]]] = []
@@ -75,23 +100,18 @@ class Report:
         return [result for _, results in self.cases for result in results if result.problem]
 
     def summary(self) -> str:
-        lines = [f"{'case':34}{'moekit us':>10}{'peer us':>10}{'ratio':>7}  fastest peer"]
-        ratios: dict[Case, float] = {}
-        for case, results in self.cases:
-            times = {
-                result.impl: result.us for result in results if result.us and not result.problem
-            }
-            peers = [impl for impl in times if impl.startswith(PEERS if case.target else "torch")]
-            best = min(peers, key=times.__getitem__, default="")
-            ours, theirs = times.get("moekit"), times.get(best)
-            if ours and theirs:
-                ratios[case] = theirs / ours
-            cells = _cell(ours, 10, 1) + _cell(theirs, 10, 1) + _cell(ratios.get(case), 7, 2)
-            lines.append(f"{case.name:34}{cells}  {best}".rstrip())
+        lines = [f"{'case':40}{'moekit us':>10}{'peer us':>10}{'ratio':>7}  fastest peer"]
+        comparisons = [
+            Comparison.of(case, {one.impl: one.us for one in results if one.us and not one.problem})
+            for case, results in self.cases
+        ]
+        for one in comparisons:
+            cells = _cell(one.ours, 10, 1) + _cell(one.theirs, 10, 1) + _cell(one.ratio, 7, 2)
+            lines.append(f"{one.case.name:40}{cells}  {one.peer}".rstrip())
         lines += ["", f"{'':40}{'cases':>7}{'mean':>7}{'floor':>7}{'least':>7}{'floor':>7}"]
         for target in TARGETS:
             members = [case for case, _ in self.cases if case.target == target]
-            found = [ratios[case] for case in members if case in ratios]
+            found = ratios_of(target, comparisons)
             mean = statistics.geometric_mean(found) if found else None
             figures = mean, target.mean, min(found, default=None), target.least
             if members:
