@@ -1,30 +1,16 @@
 //! `config.json`, whose keys have several spellings and may be nested.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::file::open_regular;
-use super::{InFile, problem};
+use super::json::read_object;
+use super::problem;
 use crate::{Error, Result};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
-/// The index of a trillion-parameter model has about 20 MB.
-const MAX_JSON_BYTES: u64 = 100_000_000;
 /// Far above any model's, and small enough that a product of three sizes cannot overflow.
 const MAX_COUNT: usize = 1 << 20;
-
-pub(super) fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    let (mut file, size) = open_regular(path)?;
-    if size > MAX_JSON_BYTES {
-        return Err(problem(path, format!("it has {size} bytes; the limit is {MAX_JSON_BYTES}")));
-    }
-    let mut text = String::new();
-    file.read_to_string(&mut text).in_file(path)?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| problem(path, format!("this is not a JSON object: {error}")))
-}
 
 /// Getters take the spellings of one key. A key that is absent or null gives `None`.
 #[derive(Clone, Debug)]
@@ -49,13 +35,17 @@ impl Config {
 
     /// A multimodal model keeps its language model's keys under `text_config`. A dotted key looks
     /// into an object.
-    fn raw(&self, key: &str) -> Option<&Value> {
+    fn given(&self, key: &str) -> impl Iterator<Item = &Value> {
         let scopes = [self.root.get("text_config").and_then(Value::as_object), Some(&self.root)];
-        scopes.into_iter().flatten().find_map(|scope| {
+        scopes.into_iter().flatten().filter_map(move |scope| {
             let mut path = key.split('.');
             let outer = scope.get(path.next()?)?;
-            path.try_fold(outer, |value, key| value.get(key)).filter(|value| !value.is_null())
+            path.try_fold(outer, |value, key| value.get(key))
         })
+    }
+
+    fn raw(&self, key: &str) -> Option<&Value> {
+        self.given(key).find(|value| !value.is_null())
     }
 
     fn get<'a, T: PartialEq>(
@@ -99,8 +89,10 @@ impl Config {
         })
     }
 
+    /// Here a null is false, as it is in transformers.
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
-        self.get(&[key], "true or false", Value::as_bool)
+        let flag = self.get(&[key], "true or false", Value::as_bool)?;
+        Ok(flag.or(self.given(key).next().map(|_| false)))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&str>> {

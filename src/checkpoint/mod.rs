@@ -28,6 +28,7 @@
 mod config;
 mod encode;
 mod file;
+mod json;
 mod layer;
 mod layout;
 mod load;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::config::read_object;
 use super::file::{StoredTensor, TensorFile};
+use super::json::read_object;
 use super::{InFile, problem};
 use crate::{Error, Result};
 

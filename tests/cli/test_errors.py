@@ -54,6 +54,12 @@ def test_web_page_in_place_of_a_file(refused, model, name):
     refused(model, name, "this is not")
 
 
+@pytest.mark.parametrize("name", [INDEX, "config.json"])
+def test_syntax_error_is_quoted(refused, model, name):
+    (model / name).write_text((model / name).read_text().replace("{", "{\n  // édité", 1))
+    refused(model, name, "line 2", "// édité")
+
+
 def test_pipe_in_place_of_a_shard(refused, model):
     (model / SHARD).unlink()
     os.mkfifo(model / SHARD)
@@ -113,6 +119,7 @@ def test_unusable_tensor(refused, tmp_path, part):
         ({"num_experts": "8"}, ["num_experts", '"8"']),
         ({"num_experts": None}, ["num_experts", "missing"]),
         ({"num_local_experts": 16}, ["`num_experts` is 8", "16"]),
+        ({"num_experts": float("inf")}, ["num_experts", "Infinity"]),
         ({"hidden_size": -256}, ["hidden_size", "-256"]),
         ({"num_experts_per_tok": 9}, ["num_experts_per_tok", "9", "8"]),
         ({"model_type": "llama"}, ["config.json", "llama", "qwen3_moe"]),

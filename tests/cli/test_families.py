@@ -1,6 +1,7 @@
 """Each released layout against transformers' own MoE block."""
 
 import json
+import math
 import re
 from functools import partial
 
@@ -99,6 +100,7 @@ def renamed(config, old, new):
     return {new if key == old else key: value for key, value in config.items()}
 
 
+NOT_FINITE = {"limits": [-math.inf, math.inf], "note": 'a "NaN" \\', "loss": math.nan}
 SPELLINGS = {
     "n_routed_experts": lambda config: renamed(config, "num_experts", "n_routed_experts"),
     "num_local_experts": lambda config: renamed(config, "num_experts", "num_local_experts"),
@@ -106,6 +108,7 @@ SPELLINGS = {
     "nested": lambda config: {"model_type": "wrapper", "hidden_size": 7, "text_config": config},
     "nulls": lambda config: config | {"n_routed_experts": None, "mlp_only_layers": None},
     "floats": lambda config: config | {"num_experts": 8.0},
+    "not finite": lambda config: config | NOT_FINITE,
 }
 
 
@@ -116,6 +119,19 @@ def test_config_spellings(moekit, tokens, tmp_path, spelling):
     text = json.dumps(SPELLINGS[spelling](tiny.config), indent=2).replace("\n", "\r\n")
     (tmp_path / "model/config.json").write_text(text, encoding="utf-8-sig")
     assert torch.equal(moekit.moe(tmp_path / "model", tokens()), expected)
+
+
+def test_numbers_that_are_not_finite_survive_a_save(moekit, tmp_path):
+    from transformers import AutoConfig
+
+    model = families.qwen3(**NOT_FINITE).save(tmp_path / "model")
+    saved = AutoConfig.from_pretrained(moekit.quantize(model, "fp8", tmp_path / "saved"))
+    assert (saved.limits, saved.note) == (NOT_FINITE["limits"], NOT_FINITE["note"])
+    assert math.isnan(saved.loss)
+
+
+def test_a_null_flag_is_false(moekit, tokens, tmp_path):
+    check(moekit, families.deepseek_v3(norm_topk_prob=None), tokens(), tmp_path)
 
 
 def test_links_as_in_the_hugging_face_cache(moekit, tokens, tmp_path):
