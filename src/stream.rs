@@ -49,6 +49,10 @@ impl Stream {
     /// `handle` must be a stream of `device` (for CUDA, in its primary context), and must outlive
     /// the result and every tensor and graph made with it. If it is the per-thread handle, all of
     /// those must stay on this thread.
+    ///
+    /// moekit does not see a capture that another library begins. During one, only run plans, copy
+    /// and fill on the stream, make or drop no tensor of the device, and keep what the graph uses
+    /// alive for as long as it is replayed.
     pub unsafe fn from_raw(device: Device, handle: *mut c_void) -> Self {
         Self::wrap(Handle { device, raw: RawStream(handle.expose_provenance()), owned: false })
     }

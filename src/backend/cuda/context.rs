@@ -34,13 +34,10 @@ pub(super) fn describe(code: CUresult) -> String {
 pub(super) struct Context(usize);
 
 impl Context {
-    pub fn retain(ordinal: usize) -> Result<Self> {
-        let (mut device, mut context) = (0, ptr::null_mut());
-        // SAFETY: `probe` initialized the driver, and both calls only write their first argument.
-        unsafe {
-            call!(cuDeviceGet(&raw mut device, ordinal as i32))?;
-            call!(cuDevicePrimaryCtxRetain(&raw mut context, device))?;
-        }
+    pub fn retain(device: sys::CUdevice) -> Result<Self> {
+        let mut context = ptr::null_mut();
+        // SAFETY: `probe` initialized the driver, and the call only writes the handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&raw mut context, device)) }?;
         Ok(Self(context as usize))
     }
 

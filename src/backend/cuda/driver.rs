@@ -19,28 +19,40 @@ use crate::{DeviceId, Error, Result};
 pub(crate) struct Cuda {
     id: DeviceId,
     context: Context,
+    /// Whether it can allocate in stream order. Many virtual GPUs cannot.
+    has_pools: bool,
     modules: Modules,
 }
 
 impl Cuda {
     pub fn open(id: DeviceId) -> Result<Self> {
-        Ok(Self { id, context: Context::retain(id.ordinal)?, modules: Modules::new(super::CUBINS) })
+        let (mut device, mut pools) = (0, 0);
+        let which = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+        // SAFETY: `probe` initialized the driver, and both calls only write their first argument.
+        unsafe {
+            call!(cuDeviceGet(&raw mut device, id.ordinal as i32))?;
+            call!(cuDeviceGetAttribute(&raw mut pools, which, device))?;
+        }
+        let (context, modules) = (Context::retain(device)?, Modules::new(super::CUBINS));
+        Ok(Self { id, context, has_pools: pools != 0, modules })
     }
 
     /// How many clusters of a launch run at once. A cluster cannot span two of the chip's GPCs, so
-    /// this may be less than the multiprocessors allow.
+    /// this may be less than the multiprocessors allow, or none on a small part of a GPU.
     pub fn resident_clusters(&self, function: Raw, launch: &Launch) -> Result<usize> {
         let (mut clusters, mut attributes) = (0, attributes(launch));
         let config = config(launch, RawStream(0), &mut attributes);
         // SAFETY: functions are never unloaded, and the call only writes the count.
         self.with(|| unsafe {
-            call!(cuOccupancyMaxActiveClusters(
+            match sys::cuOccupancyMaxActiveClusters(
                 &raw mut clusters,
                 cast(function),
-                &raw const config
-            ))
-        })?;
-        Ok(clusters as usize)
+                &raw const config,
+            ) {
+                CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE => Ok(0),
+                code => check("cuOccupancyMaxActiveClusters", code).map(|()| clusters as usize),
+            }
+        })
     }
 
     /// Runs `action` with the context current.
@@ -116,8 +128,14 @@ impl Backend for Cuda {
 
     fn allocate(&self, on: RawStream, bytes: usize) -> Result<usize> {
         let mut address = 0;
-        // SAFETY: a `Stream` keeps its handle alive, and the call only writes the address.
-        match self.with(|| unsafe { call!(cuMemAllocAsync(&raw mut address, bytes, cast(on))) }) {
+        // SAFETY: a `Stream` keeps its handle alive, and either call only writes the address.
+        let outcome = self.with(|| unsafe {
+            match self.has_pools {
+                true => call!(cuMemAllocAsync(&raw mut address, bytes, cast(on))),
+                false => call!(cuMemAlloc_v2(&raw mut address, bytes)),
+            }
+        });
+        match outcome {
             Err(Error::Driver { code, .. })
                 if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32 =>
             {
@@ -128,9 +146,9 @@ impl Backend for Cuda {
     }
 
     unsafe fn free(&self, after: Option<RawStream>, address: usize, _: usize) {
-        // SAFETY: the caller's promise. Freeing pool memory does not wait, hence the synchronize.
+        // SAFETY: the caller's promise. `cuMemFree` need not wait, hence the synchronize.
         let _ = self.with(|| unsafe {
-            match after {
+            match after.filter(|_| self.has_pools) {
                 Some(stream) => call!(cuMemFreeAsync(address as u64, cast(stream))),
                 None => {
                     call!(cuCtxSynchronize()).and_then(|()| call!(cuMemFree_v2(address as u64)))
