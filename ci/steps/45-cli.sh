@@ -3,4 +3,7 @@
 need_python pytest numpy torch safetensors transformers huggingface_hub
 # With a test among its targets, this is the build that the step `tests` has already made.
 cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint
+# This also builds the stand-in CUDA driver.
+cargo_with "$FULL_FEATURES" test --test cuda violations::no_context
+export MOEKIT_CUDA_STAND_IN=$TARGET/tmp/cuda_stand_in
 MOEKIT_BIN=$TARGET/debug/moekit pytest --quiet -p no:cacheprovider tests/cli

@@ -1,0 +1,12 @@
+//! The host's side of the CUDA backend, on the strict driver in `stand_in/`. No kernel runs, so this
+//! says nothing of results: those are for the conformance cases, on a GPU.
+
+#![cfg(all(feature = "cuda", target_os = "linux"))]
+
+mod driver;
+mod layer;
+mod ops;
+mod rig;
+mod runtime;
+mod shapes;
+mod violations;

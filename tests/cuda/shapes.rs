@@ -1,0 +1,184 @@
+//! Every op and the layer, at sizes that strain the driver's limits.
+
+use std::collections::BTreeSet;
+
+use moekit::format::{MxLayout, ScaleBlock};
+use moekit::ops::GemmLayout::{Nn, Nt, Tn, Tt};
+use moekit::ops::Grouping::{Masked, PrefixSums, RowIds, Spans};
+use moekit::ops::ScaleRecipe::{RowByRow, RowByTile};
+use moekit::ops::*;
+use moekit::{DType, Device, Error, Op, PlanOptions, Result};
+
+use crate::driver::{Driver, SLICE};
+use crate::layer::FORMATS;
+use crate::rig::Rig;
+
+const MAX: usize = 1 << 30;
+const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
+const GROUPINGS: [Grouping; 4] = [RowIds, Spans, PrefixSums(128), Masked];
+
+fn fp8_gemms(rig: &Rig, groups: usize, sizes @ [m, n, k]: [usize; 3]) -> Result<()> {
+    for layout in [Nt, Nn, Tn, Tt] {
+        rig.gemm(sizes, layout, RowByTile, DType::Bf16)?;
+        rig.gemm(sizes, layout, RowByRow, DType::F32)?;
+    }
+    for grouping in GROUPINGS {
+        rig.grouped_gemm((grouping, groups), sizes, Nt)?;
+        rig.grouped_gemm((grouping, groups), sizes, Nn)?;
+    }
+    let sizes = [groups, m, n, k.next_multiple_of(128)];
+    rig.k_grouped_gemm(sizes, Nt)?;
+    rig.k_grouped_gemm(sizes, Tn)
+}
+
+fn mx_gemms(rig: &Rig, groups: usize, sizes: [usize; 3]) -> Result<()> {
+    for groups in GROUPINGS.map(|grouping| Some((grouping, groups))).into_iter().chain([None]) {
+        rig.mx_gemm(groups, sizes, DType::E4M3, MxLayout::ShuffledA)?;
+        rig.mx_gemm(groups, sizes, DType::E2M1, MxLayout::RowMajor)?;
+        rig.fp8_fp4_gemm(groups, sizes, MxLayout::RowMajor)?;
+        rig.fp8_fp4_gemm(groups, sizes, MxLayout::ShuffledB)?;
+    }
+    Ok(())
+}
+
+fn layers(rig: &Rig, config: MoeConfig, tokens: usize) -> Result<()> {
+    let layer = |format| rig.layer(config.format(format).shared(96, format), tokens);
+    FORMATS.into_iter().try_for_each(layer)
+}
+
+fn row_ops(rig: &Rig, batch: usize, rows: usize, columns: usize) -> Result<()> {
+    for dtype in FLOATS {
+        rig.fp8_conversions([batch, rows, columns], dtype)?;
+        rig.mx_conversions([rows, columns.next_multiple_of(32), columns % 8], dtype)?;
+        rig.swiglu([batch, rows, columns], dtype)?;
+        rig.router([rows, batch, 2 * batch, columns], dtype)?;
+        rig.permute_and_combine([rows, batch, 2 * batch, columns], dtype)?;
+    }
+    rig.write_slice(rows, columns)
+}
+
+fn small_problems(rig: &Rig) -> Result<()> {
+    for (groups, [m, n, k]) in [(1, [1, 16, 16]), (3, [3, 576, 144]), (33, [131, 272, 2880])] {
+        fp8_gemms(rig, groups, [m, n, k])?;
+        mx_gemms(rig, groups, [m, n, k.next_multiple_of(128)])?;
+    }
+    for columns in [1, 2, 4, 8, 144, 1027] {
+        row_ops(rig, 3, 1000, columns)?;
+    }
+    layers(rig, MoeConfig::new(1, 1, 32, 32), 1)?;
+    layers(rig, MoeConfig::new(32, 4, 2880, 2880), 513)
+}
+
+#[test]
+fn small_problems_launch_every_kernel() -> Result<()> {
+    let driver = Driver::take_turn();
+    let rig = Rig::new(&driver, 0)?;
+    small_problems(&rig)?;
+    let launched: BTreeSet<_> = rig.launches.take().into_iter().map(|one| one.kernel).collect();
+    assert_eq!(launched, driver.embedded_kernels());
+    Ok(())
+}
+
+#[test]
+fn a_slice_has_no_pools_and_small_clusters() -> Result<()> {
+    let driver = Driver::take_turn();
+    let rig = Rig::new(&driver, SLICE)?;
+    small_problems(&rig)?;
+    let kernels = rig.stream.device().plan(Gemm::new(1, 16, 16))?.alternatives();
+    let splits = |blocks| kernels.iter().any(|name| name.ends_with(&format!("split{blocks}")));
+    assert_eq!([4, 6, 8].map(splits), [true, false, false]);
+    Ok(())
+}
+
+#[test]
+fn gemms_keep_to_their_multiprocessors() -> Result<()> {
+    let driver = Driver::take_turn();
+    let mut rig = Rig::new(&driver, 0)?;
+    for units in [1, 5, 100] {
+        rig.options = PlanOptions::new().max_compute_units(units);
+        rig.gemm([4096; 3], Nt, RowByTile, DType::Bf16)?;
+        rig.mx_gemm(None, [4096; 3], DType::E2M1, MxLayout::ShuffledScales)?;
+        let gemms = rig.launches.take().into_iter().filter(|one| one.kernel != "sm90_expand");
+        assert_eq!(gemms.map(|one| one.blocks).max(), Some(units));
+    }
+    Ok(())
+}
+
+#[test]
+fn empty_problems() -> Result<()> {
+    let driver = Driver::take_turn();
+    let rig = Rig::new(&driver, 0)?;
+    for [groups, m, n, k] in [[0, 5, 16, 128], [2, 0, 16, 128], [2, 5, 0, 128], [2, 5, 16, 0]] {
+        fp8_gemms(&rig, groups, [m, n, k])?;
+        mx_gemms(&rig, groups, [m, n, 128])?;
+        row_ops(&rig, groups, m, n)?;
+    }
+    layers(&rig, MoeConfig::new(4, 2, 64, 64), 0)?;
+    layers(&rig, MoeConfig::new(4, 0, 64, 64), 5)?;
+    layers(&rig, MoeConfig::new(0, 0, 64, 64), 5)
+}
+
+#[test]
+fn huge_problems() -> Result<()> {
+    let driver = Driver::take_turn();
+    let rig = Rig::new(&driver, 0)?;
+    fp8_gemms(&rig, 2, [524_416, 4096, 128])?;
+    fp8_gemms(&rig, 1 << 20, [1, 16, 16])?;
+    fp8_gemms(&rig, 1, [1, 16, MAX])?;
+    rig.gemm([MAX, 16, 16], Tt, RowByTile, DType::Bf16)?;
+    rig.gemm([1, MAX, 16], Nn, RowByTile, DType::F32)?;
+    mx_gemms(&rig, 2, [524_416, 4096, 128])?;
+    mx_gemms(&rig, 1 << 20, [1, 16, 128])?;
+    mx_gemms(&rig, 1, [1, 16, MAX / 2])?;
+    rig.swiglu([257, 2048, 2048], DType::Bf16)?;
+    for shape in [[MAX, 1, 1], [1, MAX, 1], [1, 1, MAX / 2]] {
+        rig.fp8_conversions(shape, DType::Bf16)?;
+        rig.swiglu(shape, DType::Bf16)?;
+    }
+    rig.mx_conversions([1 << 28, 32, 0], DType::Bf16)?;
+    rig.router([1 << 25, 32, 64, 8], DType::Bf16)?;
+    rig.permute_and_combine([37_450, 8, 256, 7168], DType::Bf16)?;
+    rig.permute_and_combine([MAX / 4, 2, 1 << 20, 1], DType::Bf16)?;
+    rig.write_slice(1 << 34, 1)?;
+    layers(&rig, MoeConfig::new(256, 8, 7168, 2048), 37_450)
+}
+
+/// Counts the plans that were made.
+fn plans_or_refuses<O: Op>(device: Device, op: O) -> usize {
+    match device.plan(op.clone()) {
+        Ok(_) => 1,
+        Err(Error::Invalid { .. } | Error::Unsupported { .. }) => 0,
+        Err(other) => panic!("{op:?}: {other}"),
+    }
+}
+
+/// No memory holds most of these, but planning must not overflow on them.
+#[test]
+fn absurd_sizes_are_planned_or_refused() {
+    const SIZES: [usize; 6] = [0, 128, 1 << 15, MAX / 2, MAX, usize::MAX];
+    let driver = Driver::take_turn();
+    let (device, mut planned) = (driver.device(0), 0);
+    for index in 0..SIZES.len().pow(4) {
+        let [g, m, n, k] = [0, 1, 2, 3].map(|at| SIZES[index / SIZES.len().pow(at) % SIZES.len()]);
+        for grouping in [RowIds, Masked] {
+            let (fp8, mx) =
+                (GroupedGemm::new(grouping, g, m, n, k), MxGemm::new(DType::E2M1, m, n, k));
+            planned += plans_or_refuses(device, fp8.layout(Nn).expected_rows(k))
+                + plans_or_refuses(device, mx.grouped(grouping, g).expected_rows(k))
+                + plans_or_refuses(device, Fp8Fp4Gemm::new(m, n, k).grouped(grouping, g));
+        }
+        for format in FORMATS {
+            let config = MoeConfig::new(g, 2, n, k).format(format).shared(k, format);
+            planned += plans_or_refuses(device, MoeLayer::new(config, m));
+        }
+        planned += plans_or_refuses(device, Gemm::new(m, n, k).layout(Tn))
+            + plans_or_refuses(device, KGroupedGemm::new(g, m, n, k).layout(Nt))
+            + plans_or_refuses(device, Quantize::new(m, n, ScaleBlock::Row).batch(g))
+            + plans_or_refuses(device, MxQuantize::new(DType::F32, DType::E2M1, m, k).batch(g))
+            + plans_or_refuses(device, SwiGlu::new(m, n).batch(g))
+            + plans_or_refuses(device, Router::new(m, 2, g, k))
+            + plans_or_refuses(device, Permute::new(m, 1, g, n))
+            + plans_or_refuses(device, Combine::new(m, g, n, k));
+    }
+    assert!(planned > 1000, "only {planned} were planned");
+}
