@@ -177,7 +177,7 @@ fn absurd_sizes_are_planned_or_refused() {
             + plans_or_refuses(device, MxQuantize::new(DType::F32, DType::E2M1, m, k).batch(g))
             + plans_or_refuses(device, SwiGlu::new(m, n).batch(g))
             + plans_or_refuses(device, Router::new(m, 2, g, k))
-            + plans_or_refuses(device, Permute::new(m, 1, g, n))
+            + plans_or_refuses(device, Permute::new(m, 1, g, n).block_m(k))
             + plans_or_refuses(device, Combine::new(m, g, n, k));
     }
     assert!(planned > 1000, "only {planned} were planned");

@@ -102,8 +102,10 @@ impl<P> TiledKernel<P> {
             TileShape::Wave(rows, columns) => (rows, columns, ROW_THREADS / WAVE),
             TileShape::Block(rows, columns) => (rows, columns, 1),
         };
-        let in_matrix =
-            batch.rows.div_ceil(rows as usize) * batch.columns.div_ceil(columns as usize);
+        let in_matrix = batch
+            .rows
+            .div_ceil(rows as usize)
+            .saturating_mul(batch.columns.div_ceil(columns as usize));
         let tiles = in_matrix.saturating_mul(batch.count());
         if tiles.max(batch.rows) > i32::MAX as usize {
             return Err(
