@@ -59,7 +59,10 @@ impl Call {
     }
 
     pub fn run(&self, rig: &Rig) -> Outcome<Vec<Vec<u8>>> {
-        self.run_with(rig, &self.indices)
+        let outputs = self.run_with(rig, &self.indices)?;
+        let is_written = |bytes: &Vec<u8>| bytes.iter().any(|&byte| byte != 0xFF);
+        ensure!(outputs.iter().all(is_written), "{} left an output untouched", self.name);
+        Ok(outputs)
     }
 }
 
