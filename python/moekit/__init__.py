@@ -3,11 +3,13 @@
 An op runs on the device of its tensors, on the current stream, without copying them. It returns a
 new tensor unless it is given `out`, which may not overlap its inputs. Wrong arguments raise
 ValueError or TypeError, and a problem that the device has no kernel for NotImplementedError.
+
+The modules `nn`, `distributed` and `transformers` need PyTorch, and are imported by name.
 """
 
-from ._gemm import fp8_fp4_gemm, gemm, grouped_gemm, k_grouped_gemm
-from ._moe import combine, moe_layer, permute, permute_capacity, route, swiglu
-from ._mx import mx_dequantize, mx_gemm, mx_quantize, mx_shuffle
+from ._gemm import gemm, grouped_gemm, k_grouped_gemm
+from ._moe import combine, moe_layer, permute, permute_capacity, quantize_experts, route, swiglu
+from ._mx import fp8_fp4_gemm, mx_dequantize, mx_gemm, mx_quantize, mx_shuffle
 from ._native import VERSION as __version__
 from ._quantize import dequantize, quantize
 from ._runtime import (
@@ -71,6 +73,7 @@ __all__ = [
     "permute",
     "permute_capacity",
     "quantize",
+    "quantize_experts",
     "route",
     "set_max_compute_units",
     "swiglu",

@@ -1,4 +1,4 @@
-"""GEMMs of block-scaled FP8 activations."""
+"""GEMMs of block-scaled FP8."""
 
 from __future__ import annotations
 
@@ -105,37 +105,4 @@ def k_grouped_gemm(
         groups = shape_of(op, "parts", parts, 1)[0]
         out = empty(a[0], (groups, m, n), _output_type(dtype, c, "float32"))
     _library.k_grouped_gemm(*a, *b, parts, c, out, layout == "tn")
-    return out
-
-
-def fp8_fp4_gemm(
-    a: Pair,
-    b: Pair,
-    rows: Groups | None = None,
-    *,
-    expected_rows: int | None = None,
-    shuffled: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`a @ b.T` for MXFP4 weights, summed in FP32 and rounded to `bfloat16`.
-
-    Args:
-        a: `[m, k]`, or `[groups, m, k]` with `Masked`, with 1x128 scales. `k` is a multiple of 128.
-        b: Codes `[n, k / 2]`, two to a byte with the first in the low half: `uint8`, `int8` or
-            `float4_e2m1fn_x2`. Scales `[n, k / 32]`: `uint8` or `float8_e8m0fnu`. `n` is a multiple
-            of 16. With `rows`, both have a leading axis of groups.
-        rows: Which rows each group has, as in `grouped_gemm`. Without it, the GEMM is dense.
-        expected_rows: The usual rows of a group that has any. It only guides the choice of kernel.
-        shuffled: Whether `b` is preshuffled as AITER does it, with scale rows padded to 32.
-        out: `a`'s shape with `n` in place of `k`.
-    """
-    op = "fp8_fp4_gemm"
-    a, b = unpack(op, "a", a), unpack(op, "b", b)
-    first, second, grouping, alignment = (
-        (None, None, "", 1) if rows is None else flatten_groups(op, rows)
-    )
-    if out is None:
-        shape = *shape_of(op, "a", a[0], 2, 3)[:-1], shape_of(op, "b", b[0], 2, 3)[-2]
-        out = empty(a[0], shape, "bfloat16")
-    _library.fp8_fp4_gemm(*a, *b, first, second, out, grouping, alignment, expected_rows, shuffled)
     return out

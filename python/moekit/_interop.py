@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, ParamSpec
 
-HAS_TORCH = find_spec("torch") is not None
-if HAS_TORCH:
+_HAS_TORCH = find_spec("torch") is not None
+if _HAS_TORCH:
     import torch
 
 _P = ParamSpec("_P")
@@ -23,7 +23,7 @@ _BYTE_TYPE_CODES = {
 
 
 def is_torch(value: object) -> bool:
-    return HAS_TORCH and isinstance(value, torch.Tensor)
+    return _HAS_TORCH and isinstance(value, torch.Tensor)
 
 
 def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
@@ -32,7 +32,7 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
     Only a call that PyTorch is tracing goes through the dispatcher, which nearly doubles the host's
     time for a call.
     """
-    if not HAS_TORCH:
+    if not _HAS_TORCH:
         return native
     name = f"moekit::{native.__name__}"
     torch.library.define(name, f"({arguments}) -> ()")

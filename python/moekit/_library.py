@@ -4,6 +4,7 @@ from . import _native
 from ._interop import custom_op
 
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales"
+_GROUPING = "str grouping, SymInt alignment, SymInt? expected_rows"
 _ROUTER_BIASES = "Tensor? logit_bias, Tensor? correction_bias"
 _ROUTING = "str scoring, bool renormalize, float scale, SymInt groups, SymInt kept_groups"
 _ACTIVATION = "float? limit, float? alpha"
@@ -11,16 +12,14 @@ _ACTIVATION = "float? limit, float? alpha"
 gemm = custom_op(_native.gemm, f"{_OPERANDS}, Tensor? c, Tensor(a!) out")
 grouped_gemm = custom_op(
     _native.grouped_gemm,
-    f"{_OPERANDS}, Tensor first, Tensor? second, Tensor(a!) out, "
-    "str grouping, SymInt alignment, SymInt? expected_rows",
+    f"{_OPERANDS}, Tensor first, Tensor? second, Tensor(a!) out, {_GROUPING}",
 )
 k_grouped_gemm = custom_op(
     _native.k_grouped_gemm, f"{_OPERANDS}, Tensor parts, Tensor? c, Tensor(a!) out, bool k_first"
 )
 fp8_fp4_gemm = custom_op(
     _native.fp8_fp4_gemm,
-    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, "
-    "str grouping, SymInt alignment, SymInt? expected_rows, bool shuffled",
+    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, {_GROUPING}, str b_layout",
 )
 quantize = custom_op(
     _native.quantize,
@@ -45,7 +44,7 @@ mx_shuffle = custom_op(
 mx_gemm = custom_op(
     _native.mx_gemm,
     f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, str a_layout, str b_layout, "
-    "str grouping, SymInt alignment, SymInt? expected_rows",
+    f"{_GROUPING}",
 )
 route = custom_op(
     _native.route,

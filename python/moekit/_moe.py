@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from . import _library
 from ._interop import empty, shape_of
+from ._mx import mx_quantize
+from ._quantize import quantize
 from ._types import (
     Activation,
     Experts,
+    Fp8,
     Mx,
     Permuted,
     Router,
     Routes,
+    WeightFormat,
+    check_format,
     flatten_activation,
     flatten_experts,
     flatten_routing,
@@ -158,6 +163,38 @@ def swiglu(
     settings = interleaved, *flatten_activation("swiglu", activation)
     _library.swiglu(gate_up, valid_rows, [*(biases or ())], row_experts, out, *settings)
     return out
+
+
+def quantize_experts(
+    gate: Tensor, up: Tensor, down: Tensor, format: WeightFormat = "fp8"
+) -> Experts:
+    """Converts float projections to a layer's weights, as loading them from a checkpoint would.
+
+    Args:
+        gate: `[experts, intermediate, hidden]`, without the first axis for a shared expert.
+            It may have any strides.
+        up: Like `gate`.
+        down: `[experts, hidden, intermediate]`, or likewise without the first axis.
+        format: gfx1250 runs only the MX formats.
+    """
+    op = "quantize_experts"
+    check_format(op, "format", format)
+    *batch, intermediate, hidden = shape_of(op, "gate", gate, 2, 3)
+    for name, weight, shape in (
+        ("up", up, [*batch, intermediate, hidden]),
+        ("down", down, [*batch, hidden, intermediate]),
+    ):
+        if list(shape_of(op, name, weight, 2, 3)) != shape:
+            raise ValueError(f"{op}: `{name}` must have shape {shape}, but got {[*weight.shape]}")
+
+    def convert(weight: Tensor) -> Fp8 | Mx:
+        rows = weight if weight.stride(-1) == 1 else weight.detach().contiguous()
+        if format == "fp8":
+            return quantize(rows, "tile")
+        rule: Literal["even", "round_up"] = "even" if format == "mxfp4" else "round_up"
+        return mx_quantize(rows, format, "shuffled_b", rule=rule)
+
+    return Experts(convert(gate), convert(up), convert(down))
 
 
 def moe_layer(

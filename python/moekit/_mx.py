@@ -1,4 +1,4 @@
-"""MXFP8 and MXFP4: conversion, AITER's preshuffled layouts, and the GEMM."""
+"""MXFP8 and MXFP4: conversion, AITER's preshuffled layouts, and the GEMMs."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _library
 from ._interop import empty, shape_of
-from ._types import Groups, Mx, MxLayout, flatten_groups
+from ._types import BLOCK, MX_BLOCK, Groups, Mx, MxLayout, Pair, flatten_groups, unpack
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-MX_BLOCK = 32
-MX_STEP = 128
 SCALE_TILE = 32, 4
 CODE_TILES = {"shuffled_a": (2, 128), "shuffled_b": (16, 16)}
 
@@ -26,7 +24,7 @@ def _round_up(size: int, multiple: int) -> int:
 def _new(like: Tensor, shape: Sequence[int], fp4: bool, layout: MxLayout) -> Mx:
     *batch, rows, k = shape
     plain = layout == "row_major"
-    padded = k if plain else _round_up(k, MX_STEP)
+    padded = k if plain else _round_up(k, BLOCK)
     code_rows = _round_up(rows, CODE_TILES.get(layout, (1, 1))[0])
     scale_rows = rows if plain else _round_up(rows, SCALE_TILE[0])
     code_type, columns = ("uint8", padded // 2) if fp4 else ("float8_e4m3fn", padded)
@@ -45,6 +43,24 @@ def _shape(op: str, name: str, x: Mx) -> tuple[int, ...]:
         raise TypeError(f"{op}: `{name}` must be a moekit.Mx, but got {type(x).__name__}")
     *batch, rows, columns = shape_of(op, name, x.codes, 2, 3)
     return (*batch, *(x.extent or (rows, 2 * columns if _is_fp4(x) else columns)))
+
+
+def _flatten_rows(op: str, rows: Groups | None) -> tuple[Tensor | None, Tensor | None, str, int]:
+    return (None, None, "", 1) if rows is None else flatten_groups(op, rows)
+
+
+def _product(
+    op: str, like: Tensor, outer: Sequence[int], k: int | None, b: Mx, out: Tensor | None
+) -> Tensor:
+    """A GEMM's output. Padding could make the stored shapes agree where the values' do not."""
+    *_, n, b_k = _shape(op, "b", b)
+    if k is not None and b.extent and k != b_k:
+        raise ValueError(f"{op}: `a` must have the k of `b`, {b_k}, but got {k}")
+    if out is None:
+        return empty(like, (*outer, n), "bfloat16")
+    if shape_of(op, "out", out, 2, 3) != (*outer, n):
+        raise ValueError(f"{op}: `out` must have shape {[*outer, n]}, but got {list(out.shape)}")
+    return out
 
 
 def mx_quantize(
@@ -109,15 +125,37 @@ def mx_gemm(
         out: `a`'s shape with `n` in place of `k`, and rows aligned to 16 bytes.
     """
     op = "mx_gemm"
-    (*outer, k), (*_, n, b_k) = _shape(op, "a", a), _shape(op, "b", b)
-    # Padding could make the stored shapes agree where the values' do not.
-    if a.extent and b.extent and k != b_k:
-        raise ValueError(f"{op}: `a` must have the k of `b`, {b_k}, but got {k}")
-    if out is None:
-        out = empty(a.codes, (*outer, n), "bfloat16")
-    elif shape_of(op, "out", out, 2, 3) != (*outer, n):
-        raise ValueError(f"{op}: `out` must have shape {[*outer, n]}, but got {list(out.shape)}")
-    groups = (None, None, "", 1) if rows is None else flatten_groups(op, rows)
-    tensors = a.codes, a.scales, b.codes, b.scales, groups[0], groups[1], out
-    _library.mx_gemm(*tensors, a.layout, b.layout, groups[2], groups[3], expected_rows)
+    *outer, k = _shape(op, "a", a)
+    out = _product(op, a.codes, outer, k if a.extent else None, b, out)
+    first, second, grouping, alignment = _flatten_rows(op, rows)
+    tensors = a.codes, a.scales, b.codes, b.scales, first, second, out
+    _library.mx_gemm(*tensors, a.layout, b.layout, grouping, alignment, expected_rows)
+    return out
+
+
+def fp8_fp4_gemm(
+    a: Pair,
+    b: Pair | Mx,
+    rows: Groups | None = None,
+    *,
+    expected_rows: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T` for block-scaled FP8 and MXFP4, summed in FP32 and rounded to `bfloat16`.
+
+    Args:
+        a: `[m, k]`, or `[groups, m, k]` with `Masked`, with 1x128 scales. `k` is a multiple of 128.
+        b: `[n, k]`, or `[groups, n, k]` with `rows`, in "row_major" or "shuffled_b". A plain pair
+            is row-major, as in checkpoints. `n` is a multiple of 16.
+        rows: Which rows each group has, as in `grouped_gemm`. Without it, the GEMM is dense.
+        expected_rows: The usual rows of a group that has any. It only guides the choice of kernel.
+        out: `a`'s shape with `n` in place of `k`.
+    """
+    op = "fp8_fp4_gemm"
+    a, b = unpack(op, "a", a), b if isinstance(b, Mx) else Mx(*unpack(op, "b", b))
+    *outer, k = shape_of(op, "a", a[0], 2, 3)
+    out = _product(op, a[0], outer, k, b, out)
+    first, second, grouping, alignment = _flatten_rows(op, rows)
+    tensors = *a, b.codes, b.scales, first, second, out
+    _library.fp8_fp4_gemm(*tensors, grouping, alignment, expected_rows, b.layout)
     return out

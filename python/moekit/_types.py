@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -11,6 +12,7 @@ Pair: TypeAlias = "tuple[Tensor, Tensor]"
 
 BLOCK = 128
 MX_BLOCK = 32
+E2M1_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
 class Fp8(NamedTuple):
@@ -88,6 +90,7 @@ class GptOss(NamedTuple):
 
 
 Activation: TypeAlias = Clamped | GptOss | None
+Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
 class Router(NamedTuple):
@@ -96,7 +99,7 @@ class Router(NamedTuple):
     weight: Tensor
     """`[experts, hidden]`."""
     top_k: int
-    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     """Whether the chosen scores are divided by their sum."""
     scale: float = 1.0
@@ -138,6 +141,9 @@ class Permuted(NamedTuple):
         return Spans(self.padded_offsets, self.padded_sizes)
 
 
+WeightFormat: TypeAlias = Literal["fp8", "mxfp8", "mxfp4"]
+
+
 class Experts(NamedTuple):
     """Quantized projections: FP8 with 128x128 scales, or `Mx` in the layout "shuffled_b".
 
@@ -170,6 +176,12 @@ def unpack(op: str, name: str, pair: Pair | Mx) -> Pair:
     return pair[0], pair[1]
 
 
+def check_format(op: str, name: str, format: WeightFormat) -> None:
+    formats = get_args(WeightFormat)
+    if format not in formats:
+        raise ValueError(f"{op}: `{name}` must be one of {list(formats)}, but got {format!r}")
+
+
 def flatten_groups(op: str, groups: Groups) -> tuple[Tensor, Tensor | None, str, int]:
     if isinstance(groups, RowIds):
         return groups.ids, None, "row_ids", 1
@@ -193,7 +205,13 @@ def flatten_activation(op: str, activation: Activation) -> tuple[float | None, f
     raise TypeError(f"{op}: `activation` must be Clamped, GptOss or None, but got {activation!r}")
 
 
-def flatten_routing(router: Router | None) -> tuple[str, bool, float, int, int]:
+def unflatten_activation(limit: float | None, alpha: float | None) -> Activation:
+    if limit is None:
+        return None
+    return Clamped(limit) if alpha is None else GptOss(limit, alpha)
+
+
+def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, int]:
     if router is None:
         return "softmax", True, 1.0, 1, 1
     return router.scoring, router.renormalize, router.scale, router.groups, router.kept_groups
@@ -208,3 +226,16 @@ def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
             raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
         return [gate[0], gate[1], up[0], up[1], down[0], down[1]]
     return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]
+
+
+def unflatten_experts(parts: Sequence[Tensor], mx: bool) -> Experts:
+    gate, up, down = (parts[0], parts[1]), (parts[2], parts[3]), (parts[4], parts[5])
+    if not mx:
+        return Experts(Fp8(*gate), Fp8(*up), Fp8(*down))
+    # Widths are multiples of 32, so only `k` is padded, and the other matrix's rows tell it.
+    inward = gate[0].shape[-2], down[0].shape[-2]
+    return Experts(
+        Mx(*gate, "shuffled_b", inward),
+        Mx(*up, "shuffled_b", inward),
+        Mx(*down, "shuffled_b", inward[::-1]),
+    )

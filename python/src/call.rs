@@ -4,14 +4,12 @@ use std::cell::RefCell;
 use std::hash::Hash;
 use std::ptr;
 
-use dlpark::ffi::DLDataTypeCode as Code;
 use moekit::{BackendKind, DType, Device, Op, Stream, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::dlpack::{Borrowed, Object};
 use crate::error::{Error, Result};
-use crate::footprint::Footprint;
 use crate::plans;
 
 /// Views borrow from it, since it keeps their memory allocated.
@@ -39,7 +37,12 @@ pub enum Addend<'a> {
 impl<'py> Call<'py> {
     /// `anchor` is the operand that will be borrowed first.
     pub fn new<O: Op>(anchor: &Object<'py>) -> Self {
-        Self { op: O::NAME, anchor: anchor.clone(), operands: RefCell::new(Vec::with_capacity(8)) }
+        Self::named(O::NAME, anchor)
+    }
+
+    /// For work that is not an op.
+    pub fn named(op: &'static str, anchor: &Object<'py>) -> Self {
+        Self { op, anchor: anchor.clone(), operands: RefCell::new(Vec::with_capacity(8)) }
     }
 
     pub fn read(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
@@ -53,39 +56,6 @@ impl<'py> Call<'py> {
         object: Option<&Object<'_>>,
     ) -> Result<Option<View<'_>>> {
         object.map(|object| self.read(name, object)).transpose()
-    }
-
-    /// Bytes of two FP4 codes each. The view's last axis counts codes.
-    pub fn read_e2m1(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
-        let tensor = self.borrow(name, object)?;
-        let packed = [Code::INT, Code::UINT, Code::FLOAT4_E2M1FN].contains(&tensor.element.code);
-        let Footprint { rank, shape, strides, .. } = tensor.footprint;
-        if rank > 0 && shape[rank - 1] > 1 && strides[rank - 1] != 1 {
-            let seen = format_args!("strides {:?}", &strides[..rank]);
-            return Err(self.invalid(name, "have stride 1 along its last axis", seen));
-        }
-        self.admit(
-            Operand { name, tensor, written: false },
-            packed.then_some(DType::U8),
-            |device, at, _, _, _| {
-                let (mut shape, mut strides) = (shape, strides.map(|step| step.saturating_mul(2)));
-                if let Some(last) = rank.checked_sub(1) {
-                    (shape[last], strides[last]) = (shape[last].saturating_mul(2), 1);
-                }
-                let (at, shape, strides) =
-                    (ptr::with_exposed_provenance(at), &shape[..rank], &strides[..rank]);
-                // SAFETY: as in `read_as`. The bytes of a row are adjacent, so these are the same.
-                unsafe { View::from_raw(device, at, DType::E2M1, shape, strides) }
-            },
-        )
-    }
-
-    /// MX scales, which checkpoints and older releases of PyTorch keep as plain bytes.
-    pub fn read_e8m0(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
-        let tensor = self.borrow(name, object)?;
-        let dtype =
-            tensor.dtype().map(|dtype| if dtype == DType::U8 { DType::E8M0 } else { dtype });
-        self.read_as(name, dtype, tensor)
     }
 
     /// A list holds a tensor for each name, or none at all.
@@ -227,27 +197,33 @@ impl<'py> Call<'py> {
         op: O,
         args: O::Args<'a>,
     ) -> Result {
-        let (id, handle) = {
-            let anchor = &self.operands.borrow()[0].tensor;
-            (anchor.device, anchor.stream)
-        };
-        let device = Device::open(id)?;
-        let plan = plans::find(device, op)?;
+        let id = self.operands.borrow()[0].tensor.device;
+        let plan = plans::find(Device::open(id)?, op)?;
         let bytes = plan.workspace_bytes();
         let lent = match bytes > 0 && id.backend != BackendKind::Cpu {
             true => self.lent_workspace(bytes)?,
             false => None,
         };
-        let queue = move || {
-            // SAFETY: it is the producer's current stream on this device, and is not kept.
-            let stream =
-                unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) };
-            match lent {
-                None if bytes > 0 => plan.run(&stream, args, stream.workspace(bytes)?.view_mut()),
-                lent => plan.run(&stream, args, lent),
-            }
+        self.on_stream(move |stream| match lent {
+            None if bytes > 0 => plan.run(stream, args, stream.workspace(bytes)?.view_mut()),
+            lent => plan.run(stream, args, lent),
+        })
+    }
+
+    /// Lends `work` the anchor's current stream, without the GIL. Only frozen tensors may leave it.
+    pub fn on_stream<T: Send>(
+        &self,
+        work: impl FnOnce(&Stream) -> moekit::Result<T> + Send,
+    ) -> Result<T> {
+        let (id, handle) = {
+            let anchor = &self.operands.borrow()[0].tensor;
+            (anchor.device, anchor.stream)
         };
-        Ok(self.anchor.py().detach(queue)?)
+        let device = Device::open(id)?;
+        Ok(self.anchor.py().detach(move || {
+            // SAFETY: it is the producer's current stream on this device, and is not kept.
+            work(&unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) })
+        })?)
     }
 
     /// Scratch memory from PyTorch's allocator, which is quick and knows about graph capture.

@@ -21,7 +21,9 @@ impl From<moekit::Error> for Error {
     fn from(error: moekit::Error) -> Self {
         let message = error.to_string();
         Self(match error {
-            moekit::Error::Invalid { .. } => PyValueError::new_err(message),
+            moekit::Error::Invalid { .. } | moekit::Error::Checkpoint { .. } => {
+                PyValueError::new_err(message)
+            }
             moekit::Error::Unsupported { .. } => PyNotImplementedError::new_err(message),
             moekit::Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
             _ => PyRuntimeError::new_err(message),

@@ -1,10 +1,8 @@
 //! `moekit._native`: each op as a function of DLPack tensors that writes into given outputs.
-//!
-//! To add an op, write a function in `ops/` that borrows its tensors through a [`call::Call`],
-//! derives the descriptor from them and runs it; add it to the module below; and give it a stub in
-//! `_native.pyi` and a schema in `_library.py`.
+//! docs/python.md says how to add one.
 
 mod call;
+mod checkpoint;
 mod devices;
 mod dlpack;
 mod error;
@@ -15,6 +13,8 @@ mod values;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::checkpoint::load_layer;
     #[pymodule_export]
     use crate::devices::{backends, devices};
     #[pymodule_export]

@@ -16,6 +16,10 @@ impl Call<'_> {
         value.try_into().map_err(|_| self.invalid(name, "not be negative", value))
     }
 
+    pub fn optional_count(&self, name: &str, value: Option<i64>) -> Result<Option<usize>> {
+        value.map(|value| self.count(name, value)).transpose()
+    }
+
     /// The batch, rows and columns of an operand whose first of three axes is optional.
     pub fn matrices(&self, name: &str, view: View<'_>) -> Result<(Option<usize>, usize, usize)> {
         match *view.shape() {

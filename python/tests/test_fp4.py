@@ -50,6 +50,17 @@ def test_views_keep_their_offsets_and_strides(device):
     assert_rounds_to(out, dequantize(a) @ values[1:49, 128:384].T)
 
 
+@pytest.mark.parametrize("layout", ["row_major", "shuffled_b"])
+def test_takes_what_mx_quantize_makes(device, layout):
+    a, b = quantize(randn(5, 256)), moekit.mx_quantize(randn(48, 256), "mxfp4", layout)
+    values = moekit.mx_dequantize(b, dtype=torch.float32)
+    assert_rounds_to(moekit.fp8_fp4_gemm(a, b), dequantize(a) @ values.T)
+    with pytest.raises(ValueError, match="`a` must have the k of `b`, 224"):
+        moekit.fp8_fp4_gemm(a, moekit.mx_quantize(randn(48, 224), "mxfp4", layout))
+    with pytest.raises(ValueError, match="E2M1"):
+        moekit.fp8_fp4_gemm(a, moekit.mx_quantize(randn(48, 256), "mxfp8", layout))
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("form", ["spans", "masked"])
 def test_grouped(device, form, shuffled):
@@ -60,7 +71,8 @@ def test_grouped(device, form, shuffled):
     if form == "masked":
         a, rows = [part.unflatten(0, (2, 20)) for part in a], moekit.Masked(rows.sizes)
     out = poisoned(*a[0].shape[:-1], 48)
-    moekit.fp8_fp4_gemm(a, (codes, scales), rows, expected_rows=8, shuffled=shuffled, out=out)
+    b = moekit.Mx(codes, scales, "shuffled_b" if shuffled else "row_major")
+    moekit.fp8_fp4_gemm(a, b, rows, expected_rows=8, out=out)
     out = out.view(40, 48)
     assert_rounds_to(out[:7], exact[:7] @ values[0].T)
     assert_rounds_to(out[20:], exact[20:] @ values[1].T)
@@ -168,6 +180,6 @@ def test_refusals():
         moekit.fp8_fp4_gemm(a, b, out=d)
     with pytest.raises(ValueError, match="`b` must have stride 1"):
         moekit.fp8_fp4_gemm(a, (b[0].T.contiguous().T, exponents(b[1])), out=d)
-    with pytest.raises(ValueError, match="`b` must have a type that this op takes"):
+    with pytest.raises(ValueError, match=r"`b.codes` must have type E2M1, but got I32"):
         moekit.fp8_fp4_gemm(a, (b[0].int(), exponents(b[1])), out=d)
     assert d.isnan().all()

@@ -25,7 +25,7 @@ def test_devices_and_backends_agree():
 def test_works_without_torch():
     program = """
 import sys
-sys.modules["torch"] = None
+sys.modules["torch"] = sys.modules["transformers"] = None
 import moekit, numpy
 assert moekit.devices()[-1].id == "cpu"
 print(moekit.write_slice(numpy.zeros(4, "int32"), numpy.ones(2, "int32"), [1]))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._gemm import fp8_fp4_gemm
+from .._mx import fp8_fp4_gemm
 from .._types import BLOCK, MX_BLOCK, Groups, Pair
 from . import _scales
 from .utils.math import align, transpose_packed_fp4

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-PER_WORD = 4
+MANTISSA_BITS = 23
 
-_MANTISSA_BITS = 23
+_PER_WORD = 4
 _ONE, _NAN = 127, 255
 
 
@@ -19,8 +19,8 @@ def to_bytes(scales: Tensor) -> Tensor:
         return scales.unsqueeze(-1).view(torch.uint8).flatten(-2)
     if scales.dtype == torch.float32:
         bits = scales.view(torch.int32)
-        exact = ((bits & ~(_NAN << _MANTISSA_BITS)) == 0) | (bits == 1 << (_MANTISSA_BITS - 1))
-        return torch.where(exact, bits >> _MANTISSA_BITS, _NAN).to(torch.uint8)
+        exact = ((bits & ~(_NAN << MANTISSA_BITS)) == 0) | (bits == 1 << (MANTISSA_BITS - 1))
+        return torch.where(exact, bits >> MANTISSA_BITS, _NAN).to(torch.uint8)
     if str(scales.dtype) not in ("torch.uint8", "torch.float8_e8m0fnu"):
         rule = "UE8M0 scales must be float32, int32, uint8 or float8_e8m0fnu"
         raise ValueError(f"deep_gemm: {rule}, but got {scales.dtype}")
@@ -30,20 +30,20 @@ def to_bytes(scales: Tensor) -> Tensor:
 def to_floats(scales: Tensor) -> Tensor:
     exponents = to_bytes(scales).int()
     # The first bit of the mantissa makes 2^-127 of a zero, and NaN of an infinity.
-    special = ((exponents == 0) | (exponents == _NAN)).int() << (_MANTISSA_BITS - 1)
-    return ((exponents << _MANTISSA_BITS) | special).view(torch.float32)
+    special = ((exponents == 0) | (exponents == _NAN)).int() << (MANTISSA_BITS - 1)
+    return ((exponents << MANTISSA_BITS) | special).view(torch.float32)
 
 
 def to_words(scales: Tensor) -> Tensor:
     """Row-major, with each row's last word filled with scales of 1."""
     data = to_bytes(scales)
-    data = pad(data, (0, -data.shape[-1] % PER_WORD), value=_ONE)
-    return data.flatten().view(torch.int32).view(*data.shape[:-1], data.shape[-1] // PER_WORD)
+    data = pad(data, (0, -data.shape[-1] % _PER_WORD), value=_ONE)
+    return data.flatten().view(torch.int32).view(*data.shape[:-1], data.shape[-1] // _PER_WORD)
 
 
 def shape_for(scales: Tensor, mn: int, k: int, block: tuple[int, int]) -> tuple[int, int]:
     """The last two sizes that scales of this type have, for blocks of an `[mn, k]` matrix."""
-    columns = block[1] * (PER_WORD if scales.dtype == torch.int32 else 1)
+    columns = block[1] * (_PER_WORD if scales.dtype == torch.int32 else 1)
     return -(-mn // block[0]), -(-k // columns)
 
 

@@ -8,6 +8,7 @@ use moekit::ops::{
 };
 use pyo3::prelude::*;
 
+use super::with;
 use crate::call::{Addend, Call};
 use crate::dlpack::Object;
 use crate::error::Result;
@@ -62,16 +63,11 @@ pub fn grouped_gemm(
     let (grouping, rows) = group_rows(&call, grouping, first, second, alignment)?;
     let out = call.write("out", out)?;
     let [groups, n, _] = call.sizes("b", b.codes)?;
-    let [m, k] = match grouping {
-        Grouping::Masked => call.sizes("a", a.codes).map(|[_, m, k]| [m, k])?,
-        _ => call.sizes("a", a.codes)?,
-    };
+    let [m, k] = rows_and_k(&call, a.codes, Some(grouping))?;
     let (b, b_k_first) = as_stored(b)?;
     let op = GroupedGemm::new(grouping, groups, m, n, k).layout(layout(false, b_k_first));
-    let mut op = op.output(out.view().dtype());
-    if let Some(rows) = expected_rows {
-        op = op.expected_rows(call.count("expected_rows", rows)?);
-    }
+    let expected_rows = call.optional_count("expected_rows", expected_rows)?;
+    let op = with(op.output(out.view().dtype()), expected_rows, GroupedGemm::expected_rows);
     call.run(op, GroupedGemmArgs::new(a, b, rows, out))
 }
 
@@ -122,6 +118,18 @@ pub(super) fn group_rows<'a>(
         ("masked", None) => (Grouping::Masked, GroupRows::Masked(first)),
         _ => return Err(call.invalid("rows", "be RowIds, Spans, PrefixSums or Masked", grouping)),
     })
+}
+
+/// Of one matrix of `a`, which has one for each group if they are masked.
+pub(super) fn rows_and_k(
+    call: &Call<'_>,
+    a: View<'_>,
+    grouping: Option<Grouping>,
+) -> Result<[usize; 2]> {
+    match grouping {
+        Some(Grouping::Masked) => call.sizes("a", a).map(|[_, m, k]| [m, k]),
+        _ => call.sizes("a", a),
+    }
 }
 
 /// Undoes the transposition of an operand that is stored with `k` first, and says whether it was.

@@ -92,7 +92,7 @@ pub fn mx_gemm(
     let out = call.write("out", out)?;
     let ((_, m, n), (groups, _, k)) =
         (call.matrices("out", out.view())?, call.matrices("b", b.codes)?);
-    let expected_rows = expected_rows.map(|rows| call.count("expected_rows", rows)).transpose()?;
+    let expected_rows = call.optional_count("expected_rows", expected_rows)?;
     let op = MxGemm::new(b.codes.dtype(), m, n, k).a_layout(a.layout);
     let (op, args) = (with(op, expected_rows, MxGemm::expected_rows), MxGemmArgs::new(a, b, out));
     let Some(first) = first else { return call.run(op, args) };

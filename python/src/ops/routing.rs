@@ -12,6 +12,12 @@ use crate::call::Call;
 use crate::dlpack::Object;
 use crate::error::Result;
 
+pub const SCORINGS: [(&str, Scoring); 3] = [
+    ("softmax", Scoring::Softmax),
+    ("sigmoid", Scoring::Sigmoid),
+    ("sqrt_softplus", Scoring::SqrtSoftplus),
+];
+
 /// Either `ids` is given, or `out_ids` is.
 #[pyfunction]
 pub fn route(
@@ -130,12 +136,7 @@ pub fn routing(
     groups: i64,
     kept_groups: i64,
 ) -> Result<Routing> {
-    let scorings = [
-        ("softmax", Scoring::Softmax),
-        ("sigmoid", Scoring::Sigmoid),
-        ("sqrt_softplus", Scoring::SqrtSoftplus),
-    ];
-    Ok(Routing::new(call.choice("router.scoring", scoring, scorings)?)
+    Ok(Routing::new(call.choice("router.scoring", scoring, SCORINGS)?)
         .renormalize(renormalize)
         .scale(scale)
         .groups(

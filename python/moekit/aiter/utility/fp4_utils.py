@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-__all__ = ["e8m0_to_f32", "mxfp4_to_f32"]
+from ..._types import E2M1_MAGNITUDES
 
-_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+__all__ = ["e8m0_to_f32", "mxfp4_to_f32"]
 
 
 def _look_up(table: list[float] | list[list[float]], codes: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def _look_up(table: list[float] | list[list[float]], codes: Tensor) -> Tensor:
 
 def mxfp4_to_f32(x: Tensor) -> Tensor:
     """The two values of each byte, the low nibble first, without their scales."""
-    values = [*_E2M1, *(-value for value in _E2M1)]
+    values = [*E2M1_MAGNITUDES, *(-value for value in E2M1_MAGNITUDES)]
     return _look_up([[low, high] for high in values for low in values], x).flatten(-2)
 
 

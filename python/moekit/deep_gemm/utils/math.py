@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._quantize import Block, quantize
-from ..._types import BLOCK, Pair
+from ..._types import BLOCK, E2M1_MAGNITUDES, Pair
 from .. import _scales
 
 __all__ = [
@@ -25,8 +25,6 @@ __all__ = [
     "unpack_ue8m0_from_int",
 ]
 
-_MANTISSA_BITS = 23
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_SIGN = 8
 
 
@@ -43,7 +41,7 @@ def align(x: int, y: int) -> int:
 def ceil_to_ue8m0(x: Tensor) -> Tensor:
     """Each magnitude, rounded up to a power of two that is a normal `float32`."""
     bits = x.float().abs().clamp(2.0**-126, 2.0**127).view(torch.int32)
-    fraction = (1 << _MANTISSA_BITS) - 1
+    fraction = (1 << _scales.MANTISSA_BITS) - 1
     return ((bits + fraction) & ~fraction).view(torch.float32)
 
 
@@ -111,12 +109,12 @@ def per_token_cast_to_fp4(
     k = x.shape[-1]
     blocks = pad(x.float(), (0, -k % gran_k)).unflatten(-1, (ceil_div(k, gran_k), gran_k))
     largest = blocks.abs().amax(-1)
-    scales = largest.clamp(min=1e-4) / _FP4_MAGNITUDES[-1]
+    scales = largest.clamp(min=1e-4) / E2M1_MAGNITUDES[-1]
     scales = torch.where(largest.isfinite(), ceil_to_ue8m0(scales) if use_ue8m0 else scales, nan)
     values = (blocks * scales.reciprocal().unsqueeze(-1)).flatten(-2)[..., :k]
     magnitudes = values.abs()
     codes = torch.zeros_like(values, dtype=torch.uint8)
-    for below, above in pairwise(_FP4_MAGNITUDES):
+    for below, above in pairwise(E2M1_MAGNITUDES):
         codes += magnitudes > (below + above) / 2
     codes = torch.where((values < 0) & (codes > 0), codes | _FP4_SIGN, codes)
     return _pack_fp4(codes).view(torch.int8), _packed_if(use_packed_ue8m0, use_ue8m0, scales)
@@ -131,7 +129,7 @@ def cast_back_from_fp4(
     packed: Tensor, sf: Tensor, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
 ) -> Tensor:
     """Each code times its scale, as `float32`."""
-    values = [*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)]
+    values = [*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)]
     codes = torch.tensor(values, device=packed.device)[_unpack_fp4(packed).int()]
     scales = _scales.to_floats(sf) if use_packed_ue8m0 else sf
     return codes * scales.repeat_interleave(gran_k, -1)[..., : codes.shape[-1]]

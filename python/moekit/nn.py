@@ -1,0 +1,266 @@
+"""The layer as a `torch.nn.Module`, which can load itself from a Hugging Face folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._autograd import refuse_backward
+from ._interop import shape_of
+from ._moe import moe_layer
+from ._types import (
+    Activation,
+    Experts,
+    Mx,
+    Router,
+    WeightFormat,
+    flatten_experts,
+    flatten_routing,
+    unflatten_activation,
+    unflatten_experts,
+)
+
+__all__ = ["MoeLayer"]
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_OP = "MoeLayer"
+_EXPERTS = ("gate_codes", "gate_scales", "up_codes", "up_scales", "down_codes", "down_scales")
+_SHARED = tuple(f"shared_{name}" for name in _EXPERTS)
+_BIASES = ("gate_bias", "up_bias", "down_bias")
+_ROUTER = ("router_weight", "router_logit_bias", "router_correction_bias")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class MoeLayer(torch.nn.Module):
+    """`moekit.moe_layer` with its weights, or a shard of them, for inference.
+
+    The weights are buffers, and are not copied. `to` moves them and never changes their types.
+    A backward pass through the layer raises NotImplementedError.
+
+    Args:
+        experts: The routed experts that are held here, as `moekit.quantize_experts` makes them.
+        router: Without it, every call has to give `ids` and `weights`.
+        activation: As in `moe_layer`, and so are the others but the last.
+        token_table: Each token id's experts, in a hash-routed layer: `[vocabulary, top_k]`.
+    """
+
+    token_table: Tensor | None
+
+    def __init__(
+        self,
+        experts: Experts,
+        router: Router | None = None,
+        *,
+        activation: Activation = None,
+        biases: tuple[Tensor, Tensor, Tensor] | None = None,
+        shared: Experts | None = None,
+        power_of_two: bool = False,
+        first_expert: int = 0,
+        total_experts: int | None = None,
+        token_table: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        routed = flatten_experts(_OP, "experts", experts)
+        held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
+        self.held_experts = range(first_expert, first_expert + held)
+        if total_experts is None:
+            total_experts = first_expert + held if router is None else len(router.weight)
+        self.total_experts = total_experts
+        self.activation, self.power_of_two = activation, power_of_two
+        self._mx = isinstance(experts[0], Mx), shared is not None and isinstance(shared[0], Mx)
+        self._rule = None if router is None else (router.top_k, *flatten_routing(router))
+
+        self._hold(_EXPERTS, routed)
+        self._hold(_SHARED, shared and flatten_experts(_OP, "shared", shared))
+        self._hold(_BIASES, biases)
+        self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
+        self._hold(["token_table"], [token_table])
+        self._run_without_tokens()
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: int,
+        format: WeightFormat | None = None,
+        *,
+        device: torch.device | str | None = None,
+        experts: range | None = None,
+    ) -> MoeLayer:
+        """Loads one MoE layer. Whatever is wrong with the files raises ValueError.
+
+        Args:
+            folder: It holds `config.json` and safetensors files.
+            layer: The index of the decoder layer.
+            format: Converts the experts. By default quantized ones are used as they are stored, and
+                others become "fp8", or "mxfp8" on ROCm.
+            device: By default PyTorch's.
+            experts: Reads and holds only these. The shared expert goes with expert 0, so the
+                outputs of such shards add up to the layer's.
+        """
+        if experts is not None and not (isinstance(experts, range) and experts.step == 1):
+            rule = "be a range with a step of 1"
+            raise ValueError(f"from_checkpoint: `experts` must {rule}, but got {experts!r}")
+        like = torch.empty(1, device=device)
+        if like.device.type not in ("cpu", "cuda"):
+            rule = "be a CPU or a GPU"
+            raise ValueError(f"from_checkpoint: `device` must {rule}, but got {like.device}")
+        held = None if experts is None else (experts.start, experts.stop)
+        parts = _native.load_layer(like, os.fspath(folder), layer, format, held)
+        router_biases = parts["logit_bias"], parts["correction_bias"]
+        router = Router._make((parts["router_weight"], *parts["rule"], *router_biases))
+        table = parts["token_table"]
+        return cls(
+            unflatten_experts(*parts["experts"]),
+            router,
+            activation=unflatten_activation(*parts["activation"]),
+            biases=parts["biases"],
+            shared=parts["shared"] and unflatten_experts(*parts["shared"]),
+            power_of_two=parts["power_of_two"],
+            first_expert=0 if experts is None else experts.start,
+            token_table=table and like.new_tensor(table, dtype=torch.int32).view(-1, router.top_k),
+        )
+
+    @property
+    def experts(self) -> Experts:
+        """The routed experts that are held here."""
+        return unflatten_experts([getattr(self, name) for name in _EXPERTS], self._mx[0])
+
+    @property
+    def shared(self) -> Experts | None:
+        """The expert that every token passes through."""
+        parts = [getattr(self, name) for name in _SHARED]
+        return None if parts[0] is None else unflatten_experts(parts, self._mx[1])
+
+    @property
+    def biases(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Of the gate, the up and the down projection."""
+        gate, up, down = [getattr(self, name) for name in _BIASES]
+        return None if gate is None else (gate, up, down)
+
+    @property
+    def router(self) -> Router | None:
+        """The router's parameters and its rule."""
+        weight, logit_bias, correction_bias = [getattr(self, name) for name in _ROUTER]
+        if self._rule is None:
+            return None
+        return Router(weight, *self._rule, logit_bias, correction_bias)
+
+    @property
+    def format(self) -> WeightFormat:
+        """That of the routed experts."""
+        if not self._mx[0]:
+            return "fp8"
+        return "mxfp8" if self.experts.gate[0].dtype == torch.float8_e4m3fn else "mxfp4"
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        input_ids: Tensor | None = None,
+    ) -> Tensor:
+        """Returns a new tensor like `hidden_states`.
+
+        Args:
+            hidden_states: `[..., hidden]`: `bfloat16`, `float16` or `float32`.
+            ids: Each token's experts, in place of the router's choice: `[..., top_k]`.
+            weights: Their weights, in place of the router's scores, of any float type.
+            input_ids: Each token's id. Only a hash-routed layer reads them, unless it has `ids`.
+        """
+        rows, ids, weights = self._flatten(hidden_states, ids, weights, input_ids)
+        out = moe_layer(
+            rows,
+            self.experts,
+            self.router if weights is None else None,
+            ids=ids,
+            weights=weights,
+            activation=self.activation,
+            biases=self.biases,
+            shared=self.shared,
+            power_of_two=self.power_of_two,
+            first_expert=self.held_experts.start,
+            total_experts=self.total_experts,
+        )
+        return refuse_backward(out, rows, weights).view(hidden_states.shape)
+
+    def extra_repr(self) -> str:
+        held = f"experts {self.held_experts.start}..{self.held_experts.stop}"
+        shared = "" if self.shared is None else ", shared"
+        return f"{self.format}, {held} of {self.total_experts}{shared}, hidden={self.hidden}"
+
+    def get_extra_state(self) -> Tensor:
+        """Shards of one size differ in nothing else that `load_state_dict` would check."""
+        return torch.tensor([self.held_experts.start, self.held_experts.stop], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if range(*state.tolist()) != self.held_experts:
+            rule = f"be of the experts in {self.held_experts}"
+            raise ValueError(f"{_OP}: the state must {rule}, but got {range(*state.tolist())}")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # PyTorch would overwrite the buffers first.
+        self.set_extra_state(state.get(f"{prefix}_extra_state", self.get_extra_state()))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _flatten(
+        self,
+        hidden_states: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        input_ids: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Brings the arguments of `forward` to the matrices that the ops take."""
+        rows = _rows("hidden_states", hidden_states)
+        if hidden_states.shape[-1:] != (self.hidden,):
+            rule, seen = f"have a last axis of {self.hidden}", list(hidden_states.shape)
+            raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {seen}")
+        if ids is None and self.token_table is not None:
+            if input_ids is None:
+                rule = "be given to a hash-routed layer"
+                raise ValueError(f"{_OP}: `input_ids` must {rule}, but got None")
+            ids = self.token_table.index_select(0, _rows("input_ids", input_ids).flatten())
+        return (
+            rows,
+            None if ids is None else _rows("ids", ids),
+            None if weights is None else _rows("weights", weights).float(),
+        )
+
+    def _hold(self, names: Sequence[str], tensors: Sequence[Tensor | None] | None) -> None:
+        for name, tensor in zip(names, tensors or [None] * len(names), strict=True):
+            self.register_buffer(name, None if tensor is None else tensor.detach())
+
+    def _run_without_tokens(self) -> None:
+        """Has the op check the weights, and that their device can run them."""
+        like = self.experts.down[0]
+        hidden_states = like.new_empty(0, self.hidden, dtype=torch.bfloat16)
+        top_k = 1 if self._rule is None else max(self._rule[0], 0)
+        ids = like.new_empty(0, top_k, dtype=torch.int32) if self.token_table is None else None
+        weights = like.new_empty(0, top_k, dtype=torch.float32) if self._rule is None else None
+        self.forward(hidden_states, ids, weights, input_ids=like.new_empty(0, dtype=torch.int64))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoeLayer:
+        """`model.half()` would turn codes into floats, and round scales and the router's bias."""
+
+        def keeping_type(tensor: Tensor) -> Tensor:
+            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            result = fn(bits)
+            # `Module.type` converts integers too.
+            return (result if result.dtype == bits.dtype else bits.to(result.device)).view(
+                tensor.dtype
+            )
+
+        super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+def _rows(name: str, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{_OP}: `{name}` must be a torch.Tensor, but got {type(tensor).__name__}")
+    return (tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.reshape(1, -1)).contiguous()
