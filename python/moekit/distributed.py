@@ -1,0 +1,280 @@
+"""Expert parallelism on `torch.distributed`: each rank holds some experts, and its own tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._autograd import refuse_backward
+from ._moe import combine, permute, permute_capacity, route
+from ._types import Permuted, Routes, WeightFormat, flatten_experts, unflatten_experts
+from .nn import _FLOATS, MoeLayer
+
+__all__ = ["ExpertParallel"]
+
+_T = TypeVar("_T")
+
+_OP = "ExpertParallel"
+# In place of a count of rows: the sender's arguments were wrong.
+_REFUSED = -1
+
+
+class _Shard(NamedTuple):
+    """What the ranks tell each other of their layers."""
+
+    held: range
+    shared: tuple[tuple[torch.Size, torch.dtype], ...]
+    """The shape and type of each tensor of the shared expert, if it has one."""
+    common: dict[str, object]
+
+
+class _Outgoing(NamedTuple):
+    """A rank's tokens, with a copy for each rank that holds any of their experts."""
+
+    tokens: Tensor
+    sorted: Permuted
+    routes: Tensor
+    """Each sorted row's ids, then the bits of its weights: `int32 [capacity, 2 * top_k]`."""
+
+
+class ExpertParallel(torch.nn.Module):
+    """A layer whose experts are spread over the ranks of a process group, for inference.
+
+    Building it and calling it are collective: every rank does so, in the same order. A rank may
+    have any number of tokens and of experts, none included. If one rank's arguments are wrong,
+    every rank raises, and the layer can still be used.
+
+    Args:
+        shard: This rank's experts, with the whole router. The ranks' shards must hold every expert
+            once, in any order. If any has the shared expert, those without get a copy of it.
+        group: By default all processes. Its backend must serve the shard's device.
+    """
+
+    _owners: Tensor
+
+    def __init__(self, shard: MoeLayer, group: dist.ProcessGroup | None = None) -> None:
+        super().__init__()
+        self.group, self._ranks = group, _size_of(group)
+        wrong = TypeError(f"{_OP}: `shard` must be a MoeLayer, but got {type(shard).__name__}")
+        shards = _gather(_describe(shard) if isinstance(shard, MoeLayer) else wrong, group)
+        _check_shards(shards)
+        self.shard = MoeLayer(
+            shard.experts,
+            shard.router,
+            activation=shard.activation,
+            biases=shard.biases,
+            power_of_two=shard.power_of_two,
+            first_expert=shard.held_experts.start,
+            total_experts=shard.total_experts,
+            token_table=shard.token_table,
+        )
+        self.shared = _shared_layer(shard, shards, group)
+        # The entry after the last expert's is for the ids of no expert.
+        owners = shard.experts.down[0].new_full((shard.total_experts + 1,), -1, dtype=torch.int32)
+        for rank, other in enumerate(shards):
+            owners[other.held.start : other.held.stop] = rank
+        self.register_buffer("_owners", owners, persistent=False)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: int,
+        format: WeightFormat | None = None,
+        *,
+        device: torch.device | str | None = None,
+        experts: range | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> ExpertParallel:
+        """Has each rank read only its own experts, as `MoeLayer.from_checkpoint` does.
+
+        Without `experts`, they are divided among the ranks in order, as evenly as possible.
+        """
+        ranks, rank = _size_of(group), dist.get_rank(group)
+
+        def load(held: range) -> MoeLayer:
+            return MoeLayer.from_checkpoint(folder, layer, format, device=device, experts=held)
+
+        failure = None
+        try:
+            if experts is None:
+                total = load(range(0)).total_experts
+                experts = range(total * rank // ranks, total * (rank + 1) // ranks)
+            shard = load(experts)
+        except Exception as error:  # noqa: BLE001  `_gather` raises it.
+            failure = error
+        _gather(failure, group)
+        return cls(shard, group)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        input_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The whole layer's output for this rank's tokens. The arguments are `MoeLayer`'s.
+
+        The host waits once, for the numbers of rows, so a call cannot be captured in a graph.
+        """
+        with torch.no_grad():
+            try:
+                outgoing = self._sort_by_rank(hidden_states, ids, weights, input_ids)
+            except Exception:
+                self._exchange(self._owners.new_full((self._ranks, 3), _REFUSED))
+                raise
+            out = self._run(outgoing)
+        return refuse_backward(out, hidden_states, weights).view(hidden_states.shape)
+
+    def _route(self, tokens: Tensor, ids: Tensor | None, weights: Tensor | None) -> Routes:
+        """Checks all that the experts' ranks would, while a refusal can still reach every rank."""
+        if tokens.dtype not in _FLOATS or tokens.device != self._owners.device:
+            rule = f"be one of {_FLOATS} on {self._owners.device}"
+            seen = f"{tokens.dtype} on {tokens.device}"
+            raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {seen}")
+        if weights is None:
+            router = self.shard.router
+            if router is None:
+                raise ValueError(f"{_OP}: `weights` must be given without a router, but got None")
+            return route(tokens, router, ids=ids)
+        if ids is None or ids.dtype not in (torch.int32, torch.int64):
+            seen = str(None if ids is None else ids.dtype)
+            raise ValueError(f"{_OP}: `ids` must be int32 or int64 with `weights`, but got {seen}")
+        if ids.shape != weights.shape or len(ids) != len(tokens):
+            rule = f"have one shape, with {len(tokens)} tokens"
+            seen = f"{list(ids.shape)} and {list(weights.shape)}"
+            raise ValueError(f"{_OP}: `ids` and `weights` must {rule}, but got {seen}")
+        return Routes(ids, weights)
+
+    def _sort_by_rank(
+        self,
+        hidden_states: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        input_ids: Tensor | None,
+    ) -> _Outgoing:
+        tokens, ids, weights = self.shard._flatten(hidden_states, ids, weights, input_ids)
+        ids, weights = self._route(tokens, ids, weights)
+        ids, top_k = ids.clamp(-1, self.shard.total_experts).int(), ids.shape[1]
+        ranks = self._owners[ids].sort(dim=1).values
+        ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)
+        row_slots = ids.new_empty(permute_capacity(len(tokens), top_k, self._ranks, block_m=1))
+        rows = permute(tokens, ranks, self._ranks, block_m=1, row_slots=row_slots)
+        routes = torch.cat((ids, weights.view(torch.int32)), dim=1)
+        # The rows that are not in use have the slot -1, and so the last token's routes.
+        return _Outgoing(tokens, rows, routes[row_slots // top_k])
+
+    def _run(self, outgoing: _Outgoing) -> Tensor:
+        tokens, top_k = outgoing.tokens, outgoing.routes.shape[1] // 2
+        sent, received = self._exchange_counts(outgoing.sorted.padded_sizes, tokens.dtype, top_k)
+        rows, rows_work = self._start_exchange(outgoing.sorted.rows, sent, received)
+        routes, routes_work = self._start_exchange(outgoing.routes, sent, received)
+        # Each token's shared expert runs at home, while its copies travel.
+        ones, shared = tokens.new_ones(len(tokens), top_k, dtype=torch.float32), None
+        if self.shared is not None:
+            shared = self.shared(tokens, routes.new_zeros(len(tokens), 1), ones[:, :1])
+        rows_work.wait()
+        routes_work.wait()
+
+        sums = self.shard(rows, routes[:, :top_k], routes[:, top_k:].view(torch.float32))
+        returned, work = self._start_exchange(sums, received, sent)
+        work.wait()
+        return combine(returned, outgoing.sorted.slot_rows, ones, addend=shared)
+
+    def _exchange_counts(
+        self, counts: Tensor, dtype: torch.dtype, top_k: int
+    ) -> tuple[list[int], list[int]]:
+        """Returns the rows for each rank and those from each, if all ranks can go on."""
+        header = counts.new_full((self._ranks, 3), top_k)
+        header[:, 0], header[:, 1] = counts, _FLOATS.index(dtype)
+        ours, theirs = torch.stack((header, self._exchange(header))).tolist()
+        refusing = [rank for rank, (count, *_) in enumerate(theirs) if count == _REFUSED]
+        if refusing:
+            raise RuntimeError(f"{_OP}: the call failed on ranks {refusing}")
+        kinds = [(_FLOATS[code], width) for _, code, width in theirs]
+        if len(set(kinds)) > 1:
+            raise ValueError(f"{_OP}: all ranks must have one type and top-k, but got {kinds}")
+        return [row[0] for row in ours], [row[0] for row in theirs]
+
+    def _exchange(self, header: Tensor) -> Tensor:
+        theirs = torch.empty_like(header)
+        dist.all_to_all_single(theirs, header, group=self.group)
+        return theirs
+
+    def _start_exchange(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> tuple[Tensor, dist.Work]:
+        out = rows.new_empty(sum(received), rows.shape[1])
+        work = dist.all_to_all_single(
+            out, rows[: sum(sent)], received, sent, group=self.group, async_op=True
+        )
+        return out, work
+
+
+def _size_of(group: dist.ProcessGroup | None) -> int:
+    size = dist.get_world_size(group)
+    if size < 1:
+        raise ValueError(f"{_OP}: `group` must have this process in it")
+    return size
+
+
+def _gather(value: _T | Exception, group: dist.ProcessGroup | None) -> list[_T]:
+    """Every rank's value. If any has an exception instead, all raise, and none is left waiting."""
+    values: list[Any] = [None] * _size_of(group)
+    failed = isinstance(value, Exception)
+    dist.all_gather_object(values, (failed, str(value) if failed else value), group)
+    if isinstance(value, Exception):
+        raise value
+    for rank, (failed, message) in enumerate(values):
+        if failed:
+            raise RuntimeError(f"{_OP}: rank {rank} failed: {message}")
+    return [value for _, value in values]
+
+
+def _describe(shard: MoeLayer) -> _Shard:
+    names = "total_experts", "hidden", "activation", "power_of_two"
+    common = {name: getattr(shard, name) for name in names}
+    shared = [] if shard.shared is None else flatten_experts(_OP, "shared", shard.shared)
+    return _Shard(shard.held_experts, tuple((part.shape, part.dtype) for part in shared), common)
+
+
+def _check_shards(shards: Sequence[_Shard]) -> None:
+    for name in shards[0].common:
+        values = [shard.common[name] for shard in shards]
+        if len(set(values)) > 1:
+            raise ValueError(f"{_OP}: all ranks must have the same `{name}`, but got {values}")
+    if len({shard.shared for shard in shards} - {()}) > 1:
+        raise ValueError(f"{_OP}: the ranks' shared experts must have one size and format")
+    ranges, total = [shard.held for shard in shards], shards[0].common["total_experts"]
+    held = sorted(expert for experts in ranges for expert in experts)
+    if len(held) != total or held != list(range(len(held))):
+        rule = f"hold each of the {total} experts once"
+        raise ValueError(f"{_OP}: the ranks must {rule}, but got {ranges}")
+
+
+def _shared_layer(
+    shard: MoeLayer, shards: Sequence[_Shard], group: dist.ProcessGroup | None
+) -> MoeLayer | None:
+    """The shared expert, on every rank, as a layer of one routed expert."""
+    holders = [(rank, other.shared) for rank, other in enumerate(shards) if other.shared]
+    if not holders:
+        return None
+    holder, kinds = holders[0]
+    own = shard.shared and flatten_experts(_OP, "shared", shard.shared)
+    like = shard.experts.down[0]
+    parts = [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds] if own is None else own
+    if len(holders) < len(shards):
+        source = dist.get_process_group_ranks(group or dist.group.WORLD)[holder]
+        parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+        for part in parts:
+            # Not every backend knows the 8-bit floats.
+            dist.broadcast(part.view(torch.uint8), source, group)
+    mx = parts[1].dtype != torch.float32
+    experts = unflatten_experts([part[None] for part in parts], mx)
+    return MoeLayer(experts, activation=shard.activation, power_of_two=shard.power_of_two)

@@ -1,0 +1,47 @@
+"""Expert parallelism against one device. ranks.py has the checks, which every process makes."""
+
+import os
+import subprocess
+import sys
+import time
+
+import families
+import pytest
+import ranks
+import torch
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for family in ranks.FAMILIES:
+        families.RELEASED[family]().save(folder / family, shards=2)
+    return folder
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_ranks_match_one_device(folder, tmp_path, device, count):
+    if device == "cuda" and torch.cuda.device_count() < count:
+        pytest.skip(f"PyTorch sees fewer than {count} GPUs")
+    settings = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    settings |= {"OMP_NUM_THREADS": "1"}
+    logs, processes = [tmp_path / f"{rank}.log" for rank in range(count)], []
+    deadline = time.monotonic() + 300
+    try:
+        for rank, log in enumerate(logs):
+            command = [sys.executable, ranks.__file__, folder, str(rank), str(count), device]
+            with log.open("w") as file:
+                options = {"env": os.environ | settings, "stdout": file, "stderr": file}
+                processes.append(subprocess.Popen(command, **options))
+        codes = [process.wait(deadline - time.monotonic()) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+        outputs = [log.read_text() for log in logs if log.exists()]
+        print(*outputs, sep="\n")
+    assert codes == [0] * count
+    for output in outputs:
+        assert [line for line in output.splitlines() if line in ranks.CHECKS] == ranks.CHECKS
