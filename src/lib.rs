@@ -45,6 +45,8 @@
 
 mod backend;
 mod bind;
+#[cfg(feature = "candle")]
+pub mod candle;
 #[cfg(feature = "checkpoint")]
 pub mod checkpoint;
 mod device;
@@ -68,3 +70,14 @@ pub use crate::graph::Graph;
 pub use crate::plan::{Op, Plan, PlanOptions};
 pub use crate::stream::Stream;
 pub use crate::tensor::{Frozen, Tensor, View, ViewMut};
+
+/// Runs the manual's Rust examples as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+
+    #[cfg(all(feature = "candle", feature = "checkpoint"))]
+    #[doc = include_str!("../docs/candle.md")]
+    struct Candle;
+}
