@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # the steps use its variables
 # Installs pinned tools into one cache folder, on first use. Sourced from the repository's root.
 
 CACHE=${MOEKIT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moekit}
@@ -46,6 +47,16 @@ need_python() {
     python -m pip install --quiet --no-compile --constraint ci/python.txt "$@"
 }
 
+# need_conda NAME PACKAGE...: installs them from conda-forge, and sets CONDA to their folder.
+need_conda() {
+    CONDA=$CACHE/conda-$1
+    [[ ! -f $CONDA/complete ]] || return 0
+    command -v micromamba >/dev/null || fail "please install micromamba, to get: ${*:2}"
+    rm -rf "$CONDA"
+    micromamba create --quiet --yes --prefix "$CONDA" --override-channels --channel conda-forge "${@:2}"
+    touch "$CONDA/complete"
+}
+
 # A MOEKIT_NVCC that is already set wins over the pinned compiler.
 need_nvcc() {
     command -v g++ >/dev/null || apt_install g++
@@ -59,6 +70,21 @@ need_nvcc() {
         mv "$folder.partial" "$folder"
     fi
     export MOEKIT_NVCC=$folder/nvidia/cu13/bin/nvcc
+}
+
+# What candle's CUDA backend needs to build: an installed toolkit, or else its libraries alone.
+need_cuda_toolkit() {
+    export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda}
+    if [[ -x $CUDA_HOME/bin/nvcc ]]; then
+        export MOEKIT_NVCC=${MOEKIT_NVCC:-$CUDA_HOME/bin/nvcc}
+    else
+        need_conda cuda-13.0 cuda-version=13.0 {cuda-{cudart,driver,nvrtc},libcublas,libcurand}-dev
+        CUDA_HOME=$CONDA
+    fi
+    need_nvcc
+    # candle takes nvcc from the path, and would ask the local GPU what to compile for.
+    PATH=$(dirname "$MOEKIT_NVCC"):$PATH
+    export CUDA_COMPUTE_CAP=90
 }
 
 # A MOEKIT_HIP_CLANG that is already set, or ROCm's own compiler, wins over Debian's.
@@ -82,6 +108,7 @@ cargo_with() {
     local features=${1#none} subcommand=$2
     shift 2
     need_rust
+    [[ $features != *candle-cuda* ]] || need_cuda_toolkit
     [[ $features != *cuda* ]] || need_nvcc
     [[ $features != *rocm* && $features != *hip-sys* ]] || need_hip_clang
     [[ $features != *hip-sys* ]] || need_hip_runtime
