@@ -9,7 +9,7 @@ use candle_core::{DType as Candle, Module, Result, Tensor};
 use super::rows;
 use super::views::lend;
 use crate::ops::{MoeConfig, MoeLayer, MoeLayerArgs, MoeWeights};
-use crate::{Device, Error, Op, Plan, View, ViewMut};
+use crate::{Device, Error, Op, Plan, PlanOptions, View, ViewMut};
 
 const OP: &str = MoeLayer::NAME;
 
@@ -26,6 +26,7 @@ pub struct Layer {
     weights: Weights,
     home: candle_core::Device,
     device: Device,
+    options: PlanOptions,
     plans: Mutex<HashMap<MoeLayer, Plan<MoeLayer>>>,
 }
 
@@ -69,11 +70,18 @@ impl Layer {
     fn checked(config: MoeConfig, weights: Weights, home: candle_core::Device) -> Result<Self> {
         config.validate(OP)?;
         let device = super::device(&home)?;
-        let layer = Self { config, weights, home, device, plans: Mutex::default() };
+        let (options, plans) = Default::default();
+        let layer = Self { config, weights, home, device, options, plans };
         let empty = |width, dtype| Tensor::zeros((0, width), dtype, &layer.home);
         let (ids, weights) = (empty(config.top_k, Candle::I64)?, empty(config.top_k, Candle::F32)?);
         layer.forward_routes(&empty(config.hidden, Candle::BF16)?, &ids, &weights)?;
         Ok(layer)
+    }
+
+    /// Plans every batch with these options, such as [`PlanOptions::batch_invariant`].
+    #[must_use]
+    pub fn options(self, options: PlanOptions) -> Self {
+        Self { options, plans: Mutex::default(), ..self }
     }
 
     /// The layer's sizes, routing and formats.
@@ -159,7 +167,7 @@ impl Layer {
         if let Some(plan) = plans.get(&op) {
             return Ok(plan.clone());
         }
-        let plan = self.device.plan(op)?;
+        let plan = self.device.plan_with(op, &self.options)?;
         if plans.len() == MAX_PLANS {
             plans.clear();
         }

@@ -120,6 +120,7 @@ fn every_layout_of_the_hidden_states_gives_the_same_bits() -> Result<()> {
         for x in layouts {
             let (got, expected) = (layer.forward(&x)?, layer.forward(&fresh(&x)?)?);
             assert_eq!((got.shape(), got.dtype()), (x.shape(), dtype));
+            assert!(values(&got)?.chunks(HIDDEN).all(|row| row != [0.0; HIDDEN]));
             assert_eq!(values(&got)?, values(&expected)?, "{dtype:?} {:?}", x.layout());
         }
     }
@@ -191,9 +192,20 @@ fn a_shared_expert_is_quantized_from_matrices() -> Result<()> {
         let weights = model.weights(format)?.shared(ExpertWeights::new(gate?, up?, down?));
         let with_shared = Layer::new(config(format).shared(INTERMEDIATE, format), weights)?;
         let (got, expected) = (run(with_shared, -1)?, run(model.layer(format)?, 3)?);
-        let close = |(a, b): (&f32, &f32)| (a - b).abs() <= b.abs() / 128.0;
+        let close = |(a, b): (&f32, &f32)| (a - b).abs() < b.abs() / 128.0;
         assert!(got.iter().zip(&expected).all(close), "{format:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn options_replace_the_plans_that_were_made() -> Result<()> {
+    let device = device()?;
+    let layer = Model::new(&device)?.layer(WeightFormat::Fp8)?;
+    let x = random(11, (2, HIDDEN), DType::BF16, &device)?;
+    layer.forward(&x)?;
+    let layer = layer.options(moekit::PlanOptions::new().kernel("no_such_kernel"));
+    assert_refused(layer.forward(&x), "no_such_kernel");
     Ok(())
 }
 
@@ -265,7 +277,9 @@ fn it_loads_checkpoints() -> Result<()> {
             }
         };
         let norm = |tensor: &Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
-        let error = norm(&(got - &sample["output"])?)? / norm(&sample["output"])?;
+        let [got, expected] = [&got, &sample["output"]].map(|it| it.to_device(&Device::Cpu));
+        let (got, expected) = (got?, expected?);
+        let error = norm(&(got - &expected)?)? / norm(&expected)?;
         assert!(error < 0.085, "{name}: {error}");
     }
     Ok(())
