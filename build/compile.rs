@@ -14,7 +14,7 @@ const PORTABLE: &str = "kernels-portable";
 /// A compiler that turns one source file into one code object.
 pub struct Compiler {
     pub program: PathBuf,
-    /// What `--version` printed.
+    /// What `--version` printed, and whatever else decides its output besides the flags.
     pub version: String,
     pub flags: Vec<OsString>,
     /// The folder that holds this vendor's `vendor.cuh`.

@@ -45,6 +45,7 @@ fn find_nvcc() -> Result<(Compiler, u32)> {
                 let flags =
                     ["-cubin", "-O3", "-std=c++20", "-gencode=arch=compute_90a,code=sm_90a"];
                 let flags = flags.map(Into::into).into();
+                let version = version + &inherited_flags();
                 return Ok((
                     Compiler { program, version, flags, folder: "kernels-cuda" },
                     release.0,
@@ -59,6 +60,12 @@ fn find_nvcc() -> Result<(Compiler, u32)> {
         "the feature `cuda` needs nvcc {major}.{minor} or later:\n{passed_over}{HOW_TO_GET_NVCC}"
     )
     .into())
+}
+
+/// nvcc takes flags from the environment too, so a cached cubin has to depend on those.
+fn inherited_flags() -> String {
+    let describe = |name| Some(format!("{name}={}\n", setting(name)?.display()));
+    ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].into_iter().filter_map(describe).collect()
 }
 
 fn release_of(version: &str) -> Option<(u32, u32)> {
