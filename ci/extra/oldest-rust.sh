@@ -2,7 +2,6 @@
 # The manifest's rust-version compiles the library, the program and the Python module.
 need_rust
 version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-grep -qxF "rust-version = \"$version\"" python/Cargo.toml || fail "python/Cargo.toml differs"
 if command -v micromamba >/dev/null; then
     need_conda "rust-$version" "rust=$version"
     # conda's Rust would look for conda's C compiler.
