@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# The manifest's rust-version compiles the library, the program and the Python module.
+# The manifest's rust-version compiles the library, the program and the Python module. candle
+# itself needs a newer one.
 need_rust
 version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 if command -v micromamba >/dev/null; then
@@ -14,5 +15,5 @@ fi
 
 export CARGO_TARGET_DIR=$TARGET/oldest-rust
 cargo_with none check
-cargo_with "$(matrix 'lint|test|candle' | grep -vx none | paste -sd,)" check
+cargo_with "$(matrix 'lint|test' | grep -v -e none -e candle | paste -sd,)" check
 cargo_with "$(matrix wheel)" check --package moekit-python
