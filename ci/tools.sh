@@ -39,6 +39,9 @@ need_venv() {
         python3 -m venv --clear "$VENV"
     fi
     export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
+    # Without bytecode, each process that a test starts would compile PyTorch again.
+    unset PYTHONDONTWRITEBYTECODE
+    export PYTHONPYCACHEPREFIX=$CACHE/pycache
 }
 
 # need_python PACKAGE...: installs them at the versions in ci/python.txt.

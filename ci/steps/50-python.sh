@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Installs the package as a user does, but in the dev profile, and tests what was installed.
 need_cargo_tool clippy clippy
-need_python maturin mypy numpy pytest torch safetensors transformers
+need_python matplotlib maturin mypy numpy pytest torch safetensors transformers
 backends=cuda,rocm
 cargo_with "$backends" clippy --package moekit-python --no-deps -- --deny warnings
 
@@ -14,7 +14,4 @@ built=$(python -c 'import moekit; print(*moekit.backends(), sep=",")')
 
 mypy --config-file python/pyproject.toml --cache-dir "$TARGET/mypy" \
     python/moekit python/build_backend.py python/examples benches/peers benches/*.py
-# Without bytecode, each process that a test starts would compile PyTorch again.
-unset PYTHONDONTWRITEBYTECODE
-export PYTHONPYCACHEPREFIX=$TARGET/pycache
 pytest --quiet -p no:cacheprovider python
