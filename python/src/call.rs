@@ -169,6 +169,13 @@ impl<'py> Call<'py> {
             view => view?,
         };
         let mut operands = self.operands.borrow_mut();
+        // Work on another library's stream would not be ordered with the op.
+        let on_gpu = tensor.device.backend != BackendKind::Cpu;
+        let anchor = operands.first().filter(|old| on_gpu && old.tensor.device == tensor.device);
+        if let Some(anchor) = anchor.filter(|old| old.tensor.stream != tensor.stream) {
+            let rule = format_args!("have the same current stream as `{}`", anchor.name);
+            return Err(self.invalid(name, rule, format_args!("{:#x}", tensor.stream)));
+        }
         let clashes = |old: &&Operand| {
             (old.written || new.written)
                 && old.tensor.device == tensor.device

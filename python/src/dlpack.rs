@@ -115,14 +115,12 @@ fn import(
     Ok((from_dlpack(producer.as_borrowed(), None, None)?, stream, true_code.map(Code)))
 }
 
-/// PyTorch conjugates, and negates the imaginary part, by a flag that DLPack leaves out.
+/// PyTorch conjugates and negates by flags that DLPack leaves out.
 fn has_pending_sign(object: &Object<'_>, code: Code) -> PyResult<bool> {
-    let query = match code {
-        Code::FLOAT => intern!(object.py(), "is_neg"),
-        Code::COMPLEX => intern!(object.py(), "is_conj"),
-        _ => return Ok(false),
-    };
-    object.getattr_opt(query)?.map_or(Ok(false), |method| method.call0()?.is_truthy())
+    let is_set = |flag| object.getattr_opt(flag)?.map_or(Ok(false), |it| it.call0()?.is_truthy());
+    let signed = matches!(code, Code::FLOAT | Code::BFLOAT | Code::INT | Code::COMPLEX);
+    Ok(signed && is_set(intern!(object.py(), "is_neg"))?
+        || code == Code::COMPLEX && is_set(intern!(object.py(), "is_conj"))?)
 }
 
 fn device_id(device: DLDevice) -> Option<DeviceId> {

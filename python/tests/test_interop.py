@@ -45,6 +45,13 @@ def test_numpy_arrays_that_cannot_be_used():
         moekit.write_slice(array, np.ones(4, "float32"))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.complex64])
+def test_negated_views_are_refused(dtype):
+    ones = torch.ones(2, dtype=dtype)
+    with pytest.raises(ValueError, match="`source` must hold its values in memory"):
+        moekit.write_slice(ones.clone(), torch._neg_view(ones))
+
+
 def test_views_whose_sign_is_only_a_flag_are_refused():
     conjugate = torch.tensor([1j, 2j]).conj()
     for source in (conjugate, conjugate.imag):
