@@ -14,13 +14,22 @@ import torch
 from cases import Case
 from libraries import LIBRARIES
 from problems import Call, Problem, make_problem
-from results import Job, Result
+from results import INVARIANT, Job, Result
 
 import moekit
 
 ROUNDS, DISCARDED = 15, 3
 # Keeps a GPU off its power limit, where clocks depend on what ran before.
 PAUSE_SECONDS = 0.004
+
+
+@contextmanager
+def _batch_invariant() -> Iterator[None]:
+    moekit.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        moekit.set_batch_invariant(False)
 
 
 class Measurement:
@@ -63,6 +72,8 @@ class Measurement:
                 if library == "moekit" and (plan := moekit.last_plan()):
                     result.kernel = plan.kernel
                     kernels = plan.alternatives if self.job.alternatives else []
+                    if self.case.target:
+                        self.prepare(INVARIANT, sets, _batch_invariant())
             for kernel in kernels if len(kernels) > 1 else []:
                 if not self.job.is_dropped(self.case, name := f"moekit:{kernel}"):
                     with self.attempt(name):

@@ -16,10 +16,12 @@ from ._runtime import (
     DeviceInfo,
     PlanInfo,
     backends,
+    batch_invariant,
     devices,
     force_kernel,
     last_plan,
     max_compute_units,
+    set_batch_invariant,
     set_max_compute_units,
 )
 from ._types import (
@@ -55,6 +57,7 @@ __all__ = [
     "Spans",
     "__version__",
     "backends",
+    "batch_invariant",
     "combine",
     "dequantize",
     "devices",
@@ -75,6 +78,7 @@ __all__ = [
     "quantize",
     "quantize_experts",
     "route",
+    "set_batch_invariant",
     "set_max_compute_units",
     "swiglu",
     "write_slice",

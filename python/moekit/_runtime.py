@@ -32,6 +32,8 @@ class PlanInfo:
     alternatives: list[str]
     """Every kernel of the device that can run the same problem, the preferred one first."""
     workspace_bytes: int
+    explanation: str
+    """Why that kernel was chosen, as text for people."""
 
 
 def backends() -> list[str]:
@@ -70,3 +72,17 @@ def set_max_compute_units(units: int | None) -> None:
     if units is not None and units < 1:
         raise ValueError(f"`units` must be at least 1 or None, but got {units}")
     _native.set_max_compute_units(units or 0)
+
+
+def batch_invariant() -> bool:
+    """What `set_batch_invariant` set. It starts out False."""
+    return _native.batch_invariant()
+
+
+def set_batch_invariant(invariant: bool) -> None:
+    """Whether the process uses only kernels that give a token the same bits in any batch.
+
+    That is slower for block-FP8 GEMMs and layers with few tokens on a GPU, and changes nothing
+    else. A graph keeps the kernels that it was captured with.
+    """
+    _native.set_batch_invariant(invariant)

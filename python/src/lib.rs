@@ -29,7 +29,10 @@ mod _native {
         write_slice::write_slice,
     };
     #[pymodule_export]
-    use crate::plans::{last_plan, max_compute_units, set_max_compute_units, swap_forced_kernel};
+    use crate::plans::{
+        batch_invariant, last_plan, max_compute_units, set_batch_invariant, set_max_compute_units,
+        swap_forced_kernel,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

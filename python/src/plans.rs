@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use moekit::{Device, DeviceId, Op, Plan, PlanOptions};
 use pyo3::prelude::*;
@@ -15,6 +15,7 @@ const CAPACITY: usize = 4096;
 
 /// 0 means no limit.
 static MAX_COMPUTE_UNITS: AtomicUsize = AtomicUsize::new(0);
+static BATCH_INVARIANT: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
@@ -30,7 +31,7 @@ struct State {
 type Cache<O> = HashMap<(DeviceId, O, PlanOptions), Arc<Plan<O>>>;
 
 /// The fields of `moekit.PlanInfo`.
-type Description = (&'static str, String, Vec<String>, usize);
+type Description = (&'static str, String, Vec<String>, usize, String);
 
 trait Described {
     fn describe(&self) -> Description;
@@ -38,13 +39,14 @@ trait Described {
 
 impl<O: Op> Described for Plan<O> {
     fn describe(&self) -> Description {
-        (O::NAME, self.kernel().to_owned(), self.alternatives(), self.workspace_bytes())
+        let kernel = self.kernel().to_owned();
+        (O::NAME, kernel, self.alternatives(), self.workspace_bytes(), self.explanation())
     }
 }
 
 pub fn find<O: Op + Eq + Hash>(device: Device, op: O) -> moekit::Result<Arc<Plan<O>>> {
     STATE.with_borrow_mut(|state| {
-        let mut options = PlanOptions::new();
+        let mut options = PlanOptions::new().batch_invariant(batch_invariant());
         if let Some(units) = max_compute_units() {
             options = options.max_compute_units(units);
         }
@@ -89,4 +91,14 @@ pub fn max_compute_units() -> Option<usize> {
 #[pyfunction]
 pub fn set_max_compute_units(units: usize) {
     MAX_COMPUTE_UNITS.store(units, Ordering::Relaxed);
+}
+
+#[pyfunction]
+pub fn batch_invariant() -> bool {
+    BATCH_INVARIANT.load(Ordering::Relaxed)
+}
+
+#[pyfunction]
+pub fn set_batch_invariant(invariant: bool) {
+    BATCH_INVARIANT.store(invariant, Ordering::Relaxed);
 }

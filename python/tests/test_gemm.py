@@ -96,3 +96,18 @@ def test_each_alternative_can_be_forced(device):
     with pytest.raises(NotImplementedError, match="no such"), moekit.force_kernel("no such"):
         moekit.gemm(a, b)
     assert same_bits(moekit.gemm(a, b), chosen)
+
+
+def test_batch_invariance(device):
+    x, b = randn(200, 4096), quantize(randn(256, 4096), "tile")
+    moekit.set_batch_invariant(True)
+    try:
+        assert moekit.batch_invariant()
+        alone = moekit.gemm(quantize(x[:1]), b)
+        plan = moekit.last_plan()
+        among_others = moekit.gemm(quantize(x), b)
+    finally:
+        moekit.set_batch_invariant(False)
+    assert torch.equal(alone[0], among_others[0])
+    assert plan.explanation.startswith(plan.kernel)
+    assert "split" not in " ".join(plan.alternatives)
