@@ -26,7 +26,7 @@ pub struct Stream {
 pub(crate) struct Handle {
     pub device: Device,
     pub raw: RawStream,
-    owned: bool,
+    pub owned: bool,
 }
 
 impl Drop for Handle {

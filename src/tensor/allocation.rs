@@ -19,10 +19,12 @@ impl Drop for Allocation {
         if self.bytes == 0 {
             return;
         }
-        let release =
+        let mut release =
             Release { address: self.address, bytes: self.bytes, after: self.stream.take() };
         let mut state = self.device.releases().lock();
         if state.captures > 0 {
+            // By then a borrowed stream may be gone, or its handle may mean another thread's.
+            release.after.take_if(|stream| !stream.owned);
             state.deferred.push(release);
         } else {
             release.run(self.device);
@@ -39,8 +41,8 @@ struct Release {
 impl Release {
     fn run(self, device: Device) {
         let after = self.after.as_ref().map(|stream| stream.raw);
-        // SAFETY: the allocation is gone, so no further work can name this memory, and `after` is
-        // the only stream that was allowed to use it.
+        // SAFETY: the allocation is gone, so no further work can name this memory, and `after`, if
+        // given, is the only stream that was allowed to use it.
         unsafe { device.backend().free(after, self.address, self.bytes) }
     }
 }

@@ -138,6 +138,21 @@ fn other_work_goes_on_during_a_capture() -> Result<()> {
 }
 
 #[test]
+fn a_free_that_was_held_back_outlives_a_borrowed_stream() -> Result<()> {
+    let driver = Driver::take_turn();
+    let (capturing, owner) = (driver.device(0).stream()?, driver.device(0).stream()?);
+    // SAFETY: `owner` is dropped after both this and its tensor.
+    let borrowed = unsafe { Stream::from_raw(owner.device(), owner.as_raw()) };
+    let tensor = borrowed.workspace(1)?;
+    // The driver's turn fails if a destroyed stream is used, or if memory is left over.
+    let graph = capturing.capture(|| {
+        drop((tensor, borrowed, owner));
+        Ok(())
+    });
+    graph.map(drop)
+}
+
+#[test]
 fn eight_threads_share_a_plan_and_its_weights() -> Result<()> {
     const ROUNDS: usize = 50;
     let driver = Driver::take_turn();
