@@ -74,6 +74,7 @@ pub use crate::tensor::{Frozen, Tensor, View, ViewMut};
 /// Runs the manual's Rust examples as doctests.
 #[cfg(doctest)]
 mod manual {
+    #[cfg(feature = "checkpoint")]
     #[doc = include_str!("../README.md")]
     struct Readme;
 

@@ -2,7 +2,7 @@
 # Installs the package as a user does, but in the dev profile, and tests what was installed.
 need_cargo_tool clippy clippy
 need_python matplotlib maturin mypy numpy pytest torch safetensors transformers
-backends=cuda,rocm
+backends=$(matrix wheel)
 cargo_with "$backends" clippy --package moekit-python --no-deps -- --deny warnings
 
 export PYTHONPATH=$TARGET/python
