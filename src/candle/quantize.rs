@@ -3,7 +3,7 @@
 use candle_core::{DType as Candle, Result, Tensor};
 
 use super::{rows, with_views};
-use crate::format::{Fp8, Mx, MxLayout, MxScaleRule, ScaleBlock};
+use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightFormat};
 use crate::{DType, Error};
 
@@ -42,10 +42,8 @@ pub fn quantize(weight: &Tensor, format: WeightFormat) -> Result<Weight<Tensor>>
         }
         WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
             let (layout, code_type) = (MxLayout::ShuffledB, format.codes());
-            let (stored_as, rule) = match format {
-                WeightFormat::Mxfp4 => (Candle::F4, MxScaleRule::Even),
-                _ => (Candle::F8E4M3, MxScaleRule::RoundUp),
-            };
+            let stored_as = if code_type == DType::E2M1 { Candle::F4 } else { Candle::F8E4M3 };
+            let rule = format.mx_scale_rule();
             let op = MxQuantize::new(input, code_type, rows, columns).layout(layout).rule(rule);
             let plan = device.plan(batch.map_or(op, |experts| op.batch(experts)))?;
             // `Tensor::zeros` refuses F4 and F8E8M0.

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::layout::Expert;
 use super::matrix::{Codes, MX_RUN, Matrix, TILE, grid};
-use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, MxScaleRule, ScaleBlock};
+use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, WeightFormat};
 use crate::{BackendKind, DType, Device, Result, Stream, Tensor};
 
@@ -149,11 +149,7 @@ impl<'a> Encoder<'a> {
                 Band { codes: out.codes, scales: out.scales }
             }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
-                // With only eight magnitudes, clipping the largest a little costs less than halving all.
-                let rule = match format {
-                    WeightFormat::Mxfp4 => MxScaleRule::Even,
-                    _ => MxScaleRule::RoundUp,
-                };
+                let rule = format.mx_scale_rule();
                 let op = MxQuantize::new(input.dtype(), format.codes(), rows, columns).rule(rule);
                 let mut out = Mx::zeros(stream, format.codes(), &extent, MxLayout::RowMajor)?;
                 let args = MxQuantizeArgs::new(input.view(), out.view_mut());

@@ -23,6 +23,14 @@ impl WeightFormat {
         if self == Self::Mxfp4 { DType::E2M1 } else { DType::E4M3 }
     }
 
+    /// For weights that start as floats. With only eight magnitudes, clipping the largest a little
+    /// costs less than halving all.
+    #[cfg(any(feature = "checkpoint", feature = "candle"))]
+    pub(crate) fn mx_scale_rule(self) -> crate::format::MxScaleRule {
+        use crate::format::MxScaleRule::{Even, RoundUp};
+        if self == Self::Mxfp4 { Even } else { RoundUp }
+    }
+
     fn check_width(self, op: &'static str, name: &'static str, width: usize) -> Result<()> {
         let multiple = match self {
             Self::Fp8 => 16,
