@@ -44,7 +44,8 @@ pub fn quantize(weight: &Tensor, format: WeightFormat) -> Result<Weight<Tensor>>
             let (layout, code_type) = (MxLayout::ShuffledB, format.codes());
             let stored_as = if code_type == DType::E2M1 { Candle::F4 } else { Candle::F8E4M3 };
             let rule = format.mx_scale_rule();
-            let op = MxQuantize::new(input, code_type, rows, columns).layout(layout).rule(rule);
+            let op =
+                MxQuantize::new(code_type, rows, columns).input(input).layout(layout).rule(rule);
             let plan = device.plan(batch.map_or(op, |experts| op.batch(experts)))?;
             // `Tensor::zeros` refuses F4 and F8E8M0.
             let zeros = |dtype: DType, stored_as, shape: Vec<usize>| {

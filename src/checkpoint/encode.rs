@@ -150,7 +150,8 @@ impl<'a> Encoder<'a> {
             }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
                 let rule = format.mx_scale_rule();
-                let op = MxQuantize::new(input.dtype(), format.codes(), rows, columns).rule(rule);
+                let op =
+                    MxQuantize::new(format.codes(), rows, columns).input(input.dtype()).rule(rule);
                 let mut out = Mx::zeros(stream, format.codes(), &extent, MxLayout::RowMajor)?;
                 let args = MxQuantizeArgs::new(input.view(), out.view_mut());
                 stream.device().plan(op)?.run(stream, args, None)?;

@@ -63,7 +63,7 @@ impl Model {
                 WeightFormat::Mxfp4 => (E2M1, MxScaleRule::Even),
                 _ => (E4M3, MxScaleRule::RoundUp),
             };
-            let op = MxQuantize::new(F32, codes, rows, k).batch(experts).rule(rule);
+            let op = MxQuantize::new(codes, rows, k).input(F32).batch(experts).rule(rule);
             let mut out = Mx::zeros(&stream, codes, weight.dims(), MxLayout::ShuffledB)?;
             let args = MxQuantizeArgs::new(floats.view(), out.view_mut());
             home.plan(op.layout(MxLayout::ShuffledB))?.run(&stream, args, None)?;

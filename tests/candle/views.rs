@@ -154,7 +154,7 @@ fn mx_data_comes_in_candles_types_or_as_bytes() -> Result<()> {
     let typed = [raw(&bytes, DType::F4, 32)?, raw(&[0xFF, 128], DType::F8E8M0, 1)?];
     let plain = [raw(&bytes, DType::U8, 16)?, raw(&[0xFF, 128], DType::U8, 1)?];
 
-    let op = MxDequantize::new(E2M1, F32, 1, 32);
+    let op = MxDequantize::new(E2M1, 1, 32).output(F32);
     let plan = moekit::candle::device(&device)?.plan(op)?;
     for [codes, scales] in [typed, plain] {
         let mut out = full(-1.0, (1, 32), DType::F32, &device)?;

@@ -163,14 +163,18 @@ impl Rig<'_> {
         let mut floats = self.zeros(dtype, &[rows, k + gap])?;
         let mut plain = Mx::zeros(stream, codes, &[rows, k], from)?;
         let mut shuffled = Mx::zeros(stream, codes, &[rows, k], to)?;
-        self.each_kernel(MxQuantize::new(dtype, codes, rows, k), has_work, |plan, workspace| {
-            let args = MxQuantizeArgs::new(floats.view().narrow(1, 0..k)?, plain.view_mut());
-            plan.run(stream, args, workspace)
-        })?;
+        self.each_kernel(
+            MxQuantize::new(codes, rows, k).input(dtype),
+            has_work,
+            |plan, workspace| {
+                let args = MxQuantizeArgs::new(floats.view().narrow(1, 0..k)?, plain.view_mut());
+                plan.run(stream, args, workspace)
+            },
+        )?;
         self.each_kernel(MxShuffle::new(codes, rows, k, from, to), has_work, |plan, workspace| {
             plan.run(stream, MxShuffleArgs::new(plain.view(), shuffled.view_mut()), workspace)
         })?;
-        let op = MxDequantize::new(codes, dtype, rows, k).layout(to);
+        let op = MxDequantize::new(codes, rows, k).output(dtype).layout(to);
         self.each_kernel(op, has_work, |plan, workspace| {
             let args = MxDequantizeArgs::new(shuffled.view(), floats.view_mut().narrow(1, 0..k)?);
             plan.run(stream, args, workspace)

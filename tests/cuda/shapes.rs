@@ -174,7 +174,10 @@ fn absurd_sizes_are_planned_or_refused() {
         planned += plans_or_refuses(device, Gemm::new(m, n, k).layout(Tn))
             + plans_or_refuses(device, KGroupedGemm::new(g, m, n, k).layout(Nt))
             + plans_or_refuses(device, Quantize::new(m, n, ScaleBlock::Row).batch(g))
-            + plans_or_refuses(device, MxQuantize::new(DType::F32, DType::E2M1, m, k).batch(g))
+            + plans_or_refuses(
+                device,
+                MxQuantize::new(DType::E2M1, m, k).input(DType::F32).batch(g),
+            )
             + plans_or_refuses(device, SwiGlu::new(m, n).batch(g))
             + plans_or_refuses(device, Router::new(m, 2, g, k))
             + plans_or_refuses(device, Permute::new(m, 1, g, n).block_m(k))

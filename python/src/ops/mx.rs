@@ -31,7 +31,7 @@ pub fn mx_quantize(
         ("even", MxScaleRule::Even),
     ];
     let (batch, rows, k) = call.matrices("x", x)?;
-    let op = MxQuantize::new(x.dtype(), out.codes.view().dtype(), rows, k).layout(out.layout);
+    let op = MxQuantize::new(out.codes.view().dtype(), rows, k).input(x.dtype()).layout(out.layout);
     let op = with(op.rule(call.choice("rule", rule, rules)?), batch, MxQuantize::batch);
     let valid_rows = call.read_optional("valid_rows", valid_rows)?;
     call.run(op, with(MxQuantizeArgs::new(x, out), valid_rows, MxQuantizeArgs::valid_rows))
@@ -48,7 +48,8 @@ pub fn mx_dequantize(
     let (x, out) =
         (call.read_mx(["x", "x.scales"], codes, scales, layout)?, call.write("out", out)?);
     let (batch, rows, k) = call.matrices("out", out.view())?;
-    let op = MxDequantize::new(x.codes.dtype(), out.view().dtype(), rows, k).layout(x.layout);
+    let op =
+        MxDequantize::new(x.codes.dtype(), rows, k).output(out.view().dtype()).layout(x.layout);
     call.run(with(op, batch, MxDequantize::batch), MxDequantizeArgs::new(x, out))
 }
 

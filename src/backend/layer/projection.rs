@@ -67,7 +67,7 @@ impl Projection {
                 })
             }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
-                let quantize = MxQuantize::new(input, DType::E4M3, m, k).layout(MX_ROWS);
+                let quantize = MxQuantize::new(DType::E4M3, m, k).input(input).layout(MX_ROWS);
                 let codes @ [_, padded] = MX_ROWS.code_matrix([m, k]);
                 let mut gemm = MxGemm::new(format.codes(), m, n, padded).a_layout(MX_ROWS);
                 if let Some(groups) = groups {

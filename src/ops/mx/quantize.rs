@@ -22,11 +22,11 @@ pub struct MxQuantize {
 }
 
 impl MxQuantize {
-    /// `input` is BF16, F16 or F32, and `codes` is E4M3 or E2M1. The layout is
-    /// [`MxLayout::RowMajor`] and the rule [`MxScaleRule::RoundUp`].
-    pub fn new(input: DType, codes: DType, rows: usize, k: usize) -> Self {
+    /// `codes` is E4M3 or E2M1. The input is BF16, the layout [`MxLayout::RowMajor`] and the rule
+    /// [`MxScaleRule::RoundUp`].
+    pub fn new(codes: DType, rows: usize, k: usize) -> Self {
         let out = MxSpec::new(codes, rows, k, MxLayout::RowMajor);
-        Self { input, out, rule: MxScaleRule::default() }
+        Self { input: DType::Bf16, out, rule: MxScaleRule::default() }
     }
 
     /// Gives every operand a leading axis of this many matrices.
@@ -34,6 +34,12 @@ impl MxQuantize {
     pub fn batch(mut self, matrices: usize) -> Self {
         self.out.matrices = Some(matrices);
         self
+    }
+
+    /// The type of `x`: [`DType::Bf16`], [`DType::F16`] or [`DType::F32`].
+    #[must_use]
+    pub fn input(self, input: DType) -> Self {
+        Self { input, ..self }
     }
 
     /// The layout of `out`.
@@ -111,10 +117,9 @@ pub struct MxDequantize {
 }
 
 impl MxDequantize {
-    /// `codes` is E4M3 or E2M1, and `output` is BF16, F16 or F32. The layout is
-    /// [`MxLayout::RowMajor`].
-    pub fn new(codes: DType, output: DType, rows: usize, k: usize) -> Self {
-        Self { x: MxSpec::new(codes, rows, k, MxLayout::RowMajor), output }
+    /// `codes` is E4M3 or E2M1. The output is BF16, and the layout [`MxLayout::RowMajor`].
+    pub fn new(codes: DType, rows: usize, k: usize) -> Self {
+        Self { x: MxSpec::new(codes, rows, k, MxLayout::RowMajor), output: DType::Bf16 }
     }
 
     /// Gives every operand a leading axis of this many matrices.
@@ -122,6 +127,12 @@ impl MxDequantize {
     pub fn batch(mut self, matrices: usize) -> Self {
         self.x.matrices = Some(matrices);
         self
+    }
+
+    /// The type of `out`: [`DType::Bf16`], [`DType::F16`] or [`DType::F32`].
+    #[must_use]
+    pub fn output(self, output: DType) -> Self {
+        Self { output, ..self }
     }
 
     /// The layout of `x`.

@@ -113,7 +113,7 @@ impl Inputs {
         let mx = |codes, rows, layout| -> Outcome<_> {
             let shape = [GROUPS, rows, WIDTH];
             let mut out = Mx::zeros(stream, codes, &shape, layout)?;
-            let op = MxQuantize::new(DType::Bf16, codes, rows, WIDTH).batch(GROUPS).layout(layout);
+            let op = MxQuantize::new(codes, rows, WIDTH).batch(GROUPS).layout(layout);
             let args = MxQuantizeArgs::new(leading(floats.view(), &shape)?, out.view_mut());
             rig.run(&device.plan(op)?, args)?;
             Ok(out.freeze(stream)?)
@@ -224,8 +224,7 @@ impl List<'_> {
             Ok(DequantizeArgs::new(inputs.fp8_rows.view(), out).valid_rows(counts))
         })?;
         let layout = MxLayout::ShuffledA;
-        let op =
-            MxQuantize::new(DType::Bf16, DType::E4M3, ROWS, WIDTH).batch(GROUPS).layout(layout);
+        let op = MxQuantize::new(DType::E4M3, ROWS, WIDTH).batch(GROUPS).layout(layout);
         let scales = (DType::E8M0, &layout.scale_shape(&SHAPE)[..]);
         self.add(op, &COUNTS, [codes, scales], move |inputs, counts, [codes, scales]| {
             let out = Mx::new(codes, scales, layout);

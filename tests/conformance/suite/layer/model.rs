@@ -83,7 +83,7 @@ impl Matrices {
         let values = stream.upload(&values.collect::<Vec<_>>(), shape)?;
         let codes = if self.format == WeightFormat::Mxfp4 { DType::E2M1 } else { DType::E4M3 };
         let mut mx = Mx::zeros(stream, codes, shape, layout)?;
-        let op = MxQuantize::new(DType::F32, codes, outputs, inputs).layout(layout);
+        let op = MxQuantize::new(codes, outputs, inputs).input(DType::F32).layout(layout);
         let plan = rig.device.plan(if shared { op } else { op.batch(experts) })?;
         rig.run(&plan, MxQuantizeArgs::new(values.view(), mx.view_mut()))?;
         Ok(mx.into())

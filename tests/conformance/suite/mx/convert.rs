@@ -137,7 +137,7 @@ fn check_quantize(
     let x = rig.stream.upload_bytes(&rows.collect::<Vec<_>>(), floats, &wide)?;
     let x = x.view().narrow(wide.len() - 1, 0..shape.k)?;
 
-    let op = MxQuantize::new(floats, codes, shape.rows, shape.k).layout(layout).rule(rule);
+    let op = MxQuantize::new(codes, shape.rows, shape.k).input(floats).layout(layout).rule(rule);
     let mut out = MxOutput::new(rig, codes, shape, layout)?;
     rig.each_kernel(shape.matrices.map_or(op, |count| op.batch(count)), |plan| {
         out = MxOutput::new(rig, codes, shape, layout)?;
@@ -149,7 +149,7 @@ fn check_quantize(
 
 fn check_dequantize(rig: &Rig, x: Mx<moekit::View<'_>>, host: &HostMx, floats: DType) -> Outcome {
     let shape = host.shape;
-    let op = MxDequantize::new(host.dtype, floats, shape.rows, shape.k).layout(x.layout);
+    let op = MxDequantize::new(host.dtype, shape.rows, shape.k).output(floats).layout(x.layout);
     rig.each_kernel(shape.matrices.map_or(op, |count| op.batch(count)), |plan| {
         let (gap, size) = (usize::from(x.layout == MxLayout::ShuffledScales), floats.bits() / 8);
         let wide = Shape { k: shape.k + gap, ..shape }.axes();
@@ -254,7 +254,7 @@ fn valid_rows(rig: &Rig) -> Outcome {
     }
     let (counts, layout) = (rig.stream.upload(&counts, &[4])?, MxLayout::ShuffledA);
     rig.each_kernel(
-        MxQuantize::new(DType::F32, DType::E4M3, 32, 128).batch(4).layout(layout),
+        MxQuantize::new(DType::E4M3, 32, 128).input(DType::F32).batch(4).layout(layout),
         |plan| {
             let mut out = MxOutput::new(rig, DType::E4M3, shape, layout)?;
             rig.run(plan, MxQuantizeArgs::new(x.view(), out.view_mut()).valid_rows(counts.view()))?;
@@ -310,7 +310,7 @@ fn aiter_offsets(rig: &Rig) -> Outcome {
 fn bad_operands(rig: &Rig) -> Outcome {
     let (device, stream) = (rig.device, &rig.stream);
     let (plain, shuffled) = (MxLayout::RowMajor, MxLayout::ShuffledB);
-    let quantize = |codes, k| MxQuantize::new(DType::Bf16, codes, 4, k);
+    let quantize = |codes, k| MxQuantize::new(codes, 4, k);
     expect_invalid(device.plan(quantize(DType::E4M3, 48)), "k", "multiple of 32", "48")?;
     expect_invalid(device.plan(quantize(DType::I4, 32)), "codes", "E2M1", "I4")?;
     let paired_fp4 = quantize(DType::E2M1, 128).layout(MxLayout::ShuffledA);
