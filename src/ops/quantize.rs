@@ -8,7 +8,7 @@ use crate::plan::Checked;
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, View, ViewMut};
 
-/// Converts a `[rows, columns]` matrix of any size to E4M3 codes, with one scale for each block.
+/// Converts `x`, `[rows, columns]` of any size, to E4M3 codes, with one scale for each block.
 ///
 /// The scale is the block's largest magnitude over 448, and at least 2^-126; a code is
 /// `x * (1 / scale)`, rounded to nearest even. A block that holds a NaN or an infinity gets a NaN
@@ -32,7 +32,7 @@ impl Quantize {
         self
     }
 
-    /// The type of `input`: [`DType::Bf16`], [`DType::F16`] or [`DType::F32`].
+    /// The type of `x`: [`DType::Bf16`], [`DType::F16`] or [`DType::F32`].
     #[must_use]
     pub fn input(mut self, input: DType) -> Self {
         self.conversion.dtype = input;
@@ -51,10 +51,10 @@ impl Quantize {
 pub struct QuantizeArgs<'a>(Operands<'a>);
 
 impl<'a> QuantizeArgs<'a> {
-    /// Rows of `input` and of the codes may have any stride; the scales may have any strides.
-    pub fn new(input: View<'a>, out: Fp8<ViewMut<'a>>) -> Self {
+    /// Rows of `x` and of the codes may have any stride; the scales may have any strides.
+    pub fn new(x: View<'a>, out: Fp8<ViewMut<'a>>) -> Self {
         let fp8 = Fp8::new(out.codes.0, out.scales.0, out.block);
-        Self(Operands { floats: input, fp8, valid_rows: None })
+        Self(Operands { floats: x, fp8, valid_rows: None })
     }
 
     /// Converts only the leading rows of each matrix. The others are not read, and neither their
@@ -96,8 +96,8 @@ pub struct DequantizeArgs<'a>(Operands<'a>);
 
 impl<'a> DequantizeArgs<'a> {
     /// Rows of the codes and of `out` may have any stride; the scales may have any strides.
-    pub fn new(input: Fp8<View<'a>>, out: ViewMut<'a>) -> Self {
-        Self(Operands { floats: out.0, fp8: input, valid_rows: None })
+    pub fn new(x: Fp8<View<'a>>, out: ViewMut<'a>) -> Self {
+        Self(Operands { floats: out.0, fp8: x, valid_rows: None })
     }
 
     /// See [`QuantizeArgs::valid_rows`].
@@ -171,7 +171,7 @@ impl Checked for Quantize {
     }
 
     fn bind(&self, args: QuantizeArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundConversion> {
-        self.conversion.bind(args.0, ["input", "out"], binder)
+        self.conversion.bind(args.0, ["x", "out"], binder)
     }
 }
 
@@ -188,6 +188,6 @@ impl Checked for Dequantize {
     }
 
     fn bind(&self, args: DequantizeArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundConversion> {
-        self.0.bind(args.0, ["out", "input"], binder)
+        self.0.bind(args.0, ["out", "x"], binder)
     }
 }

@@ -209,12 +209,12 @@ fn bad_operands(Rig { device, stream }: &Rig) -> Outcome {
     let run = |args: QuantizeArgs<'_>| plan.run(stream, args, None);
     expect_invalid(
         run(QuantizeArgs::new(wrong.view(), out.view_mut())),
-        "input",
+        "x",
         "[4, 256]",
         "[256, 4]",
     )?;
     let transposed = QuantizeArgs::new(wrong.view().transpose(0, 1)?, out.view_mut());
-    expect_invalid(run(transposed), "input", "stride 1", "[1, 4]")?;
+    expect_invalid(run(transposed), "x", "stride 1", "[1, 4]")?;
     let counts = stream.upload(&[1, 2], &[2])?;
     let masked = QuantizeArgs::new(input.view(), out.view_mut()).valid_rows(counts.view());
     expect_invalid(run(masked), "valid_rows", "[1]", "[2]")?;
