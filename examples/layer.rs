@@ -1,8 +1,7 @@
 //! Quantizes made-up weights, runs one layer on the best device present, and prints its stages.
 
-use moekit::format::{Fp8, ScaleBlock};
 use moekit::ops::*;
-use moekit::{DType, Device, Frozen, Result, Stream, Tensor, bf16};
+use moekit::{DType, Device, Result, Stream, Tensor, bf16};
 
 fn main() -> Result<()> {
     let (experts, top_k, hidden, intermediate, tokens) = (8, 2, 512, 256, 32);
@@ -10,15 +9,18 @@ fn main() -> Result<()> {
     let stream = device.stream()?;
 
     // Once for each layer of a model.
-    let gate = quantized(&stream, [experts, intermediate, hidden], 1.1)?;
-    let up = quantized(&stream, [experts, intermediate, hidden], 1.3)?;
-    let down = quantized(&stream, [experts, hidden, intermediate], 1.7)?;
+    let config = MoeConfig::new(experts, top_k, hidden, intermediate);
+    let quantized = |shape: [usize; 3], frequency| {
+        Weight::quantize(&stream, made_up(&stream, &shape, frequency)?.view(), config.format)
+    };
+    let gate = quantized([experts, intermediate, hidden], 1.1)?;
+    let up = quantized([experts, intermediate, hidden], 1.3)?;
+    let down = quantized([experts, hidden, intermediate], 1.7)?;
     let router = stream.freeze(made_up(&stream, &[experts, hidden], 1.9)?)?;
     let weights =
         MoeWeights::new(ExpertWeights::new(gate, up, down)).router(RouterWeights::new(router));
 
     // Once for each batch size.
-    let config = MoeConfig::new(experts, top_k, hidden, intermediate);
     let layer = device.plan(MoeLayer::new(config, tokens))?;
     let mut workspace = stream.workspace(layer.workspace_bytes())?;
 
@@ -38,13 +40,4 @@ fn main() -> Result<()> {
 fn made_up(stream: &Stream, shape: &[usize], frequency: f32) -> Result<Tensor> {
     let value = |index| bf16::from_f32((frequency * (index % 9973) as f32).powi(2).sin() / 4.0);
     stream.upload(&(0..shape.iter().product::<usize>()).map(value).collect::<Vec<_>>(), shape)
-}
-
-fn quantized(stream: &Stream, shape: [usize; 3], frequency: f32) -> Result<Fp8<Frozen>> {
-    let ([experts, rows, columns], block) = (shape, ScaleBlock::Tile);
-    let (values, mut fp8) =
-        (made_up(stream, &shape, frequency)?, Fp8::zeros(stream, &shape, block)?);
-    let plan = stream.device().plan(Quantize::new(rows, columns, block).batch(experts))?;
-    plan.run(stream, QuantizeArgs::new(values.view(), fp8.view_mut()), None)?;
-    fp8.freeze(stream)
 }

@@ -14,7 +14,6 @@
 //! One Mixture-of-Experts layer, in which every weight of the experts is 1/128.
 //!
 //! ```
-//! use moekit::format::{Fp8, ScaleBlock};
 //! use moekit::ops::*;
 //! use moekit::{DType, Device, bf16};
 //!
@@ -24,18 +23,16 @@
 //!
 //! let shape = [experts, width, width];
 //! let floats = stream.upload(&vec![bf16::from_f32(1.0 / 128.0); experts * width * width], &shape)?;
-//! let mut fp8 = Fp8::zeros(&stream, &shape, ScaleBlock::Tile)?;
-//! let quantize = device.plan(Quantize::new(width, width, ScaleBlock::Tile).batch(experts))?;
-//! quantize.run(&stream, QuantizeArgs::new(floats.view(), fp8.view_mut()), None)?;
-//! let router = stream.zeros(DType::Bf16, &[experts, width])?;
-//! let weights = MoeWeights::new(ExpertWeights::new(fp8.view(), fp8.view(), fp8.view()))
-//!     .router(RouterWeights::new(router.view()));
+//! let fp8 = Weight::quantize(&stream, floats.view(), WeightFormat::Fp8)?;
+//! let router = stream.freeze(stream.zeros(DType::Bf16, &[experts, width])?)?;
+//! let weights = MoeWeights::new(ExpertWeights::new(fp8.clone(), fp8.clone(), fp8))
+//!     .router(RouterWeights::new(router));
 //!
 //! let layer = device.plan(MoeLayer::new(MoeConfig::new(experts, top_k, width, width), tokens))?;
 //! let mut workspace = stream.workspace(layer.workspace_bytes())?;
 //! let input = stream.upload(&vec![bf16::ONE; tokens * width], &[tokens, width])?;
 //! let mut output = stream.zeros(DType::Bf16, &[tokens, width])?;
-//! let args = MoeLayerArgs::new(input.view(), weights, output.view_mut());
+//! let args = MoeLayerArgs::new(input.view(), weights.view(), output.view_mut());
 //! layer.run(&stream, args, workspace.view_mut())?;
 //!
 //! let silu_of_one = bf16::from_f32(0.731);

@@ -1,7 +1,7 @@
 //! What a model says about its layers.
 
 use crate::error::require;
-use crate::format::{Fp8Scales, MX_BLOCK};
+use crate::format::{Fp8Scales, MX_BLOCK, MxScaleRule};
 use crate::ops::{Activation, MAX_SIZE, Routing, check_sizes};
 use crate::{DType, Result};
 
@@ -25,10 +25,8 @@ impl WeightFormat {
 
     /// For weights that start as floats. With only eight magnitudes, clipping the largest a little
     /// costs less than halving all.
-    #[cfg(any(feature = "checkpoint", feature = "candle"))]
-    pub(crate) fn mx_scale_rule(self) -> crate::format::MxScaleRule {
-        use crate::format::MxScaleRule::{Even, RoundUp};
-        if self == Self::Mxfp4 { Even } else { RoundUp }
+    pub(crate) fn mx_scale_rule(self) -> MxScaleRule {
+        if self == Self::Mxfp4 { MxScaleRule::Even } else { MxScaleRule::RoundUp }
     }
 
     fn check_width(self, op: &'static str, name: &'static str, width: usize) -> Result<()> {

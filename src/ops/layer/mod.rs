@@ -1,6 +1,7 @@
 //! The whole Mixture-of-Experts layer.
 
 mod config;
+pub(crate) mod quantize;
 mod weights;
 
 use std::ops::Range;

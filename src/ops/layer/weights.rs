@@ -8,7 +8,8 @@ use crate::ops::mx::MxSpec;
 use crate::tensor::Operand;
 use crate::{DType, Error, Frozen, Result, View};
 
-/// One quantized projection, stored as `[outputs, inputs]`.
+/// One quantized projection, stored as `[outputs, inputs]`. [`Weight::quantize`] makes one from
+/// floats, and `into` from codes and scales.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Weight<T = Frozen> {

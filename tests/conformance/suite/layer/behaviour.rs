@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use moekit::ops::{MoeLayer, MoeLayerArgs, WeightFormat};
+use moekit::format::{MxLayout, ScaleBlock};
+use moekit::ops::{MoeLayer, MoeLayerArgs, Weight, WeightFormat};
 use moekit::{BackendKind, DType, PlanOptions};
 
 use super::model::Model;
@@ -26,6 +27,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         small("graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
         small("profile", profile),
         small("workspace", workspace),
+        small("weights_from_floats", weights_from_floats),
         small("bad_operands", bad_operands),
         Case::model_sized("layer::large_offsets", move |rig| large_offsets(rig, format)),
     ]
@@ -218,6 +220,48 @@ fn workspace(rig: &Rig, format: WeightFormat) -> Outcome {
         "{base} bytes became {more_experts} for 16 times the experts"
     );
     Ok(())
+}
+
+/// The floats are the second half of fused rows. Their magnitudes tell the MX scale rules apart.
+fn weights_from_floats(Rig { stream, .. }: &Rig, format: WeightFormat) -> Outcome {
+    let row = |value| [[f32::NAN; 128], [value; 128]].concat();
+    let values = [row(6.5).repeat(32), row(-7.5).repeat(32)].concat();
+    let fused = stream.upload(&values, &[2, 32, 256])?;
+    let routed = fused.view().narrow(2, 128..256)?;
+    let shared = fused.view().reinterpret(DType::F32, &[64, 256])?.narrow(1, 128..256)?;
+    // For each of the two values: a byte of codes, and the bytes of a scale.
+    let wanted = match format {
+        WeightFormat::Fp8 => [(0x7E, 6.5f32), (0xFE, 7.5)]
+            .map(|(code, largest)| (code, (largest / 448.0).to_le_bytes().to_vec())),
+        WeightFormat::Mxfp8 => [(0x7D, vec![121]), (0xF7, vec![122])],
+        _ => [(0x77, vec![127]), (0xEE, vec![128])],
+    };
+    for (x, wanted) in [(routed, &wanted[..]), (shared.narrow(0, 0..32)?, &wanted[..1])] {
+        let (codes, scales) = match Weight::quantize(stream, x, format)? {
+            Weight::Fp8(fp8) if fp8.block == ScaleBlock::Tile => (fp8.codes, fp8.scales),
+            Weight::Mx(mx) if mx.layout == MxLayout::ShuffledB => (mx.codes, mx.scales),
+            other => return Err(format!("the layer cannot take {other:?}").into()),
+        };
+        ensure!(codes.view().shape() == x.shape(), "{x:?} became {codes:?}");
+        let (codes, scales) =
+            (stream.download_bytes(codes.view())?, stream.download_bytes(scales.view())?);
+        let [codes, scales] = [&codes, &scales].map(|all| all.chunks(all.len() / wanted.len()));
+        for ((codes, scales), (code, scale)) in codes.zip(scales).zip(wanted) {
+            ensure!(codes.iter().all(|got| got == code), "codes {:x?}", &codes[..4]);
+            ensure!(scales.chunks(scale.len()).all(|got| got == scale), "scales {scales:?}");
+        }
+    }
+    let quantize = |dtype, shape: &[usize]| {
+        Weight::quantize(stream, stream.zeros(dtype, shape)?.view(), format)
+    };
+    expect_invalid(quantize(DType::F32, &[128]), "x", "2 or 3 axes", "[128]")?;
+    expect_invalid(quantize(DType::I32, &[32, 128]), "x", "one of", "I32")?;
+    expect_invalid(
+        Weight::quantize(stream, shared.transpose(0, 1)?, format),
+        "x",
+        "stride 1",
+        "256",
+    )
 }
 
 fn bad_operands(rig: &Rig, format: WeightFormat) -> Outcome {

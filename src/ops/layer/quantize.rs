@@ -1,0 +1,64 @@
+//! Turning floats into a layer's weights.
+
+use super::{Weight, WeightFormat};
+use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
+use crate::ops::batch::FLOATS;
+use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, check_dtype};
+use crate::{DType, Device, Error, Op, Plan, Result, Stream, View};
+
+impl Weight {
+    /// Quantizes one projection, with the scales that the checkpoint loader chooses for floats, and
+    /// waits for the stream.
+    ///
+    /// `x` is BF16, F16 or F32, and `[experts, outputs, inputs]`, or `[outputs, inputs]` for the
+    /// shared expert. Its rows may have gaps between them, so the gate and up can be
+    /// [narrowed](View::narrow) from a fused tensor.
+    pub fn quantize(stream: &Stream, x: View<'_>, format: WeightFormat) -> Result<Self> {
+        Ok(match Quantizer::plan(stream.device(), x.dtype(), x.shape(), format)? {
+            Quantizer::Fp8(plan) => {
+                let mut out = Fp8::zeros(stream, x.shape(), ScaleBlock::Tile)?;
+                plan.run(stream, QuantizeArgs::new(x, out.view_mut()), None)?;
+                out.freeze(stream)?.into()
+            }
+            Quantizer::Mx(plan) => {
+                let mut out = Mx::zeros(stream, format.codes(), x.shape(), MxLayout::ShuffledB)?;
+                plan.run(stream, MxQuantizeArgs::new(x, out.view_mut()), None)?;
+                out.freeze(stream)?.into()
+            }
+        })
+    }
+}
+
+/// The op that writes a [`Weight`] of one format.
+pub(crate) enum Quantizer {
+    Fp8(Plan<Quantize>),
+    Mx(Plan<MxQuantize>),
+}
+
+impl Quantizer {
+    pub fn plan(
+        device: Device,
+        input: DType,
+        shape: &[usize],
+        format: WeightFormat,
+    ) -> Result<Self> {
+        const OP: &str = Quantize::NAME;
+        check_dtype(OP, "x", input, FLOATS)?;
+        let (batch, rows, columns) = match *shape {
+            [rows, columns] => (None, rows, columns),
+            [experts, rows, columns] => (Some(experts), rows, columns),
+            _ => return Err(Error::invalid(OP, "x", "have 2 or 3 axes", shape)),
+        };
+        match format {
+            WeightFormat::Fp8 => {
+                let op = Quantize::new(rows, columns, ScaleBlock::Tile).input(input);
+                device.plan(batch.map_or(op, |experts| op.batch(experts))).map(Self::Fp8)
+            }
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+                let op = MxQuantize::new(format.codes(), rows, columns).input(input);
+                let op = op.layout(MxLayout::ShuffledB).rule(format.mx_scale_rule());
+                device.plan(batch.map_or(op, |experts| op.batch(experts))).map(Self::Mx)
+            }
+        }
+    }
+}
