@@ -115,7 +115,8 @@ impl<O: Op> Plan<O> {
         self.kernel.ranking().map_or_else(only, Ranking::to_string)
     }
 
-    /// The scratch memory that [`Plan::run`] needs.
+    /// The scratch memory that [`Plan::run`] needs. It differs between devices and releases, except
+    /// for the [ops that never need any](crate::ops#workspaces).
     pub fn workspace_bytes(&self) -> usize {
         self.kernel.workspace_bytes()
     }

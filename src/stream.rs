@@ -82,7 +82,8 @@ impl Stream {
         Ok(tensor)
     }
 
-    /// Allocates scratch memory for plans that need up to `bytes` of it.
+    /// Allocates scratch memory for plans that need up to `bytes` of it. What it holds is
+    /// unspecified.
     pub fn workspace(&self, bytes: usize) -> Result<Tensor> {
         self.zeros(DType::U8, &[bytes])
     }

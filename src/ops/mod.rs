@@ -3,6 +3,13 @@
 //! Descriptors and operands are built with `new` and adjusted with builder methods. Each size is at
 //! most 2^30; offsets are 64-bit, so tensors may be as large as memory. Ids, counts and offsets in
 //! device memory are bounded by the kernels: no value there can cause an access out of bounds.
+//!
+//! # Workspaces
+//!
+//! These never need a workspace, on any device or in any release, so they can be run with `None`:
+//! [`Quantize`], [`Dequantize`], [`MxQuantize`], [`MxDequantize`], [`MxShuffle`], [`SwiGlu`],
+//! [`Combine`] and [`WriteSlice`]. Give every other op what
+//! [`Plan::workspace_bytes`](crate::Plan::workspace_bytes) asks for, even where that is now 0.
 
 pub(crate) mod batch;
 pub(crate) mod combine;

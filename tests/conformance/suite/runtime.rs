@@ -1,7 +1,8 @@
 //! Memory, views, streams and graphs.
 
-use moekit::ops::{SwiGlu, SwiGluArgs};
-use moekit::{BackendKind, DType, Device, Error, View, ViewMut};
+use moekit::format::{MxLayout, ScaleBlock};
+use moekit::ops::*;
+use moekit::{BackendKind, DType, Device, Error, Op, View, ViewMut};
 
 use super::{Case, Outcome, Rig, expect_invalid};
 
@@ -14,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         Case::small("runtime::stream_ownership", stream_ownership),
         Case::small("runtime::other_devices", other_devices),
         Case::small("runtime::out_of_memory", out_of_memory),
+        Case::small("runtime::no_workspace", no_workspace),
         Case::small("runtime::graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
     ]
 }
@@ -27,6 +29,30 @@ fn copies(Rig { stream, .. }: &Rig) -> Outcome {
     ensure!(got == [3, 4, 5, 6, 0, 0, -1, -1], "got {got:?}");
     let empty = stream.zeros(DType::F32, &[0, 7])?;
     ensure!(stream.download::<f32>(empty.view())?.is_empty(), "an empty tensor has values");
+    Ok(())
+}
+
+/// Programs run these with `None`, as the manual lets them.
+fn no_workspace(rig: &Rig) -> Outcome {
+    fn needs_none<O: Op>(rig: &Rig, op: O) -> Outcome {
+        rig.each_kernel(op, |plan| {
+            ensure!(plan.workspace_bytes() == 0, "{plan:?} needs a workspace");
+            Ok(())
+        })
+    }
+    let (codes, plain, shuffled) = (DType::E2M1, MxLayout::RowMajor, MxLayout::ShuffledB);
+    for (batch, rows, k) in [(1, 1, 32), (256, 4096, 7168)] {
+        for block in [ScaleBlock::Row, ScaleBlock::Column, ScaleBlock::Tile] {
+            needs_none(rig, Quantize::new(rows, k, block).batch(batch))?;
+            needs_none(rig, Dequantize::new(rows, k, block).batch(batch))?;
+        }
+        needs_none(rig, MxQuantize::new(codes, rows, k).batch(batch).layout(shuffled))?;
+        needs_none(rig, MxDequantize::new(codes, rows, k).batch(batch).layout(shuffled))?;
+        needs_none(rig, MxShuffle::new(codes, rows, k, plain, shuffled).batch(batch))?;
+        needs_none(rig, SwiGlu::new(rows, k).batch(batch))?;
+        needs_none(rig, Combine::new(rows, 8, 8 * rows, k))?;
+        needs_none(rig, WriteSlice::new(codes, &[rows, k], &[0..1, 0..k]).moving_along(0))?;
+    }
     Ok(())
 }
 
