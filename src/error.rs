@@ -8,7 +8,8 @@ use crate::{DeviceId, Unusable};
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed.
+/// Why a call failed. Match on the variant: the texts are for people, and may change between
+/// releases.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -55,6 +55,7 @@ impl Permute {
 }
 
 /// The five contiguous outputs of a [`Permute`], apart from `rows`, which may have any row stride.
+/// Every other output is optional, and is a method of [`PermuteArgs`].
 #[derive(Debug)]
 pub struct Permuted<'a> {
     /// The sorted rows: `[capacity, hidden]`.

@@ -141,7 +141,8 @@ impl Checked for MoeLayer {
     }
 }
 
-/// One step of a layer, as [`Plan::profile`] measured it. The steps depend on the planned kernel.
+/// One step of a layer, as [`Plan::profile`] measured it. The steps and their names depend on the
+/// planned kernel, and may change between releases.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stage {
