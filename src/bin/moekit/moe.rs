@@ -27,7 +27,7 @@ pub struct Args {
     /// The index of the model's layer, from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
-    /// Convert the experts on load [default: as stored; unquantized ones become fp8]
+    /// Convert the experts on load [default: as stored; unquantized ones become fp8, or mxfp8 on ROCm]
     #[arg(long, ignore_case = true)]
     weights: Option<Weights>,
     /// A safetensors file with `hidden_states` [tokens, hidden] [default: seeded ones]

@@ -59,8 +59,10 @@ enum InType {
 pub struct Args {
     #[command(flatten)]
     device: DeviceOption,
+    /// What to do with each problem
     #[arg(long, default_value = "perf")]
     mode: Mode,
+    /// The types of the weights
     #[arg(long, num_args = 1.., default_values = ["a8w8", "a8w4"])]
     intype: Vec<InType>,
     /// 1 preshuffles A, and 0 leaves it row-major
