@@ -126,3 +126,7 @@ matrix() {
 
 # The widest row that is tested. Steps that need one build use this one, so that it is built once.
 FULL_FEATURES=$(matrix test | tail -n 1)
+
+# Builds $TARGET/debug/moekit. With a test among its targets, this is the build that the step `tests`
+# has already made; without one, dependencies have other features and are built again.
+need_program() { cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint; }

@@ -15,7 +15,8 @@ wait $!
 conformance rocm:0::mx_gemm::far_offsets
 
 # The commands for a first run on hardware: they pass, and they fail when the kernel is wrong.
-moekit() { cargo_with "$FULL_FEATURES" run --quiet --bin moekit -- "$@" --device rocm; }
+need_program
+moekit() { "$TARGET/debug/moekit" "$@" --device rocm; }
 moekit check mx_gemm::a8w4::decode
 moekit bench mx --mode func --shape 35,272,384 --apre 0 1
 cargo_with "$FULL_FEATURES" test --test rocm mutant::wrong_fp8_interleave

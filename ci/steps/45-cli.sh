@@ -1,8 +1,7 @@
 # shellcheck shell=bash
 # The program itself, against transformers: tiny checkpoints in every layout, and one real model.
 need_python pytest numpy torch safetensors transformers huggingface_hub
-# With a test among its targets, this is the build that the step `tests` has already made.
-cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint
+need_program
 # This also builds the stand-in CUDA driver.
 cargo_with "$FULL_FEATURES" test --test cuda violations::no_context
 export MOEKIT_CUDA_STAND_IN=$TARGET/tmp/cuda_stand_in
