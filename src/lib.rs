@@ -68,6 +68,17 @@ pub use crate::plan::{Op, Plan, PlanOptions};
 pub use crate::stream::Stream;
 pub use crate::tensor::{Frozen, Tensor, View, ViewMut};
 
+// A private field could take these from a public type unnoticed.
+const _: () = {
+    const fn movable<T: Send>() {}
+    const fn shareable<T: Send + Sync>() {}
+    movable::<Stream>();
+    shareable::<(Device, Error, Graph, PlanOptions, Plan<ops::MoeLayer>)>();
+    shareable::<(Tensor, Frozen, View<'_>, ViewMut<'_>)>();
+    #[cfg(feature = "checkpoint")]
+    shareable::<(checkpoint::Checkpoint, checkpoint::StoredLayer, checkpoint::LoadedLayer)>();
+};
+
 /// Runs the manual's Rust examples as doctests.
 #[cfg(doctest)]
 mod manual {

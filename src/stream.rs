@@ -16,6 +16,11 @@ use crate::{DType, Device, Element, Error, Frozen, Result, Tensor, View, ViewMut
 /// otherwise; on the CPU, work is done when the call returns.
 ///
 /// A stream can move to another thread but cannot be shared: give each thread its own.
+///
+/// ```compile_fail,E0277
+/// fn shared<T: Sync>() {}
+/// shared::<moekit::Stream>();
+/// ```
 pub struct Stream {
     pub(crate) handle: Arc<Handle>,
     /// While a graph is being captured, the memory that it has to keep alive.
