@@ -16,6 +16,9 @@ use super::portable_params::mx_convert::MxPlane;
 use super::portable_params::rows::{Integers, Matrices, Tiling};
 use super::{Result, write_header};
 
+/// The high word of every matrix descriptor: the 128-byte swizzle, and 1024 bytes to each 8 rows.
+const LAYOUT: u32 = 1 << 30 | (1024 / 16);
+
 /// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
 pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     write_header(out, "sm90", &params::header())?;
@@ -30,16 +33,19 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
         sources.push(out.join(symbol).with_extension("cu"));
         fs::write(&sources[sources.len() - 1], text)?;
     }
-    let passes = ["gemm_prepare", "layer_prepare", "mx_expand"];
+    let passes = ["direct_gemm", "direct_layer", "gemm_prepare", "layer_prepare", "mx_expand"];
     sources.extend(passes.map(|stem| PathBuf::from(format!("kernels-cuda/sm90/{stem}.cu"))));
     Ok(sources)
 }
 
 fn gemm(variant: &Variant) -> (String, String) {
-    let Variant { tile_m, tile_n, chunk_n, row_scales, split_k, gated } = variant;
+    let Variant { tile_m, tile_n, chunk_n, burst, pieces, row_scales, split_k, gated, gathers } =
+        variant;
     let config = format!(
-        "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n};
-  static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};"
+        "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n}, BURST = {burst};
+  static constexpr int PIECES = {pieces};
+  static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
+  static constexpr bool GATHERS = {gathers};"
     );
     entry_point(["gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }
@@ -93,10 +99,11 @@ fn wgmma_e4m3(width: usize) -> String {
     let (count, registers, operands) = accumulators(width);
     let (a, b, add) = (count, count + 1, count + 2);
     format!(
-        r#"DEVICE void wgmma_e4m3(float (&sums)[{count}], u64 a, u64 b, bool add) {{
+        r#"DEVICE void wgmma_e4m3(float (&sums)[{count}], u32 a, u32 b, bool add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, %{a}, %{b}, add, 1, 1; }}"
-      : {operands} : "l"(a), "l"(b), "r"(int(add)));
+      ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, add, 1, 1; }}"
+      : {operands} : "r"(a), "r"(b), "r"(int(add)));
 }}
 "#
     )
@@ -107,9 +114,10 @@ fn wgmma_bf16(width: usize) -> String {
     let (count, registers, operands) = accumulators(width);
     let a = list(4, |i| format!("%{}", count + 1 + i));
     format!(
-        r#"DEVICE void wgmma_bf16(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, %{count}, 1, 1, 1, 0;"
-      : {operands} : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+        r#"DEVICE void wgmma_bf16(float (&sums)[{count}], const u32 (&a)[4], u32 b) {{
+  asm volatile("{{ .reg .b64 b; mov.b64 b, {{%{count}, {LAYOUT}}};\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, b, 1, 1, 1, 0; }}"
+      : {operands} : "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }}
 "#
     )

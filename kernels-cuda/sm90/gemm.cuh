@@ -1,7 +1,7 @@
 // The block-scaled FP8 GEMM: persistent blocks whose warps schedule, load or multiply.
 //
-// A gated GEMM is the first half of an expert. It gathers each sorted row from its token, multiplies
-// it by 128 columns each of the gate and up weights, and stores their activation as FP8.
+// A gated GEMM is the first half of an expert. It multiplies each sorted row, which it may gather from
+// its token, by 128 columns each of the gate and up weights, and stores their activation as FP8.
 #pragma once
 
 #include "sm90/gemm_load.cuh"
@@ -22,11 +22,12 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
     sums.store();
     turn.advance();
   });
+  shared.partials.await_all_freed(turn);
 }
 
 template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>& shared, int warp) requires(!C::SPLIT_K) {
   Multiplier<C> multiplier(p, shared, warp);
-  StagedStore store{p, shared.pieces[warp], warp};
+  StagedStore<C::PIECES> store{p, shared.pieces[warp % shared.STORING_WARPS]};
   TileQueue& queue = shared.queue;
   int previous = -1;
   for (TileQueue::Place place;; previous = place.slot, place.advance()) {
@@ -35,13 +36,13 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
       if (uniform(tile.rows) == NO_MORE_TILES) return store.finish();
       // The activation needs both chunks at once, and the registers of the partial sums.
       multiplier.multiply(tile, [](int) {});
-      store(tile, multiplier.product(tile, 0), multiplier.product(tile, 1));
+      store(tile, warp * WARP_ROWS, multiplier.product(tile, 0), multiplier.product(tile, 1));
       queue.release(place.slot);
     } else {
       multiplier.multiply(tile, [&](int chunk) {
         if (previous < 0) return;
         const Tile& done = queue.tiles[previous];
-        store(done, chunk * C::CHUNK_N, multiplier.product(done, chunk));
+        store(done, Chunks<C>::row(warp, chunk), Chunks<C>::column(warp, chunk), multiplier.product(done, chunk));
         if (chunk == multiplier.CHUNKS - 1) queue.release(previous);
       });
       if (uniform(tile.rows) == NO_MORE_TILES) return store.finish();
@@ -51,24 +52,27 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
 
 template <class C> struct GemmBlock {
   using Order = SpanOrder<C::TILE_M, C::GATED ? C::TILE_N / 2 : C::TILE_N, C::TILE_M>;
-  static constexpr int RESIDENT = C::RESIDENT, COPY_WARPS = C::GATED ? ceil_div(C::TILE_M, GROUP_ROWS) : 1;
+  static constexpr int RESIDENT = C::RESIDENT;
   // Gathering keeps a token for each of 16 rows in registers.
-  static constexpr int LOAD_REGISTERS = C::GATED ? 56 : 40;
+  static constexpr int LOAD_REGISTERS = C::GATHERS ? 56 : 40;
 
   const GemmParams& p;
   GemmShared<C>& shared;
 
-  DEVICE void init_barriers() { shared.partials.init(1, MATH_WARPS * cluster_size()); }
-
-  DEVICE void prefetch_maps() {
-    if (lane_index() < 3) prefetch_map(&p.a + lane_index() + C::GATED);
+  // The lanes that copy what TMA does not, or the one that prefetches the addend.
+  DEVICE int copying_lanes() const {
+    if (C::GATHERS) return ceil_div(C::TILE_M, GROUP_ROWS) * WAVE;
+    return !p.scales_are_mapped ? WAVE : C::ROW_SCALES ? p.c.first != nullptr : C::TILE_N / SCALE_COLUMNS;
   }
 
-  DEVICE void prefetch_weights(const Tile& tile) {
-    const HalvesOfB<C> b = {p, tile, &p.b};
-    const int half = lane_index() % 2, block = lane_index() / 2;
-    if (block < smaller(tile.k_blocks, PREFETCH_BYTES / (C::TILE_N * TILE_K)))
-      tma_prefetch(b.map(half), b.box(half, (tile.first_k_block + block) * TILE_K));
+  DEVICE int helpers() const { return !C::GATHERS + ceil_div(copying_lanes(), WAVE); }
+  DEVICE int helper_arrivals() const { return !C::GATHERS + copying_lanes(); }
+
+  DEVICE void init_barriers() { shared.partials.init(0, 1, MATH_WARPS * cluster_size()); }
+
+  DEVICE void prefetch_map_of(int warp) {
+    if (warp >= C::GATHERS && warp < 3 + C::GATED) prefetch_map(&p.a + warp);
+    if (warp >= 4 && warp <= 4 + C::ROW_SCALES && p.scales_are_mapped) prefetch_map(&p.scale_maps[warp - 4]);
   }
 
   DEVICE Tile own_part(Tile tile) {
@@ -80,18 +84,21 @@ template <class C> struct GemmBlock {
     return tile;
   }
 
-  DEVICE void load() { load_by_tma(p, shared); }
+  DEVICE void load() { load_b(p, shared); }
 
-  DEVICE void copy(int copy_warp) {
-    if constexpr (C::GATED) gather_rows(p, shared, copy_warp * GROUP_ROWS);
-    else copy_scales(p, shared);
+  DEVICE void help(int helper) {
+    if constexpr (C::GATHERS) gather_rows(p, shared, helper * GROUP_ROWS);
+    else if (helper == 0) load_a(p, shared);
+    else if (p.scales_are_mapped && C::ROW_SCALES) prefetch_addend(p, shared);
+    else if (p.scales_are_mapped) copy_scales<true>(p, shared, copying_lanes());
+    else copy_scales<false>(p, shared, WAVE);
   }
 
   DEVICE void multiply(int warp) { multiply_tiles(p, shared, warp); }
 };
 
 template <class C> DEVICE void gemm(const GemmParams& p) {
-  static_assert(C::CHUNK_N % SCALE_COLUMNS == 0);
+  static_assert(C::ROW_SCALES || C::CHUNK_N % SCALE_COLUMNS == 0);
   run_roles(GemmBlock<C>{p, shared_memory<GemmShared<C>, C::SHARED_BYTES>()}, p.work);
 }
 

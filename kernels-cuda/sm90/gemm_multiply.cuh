@@ -9,33 +9,31 @@
 namespace sm90 {
 
 template <class C> class Multiplier {
+  using Place = Chunks<C>;
+
  public:
-  static constexpr int CHUNKS = C::TILE_N / C::CHUNK_N;
+  static constexpr int CHUNKS = Place::COUNT;
 
   DEVICE Multiplier(const GemmParams& p, GemmShared<C>& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   // Calls `retire` with each chunk while the tensor cores are busy with its first block of k. The
   // previous tile's product is still there then, and its stores cost little time.
   template <class Retire> DEVICE void multiply(const Tile& tile, Retire retire) {
-    const int k_blocks = uniform(tile.k_blocks);
-    const bool has_rows = uniform(tile.rows) > warp / 4 * GROUP_ROWS;
+    const int k_blocks = uniform(tile.k_blocks), rows = uniform(tile.rows);
+    scale_row = tile.first_row % SCALE_SLACK + Place::row(warp, 0) + lane_index() / 4;
     // Even a tile with nothing to multiply takes this step, on stale data, to retire the one before.
     if (k_blocks > 0) await_stage(stage);
-    step<true>(k_blocks > 0, retire);
-    if (has_rows && k_blocks > 1) {
-      await_stage(stage);
-#pragma unroll 1
-      for (int block = 1; block < k_blocks; ++block) {
-        step<false>(true, [&](int chunk) {
-          if (chunk == CHUNKS - 1 && block + 1 < k_blocks) await_stage(stage.next());
-        });
-      }
-    } else {
+    first_step(k_blocks > 0, retire);
+    if (rows <= Place::group_row(warp, 0) || k_blocks <= 1) {
 #pragma unroll 1
       for (int block = 1; block < k_blocks; ++block, stage.advance()) {
         shared.stages.await_filled(stage);
         release_stage();
       }
+    } else if (Place::STACKED && rows <= GROUP_ROWS) {
+      take_steps<1>(k_blocks - 1);
+    } else {
+      take_steps<CHUNKS>(k_blocks - 1);
     }
   }
 
@@ -49,85 +47,159 @@ template <class C> class Multiplier {
   }
 
  private:
-  static constexpr int CHUNK_SUMS = C::CHUNK_N / 2;
+  static constexpr int CHUNK_SUMS = C::CHUNK_N / 2, ROW_SETS = Place::STACKED ? 2 : 1;
+  // Chunks of 128 columns start on a scale block; the others may straddle two.
+  static constexpr int RUN = C::CHUNK_N == TILE_K ? TILE_K : SCALE_COLUMNS, RUNS = C::TILE_N / ROW_SETS / RUN;
+  // With a scale for each column: a lane's pairs of them, and as many as its registers hold.
+  static constexpr int PAIRS = CHUNK_SUMS / 4, HELD = Place::STACKED ? 12 : PAIRS;
+  using Partial = float[CHUNK_SUMS];
 
-  // Those of a lane's two rows, and of each 64 columns.
-  struct StageScales {
-    float rows[2];
-    float4 blocks;
+  // What a step needs to know of its stage.
+  struct Operands {
+    u32 a, b;
+    float row_scales[2 * ROW_SETS];
+    float run_scales[RUNS];
   };
 
   const GemmParams& p;
   GemmShared<C>& shared;
   int warp;
   Cursor<C::STAGES> stage;
-  StageScales ahead = {};
-  float partial[CHUNK_SUMS] = {};
+  int scale_row;
+  // If it knew that all lanes agree, ptxas would wait for these scales, to move them to uniform registers.
+  int first_run = (Place::column(warp, 0) + unhoisted_lane_index()) / SCALE_COLUMNS;
+  Operands ahead = {matrix_descriptor(shared.codes), matrix_descriptor(shared.codes)};
+  float2 held[HELD];
+  float partials[C::BURST > 1 ? 2 : 1][CHUNK_SUMS] = {};
   float sums[CHUNKS][CHUNK_SUMS] = {};
 
-  // Done a step ahead: shared memory is slow to answer while WGMMA reads it, and a warp that waits
-  // for it between its WGMMAs leaves the tensor cores idle.
-  DEVICE void await_stage(Cursor<C::STAGES> at) {
-    shared.stages.await_filled(at);
-    const float* rows = &shared.a_scales[at.slot][warp * WARP_ROWS + lane_index() / 4];
-    ahead = {{rows[0], rows[8]}, reinterpret_cast<const float4&>(shared.b_scales[at.slot])};
+  // Done a step ahead: shared memory is slow to answer while WGMMA reads it, and whatever a warp does
+  // between its WGMMAs leaves the tensor cores idle.
+  DEVICE void await_stage(Cursor<C::STAGES> at, bool needs_no_wait = false) {
+    const u32 offset = at.slot * (sizeof(shared.codes[0]) / 16);
+    ahead.a = matrix_descriptor(shared.codes[0].a) + Place::group_row(warp, 0) * (TILE_K / 16) + offset;
+    ahead.b = matrix_descriptor(shared.codes[0].b) + Place::column(warp, 0) * (TILE_K / 16) + offset;
+    if (!needs_no_wait) shared.stages.await_filled(at);
+    // Gathered rows were written by plain copies, which WGMMA's reads have to follow.
+    if constexpr (C::GATHERS) fence_async();
+    const auto& scales = shared.scales[at.slot];
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_SETS; ++i) ahead.row_scales[i] = scales.a[scale_row + i % 2 * 8 + i / 2 * GROUP_ROWS];
+#pragma unroll
+    for (int i = 0; i < RUNS; ++i) ahead.run_scales[i] = scales.b[first_run + i * RUN / SCALE_COLUMNS];
   }
 
-  template <bool FIRST, class Meanwhile> DEVICE void step(bool loaded, Meanwhile meanwhile) {
-    const auto& codes = shared.codes[stage.slot];
-    const u64 a = matrix_descriptor(shared_address(codes.a) + warp / 4 * GROUP_ROWS * TILE_K);
-    const u64 b = matrix_descriptor(shared_address(codes.b));
-    StageScales scales = ahead;
+  template <int COUNT> DEVICE void take_steps(int left) {
+    await_stage(stage);
+    if constexpr (C::BURST > 1) {
+#pragma unroll 1
+      for (; left >= C::BURST; left -= C::BURST) burst(left > C::BURST);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) step<COUNT>(left > 1);
+  }
+
+  template <class Retire> DEVICE void first_step(bool loaded, Retire retire) {
+    Operands operands = ahead;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      pin(partial);
-      wgmma_begin();
-#pragma unroll
-      for (int k = 0; k < TILE_K; k += 32)
-        wgmma_e4m3(partial, a + k / 16, b + (chunk * C::CHUNK_N * TILE_K + k) / 16, k > 0);
-      wgmma_commit();
-      meanwhile(chunk);
-      promote<FIRST>(chunk, scales, loaded && chunk == CHUNKS - 1);
+      start(partials[0], operands, chunk);
+      retire(chunk);
+      promote<true, 0>(partials[0], chunk, operands, loaded && chunk == CHUNKS - 1);
     }
     if (loaded) stage.advance();
   }
 
-  template <bool FIRST> DEVICE void promote(int chunk, StageScales& scales, bool frees_stage) requires(!C::ROW_SCALES) {
-    // Chunks of 128 columns start on a scale block; the others may straddle two.
-    constexpr int RUN = C::CHUNK_N == TILE_K ? TILE_K : SCALE_COLUMNS;
-    const float* blocks = &scales.blocks.x + chunk * C::CHUNK_N / SCALE_COLUMNS;
-    await_partial(scales);
-    if (frees_stage) release_stage();
+  // The last chunk's WGMMAs hide the wait for the next stage. With a scale for each column, reading
+  // those needs that time, so the barrier is asked before and the answer is looked at afterwards.
+  template <int COUNT> DEVICE void step(bool more) {
+    Operands operands = ahead;
+    const Cursor<C::STAGES> next = stage.next();
 #pragma unroll
-    for (int i = 0; i < CHUNK_SUMS; ++i) add_scaled<FIRST>(chunk, i, scales.rows[i / 2 % 2] * blocks[2 * i / RUN]);
+    for (int chunk = 0; chunk < COUNT; ++chunk) {
+      const bool last = chunk == COUNT - 1;
+      const bool filled = last && C::ROW_SCALES && shared.stages.filled[next.slot].is_past(next.lap);
+      start(partials[0], operands, chunk);
+      if (last && !C::ROW_SCALES && more) await_stage(next);
+      promote<false, 0>(partials[0], chunk, operands, last);
+      if (last && C::ROW_SCALES) await_stage(next, filled || !more);
+    }
+    stage = next;
   }
 
-  template <bool FIRST> DEVICE void promote(int chunk, StageScales& scales, bool frees_stage) requires(C::ROW_SCALES) {
-    const float2* pairs = reinterpret_cast<const float2*>(shared.b_scales[stage.slot] + chunk * C::CHUNK_N) + lane_index() % 4;
-    // As many as the registers allow are read while the tensor cores are still busy.
-    constexpr int PAIRS = CHUNK_SUMS / 4, EARLY = PAIRS > 16 ? 8 : PAIRS;
-    float2 columns[PAIRS];
+  // Steps that overlap: each is started before the one ahead of it is promoted. They cannot simply go
+  // on in this way, since ptxas serializes WGMMAs that are in flight at the end of a loop's body.
+  DEVICE void burst(bool more) requires(CHUNKS == 1) {
+    start(partials[0], ahead, 0);
 #pragma unroll
-    for (int i = 0; i < EARLY; ++i) columns[i] = pairs[4 * i];
-    await_partial(scales);
+    for (int i = 0; i < C::BURST; ++i, stage.advance()) {
+      Operands operands = ahead;
+      if (i + 1 < C::BURST) {
+        await_stage(stage.next());
+        start(partials[(i + 1) % 2], ahead, 0);
+        promote<false, 1>(partials[i % 2], 0, operands, true);
+      } else {
+        if (more) await_stage(stage.next());
+        promote<false, 0>(partials[i % 2], 0, operands, true);
+      }
+    }
+  }
+
+  DEVICE void start(Partial& partial, const Operands& operands, int chunk) {
+    const u32 a = operands.a + (Place::STACKED ? chunk * GROUP_ROWS * TILE_K / 16 : 0);
+    const u32 b = operands.b + (Place::STACKED ? 0 : chunk * C::CHUNK_N * TILE_K / 16);
+    pin(partial);
+    wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < CHUNK_SUMS; ++i) {
-      const float2 column = columns[i / 4];
-      add_scaled<FIRST>(chunk, i, scales.rows[i / 2 % 2] * (i % 2 ? column.y : column.x));
-      if (i % 4 == 3 && i / 4 + EARLY < PAIRS) columns[i / 4 + EARLY] = pairs[4 * (i / 4 + EARLY)];
+    for (int k = 0; k < TILE_K; k += 32) wgmma_e4m3(partial, a + k / 16, b + k / 16, k > 0);
+    wgmma_commit();
+  }
+
+  template <bool FIRST, int PENDING>
+  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage) requires(!C::ROW_SCALES) {
+    const float* rows = operands.row_scales + (Place::STACKED ? 2 * chunk : 0);
+    const float* runs = operands.run_scales + (Place::STACKED ? 0 : chunk * C::CHUNK_N / RUN);
+    await_partial<PENDING>(partial, operands);
+    if (frees_stage) release_stage();
+#pragma unroll
+    for (int i = 0; i < CHUNK_SUMS; ++i) add_scaled<FIRST>(sums[chunk][i], partial[i], rows[i / 2 % 2] * runs[2 * i / RUN]);
+  }
+
+  // Reading the columns' scales takes as much of shared memory's time as WGMMA's operands do. The held
+  // ones are read while the tensor cores are still busy, and each makes room for another. A second chunk
+  // goes through the columns backwards, and so finds its first ones held.
+  template <bool FIRST, int PENDING>
+  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage) requires(C::ROW_SCALES) {
+    const float2* pairs = reinterpret_cast<const float2*>(shared.scales[stage.slot].b + Place::column(warp, chunk)) + lane_index() % 4;
+    const float* rows = operands.row_scales + 2 * chunk;
+    // A retiring tile needs the registers.
+    const bool backwards = chunk == 1 && !FIRST;
+    if (!backwards) {
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) held[i] = pairs[4 * i];
+    }
+    await_partial<PENDING>(partial, operands);
+#pragma unroll
+    for (int turn = 0; turn < PAIRS; ++turn) {
+      const int pair = backwards ? PAIRS - 1 - turn : turn;
+      float2& column = held[pair % HELD];
+#pragma unroll
+      for (int i = 4 * pair; i < 4 * pair + 4; ++i)
+        add_scaled<FIRST>(sums[chunk][i], partial[i], rows[i / 2 % 2] * (i % 2 ? column.y : column.x));
+      if (turn + HELD < PAIRS) column = pairs[4 * (backwards ? pair - HELD : pair + HELD)];
     }
     __syncwarp();
     if (frees_stage) release_stage();
   }
 
-  template <bool FIRST> DEVICE void add_scaled(int chunk, int i, float scale) {
-    sums[chunk][i] = FIRST ? partial[i] * scale : fmaf(partial[i], scale, sums[chunk][i]);
+  template <bool FIRST> DEVICE void add_scaled(float& sum, float partial, float scale) {
+    sum = FIRST ? partial * scale : fmaf(partial, scale, sum);
   }
 
-  DEVICE void await_partial(StageScales& scales) {
-    wgmma_wait();
+  template <int PENDING> DEVICE void await_partial(Partial& partial, Operands& operands) {
+    wgmma_wait<PENDING>();
     pin(partial);
-    pin(scales.rows);
+    pin(operands.row_scales);
   }
 
   // A pair's loads land in both blocks, so each block's loaders wait for the warps of both.

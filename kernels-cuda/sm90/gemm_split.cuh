@@ -43,7 +43,7 @@ template <class C> class SplitSums {
   }
 
   DEVICE void store() {
-    shared.partials.await_filled(turn);
+    shared.partials.filled[0].wait_for_cluster(turn.lap);
     if constexpr (C::GATED) {
       for (int row = warp; row < owned; row += MATH_WARPS) store_activated(row);
     } else {

@@ -7,54 +7,35 @@
 #include "fp8_scale.cuh"
 #include "sm90/gated.cuh"
 #include "sm90/gemm_shared.cuh"
+#include "sm90/store_four.cuh"
 
 namespace sm90 {
 
-// Adds c if there is one, and rounds four adjacent sums into the output.
-DEVICE void store_four(const GemmParams& p, int group, int row, int column, float4 sums) {
-  if (p.out_is_f32) {
-    if (p.c.first) {
-      const float4 c = reinterpret_cast<const float4*>(locate(p.c, group, row))[column / 4];
-      sums = {sums.x + c.x, sums.y + c.y, sums.z + c.z, sums.w + c.w};
-    }
-    reinterpret_cast<float4*>(locate(p.out, group, row))[column / 4] = sums;
-  } else {
-    if (p.c.first) {
-      const uint2 c = reinterpret_cast<const uint2*>(locate(p.c, group, row))[column / 4];
-      sums = {sums.x + __uint_as_float(c.x << 16), sums.y + __uint_as_float(c.x & 0xffff0000),
-              sums.z + __uint_as_float(c.y << 16), sums.w + __uint_as_float(c.y & 0xffff0000)};
-    }
-    reinterpret_cast<uint2*>(locate(p.out, group, row))[column / 4] = {
-        round_to_bf16(sums.x, sums.y), round_to_bf16(sums.z, sums.w)};
-  }
-}
-
 DEVICE void store_scale(const GemmParams& p, const Tile& tile, int row, float scale) {
-  p.gating.out_scales[tile.first_column / TILE_K * i64(p.work.m) + tile.first_row + row] = scale;
+  p.gating.out_scales[tile.first_column / TILE_K * p.gating.out_scale_stride + tile.first_row + row] = scale;
 }
 
-// Each warp sends its own 16 rows through two pieces of shared memory in turn, so warps never wait
+// Each warp sends its own 16 rows through its pieces of shared memory in turn, so warps never wait
 // for each other. TMA takes a piece whose rows are all in use; it cannot stop at the end of a group.
-struct StagedStore {
+template <int PIECES> struct StagedStore {
   const GemmParams& p;
-  Piece (&pieces)[2];
-  int warp;
+  Piece (&pieces)[PIECES];
   int turn = 0;
 
-  template <int N> DEVICE void operator()(const Tile& tile, int offset, const float (&sums)[N]) {
-    if (tile.rows <= warp * WARP_ROWS) return;
-    if (p.out_is_f32 || p.c.first) {
+  template <int N> DEVICE void operator()(const Tile& tile, int first_row, int offset, const float (&sums)[N]) {
+    if (tile.rows <= first_row) return;
+    if (p.out_is_f32 || p.c.first || N % 32 != 0) {
 #pragma unroll
-      for (int i = 0; i < N; i += 16) send_f32(tile, offset + 2 * i, &sums[i]);
+      for (int i = 0; i < N; i += 16) send_f32(tile, first_row, offset + 2 * i, &sums[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; i += 32) send_bf16(tile, offset + 2 * i, &sums[i]);
+      for (int i = 0; i + 32 <= N; i += 32) send_bf16(tile, first_row, offset + 2 * i, &sums[i]);
     }
   }
 
   // Applies the activation, and quantizes each row's 128 results as one block.
-  DEVICE void operator()(const Tile& tile, float (&gate)[64], float (&up)[64]) {
-    if (tile.rows <= warp * WARP_ROWS) return;
+  DEVICE void operator()(const Tile& tile, int first_row, float (&gate)[64], float (&up)[64]) {
+    if (tile.rows <= first_row) return;
     const Gating& gating = p.gating;
     const int lane = lane_index();
     if (gating.biases[0].address) {
@@ -75,7 +56,7 @@ struct StagedStore {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float scale = scale_for(wave_max<4>(bits_of(largest[half])), gating.power_of_two);
-      const int row = warp * WARP_ROWS + lane / 4 + 8 * half;
+      const int row = first_row + lane / 4 + 8 * half;
       if (lane % 4 == 0 && row < tile.rows) store_scale(p, tile, row, scale);
       inverses[half] = 1 / scale;
     }
@@ -86,7 +67,7 @@ struct StagedStore {
       u16* pairs = reinterpret_cast<u16*>(&piece.at(lane / 4 + 8 * half, i / 8));
       pairs[i / 4 % 2 * 4 + lane % 4] = round_to_e4m3(gate[i] * inverses[half], gate[i + 1] * inverses[half]);
     }
-    drain<16>(tile, 0, piece, true, [&](int row, int column, uint4 word) {
+    drain<16>(tile, first_row, 0, piece, true, [&](int row, int column, uint4 word) {
       reinterpret_cast<uint4*>(locate(p.out, 0, row))[column / 16] = word;
     });
   }
@@ -94,7 +75,7 @@ struct StagedStore {
   DEVICE void finish() { await_store_reads<0>(); }
 
  private:
-  DEVICE void send_bf16(const Tile& tile, int offset, const float* sums) {
+  DEVICE void send_bf16(const Tile& tile, int first_row, int offset, const float* sums) {
     Piece& piece = claim();
     const int lane = lane_index();
 #pragma unroll
@@ -102,12 +83,12 @@ struct StagedStore {
       const auto pair = [&](int j) { return round_to_bf16(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]); };
       store_matrices(shared_address(&piece.at(lane % 16, 2 * i + lane / 16)), pair(0), pair(1), pair(2), pair(3));
     }
-    drain<8>(tile, offset, piece, true, [&](int row, int column, uint4 word) {
+    drain<8>(tile, first_row, offset, piece, true, [&](int row, int column, uint4 word) {
       reinterpret_cast<uint4*>(locate(p.out, tile.group, row))[column / 8] = word;
     });
   }
 
-  DEVICE void send_f32(const Tile& tile, int offset, const float* sums) {
+  DEVICE void send_f32(const Tile& tile, int first_row, int offset, const float* sums) {
     Piece& piece = claim();
     const int lane = lane_index();
 #pragma unroll
@@ -116,21 +97,22 @@ struct StagedStore {
       reinterpret_cast<float2*>(&word)[lane % 2] = {sums[2 * i], sums[2 * i + 1]};
     }
     const bool tma_can = p.out_is_f32 && (!p.c.first || p.c.first == p.out.first);
-    drain<4>(tile, offset, piece, tma_can, [&](int row, int column, uint4 word) {
+    drain<4>(tile, first_row, offset, piece, tma_can, [&](int row, int column, uint4 word) {
       store_four(p, tile.group, row, column, reinterpret_cast<float4&>(word));
     });
   }
 
   DEVICE Piece& claim() {
-    await_store_reads<1>();
+    await_store_reads<PIECES - 1>();
     __syncwarp();
-    return pieces[turn ^= 1];
+    turn = turn + 1 == PIECES ? 0 : turn + 1;
+    return pieces[turn];
   }
 
   template <int WORD_COLUMNS, class StoreWord>
-  DEVICE void drain(const Tile& tile, int offset, Piece& piece, bool tma_can, StoreWord store_word) {
-    const int lane = lane_index(), rows = tile.rows - warp * WARP_ROWS;
-    const Box box = {tile.first_column + offset, tile.first_row + warp * WARP_ROWS, tile.group * p.out_per_group};
+  DEVICE void drain(const Tile& tile, int first_row, int offset, Piece& piece, bool tma_can, StoreWord store_word) {
+    const int lane = lane_index(), rows = tile.rows - first_row;
+    const Box box = {tile.first_column + offset, tile.first_row + first_row, tile.group * p.out_per_group};
     fence_async();
     __syncwarp();
     if (tma_can && rows >= WARP_ROWS) {

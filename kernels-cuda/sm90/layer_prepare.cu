@@ -1,73 +1,98 @@
-// The fused layer's first kernel. Its first warps sort a small batch's slots, and the others quantize
-// the tokens, so the first GEMM has only one short kernel to wait for.
+// The fused layer's first kernel. Its first blocks sort the slots, and the others quantize the tokens,
+// so the first GEMM has only one kernel to wait for.
 #include "fp8_scale.cuh"
-#include "groups.cuh"
 #include "mx_block.cuh"
 #include "sm90/mx_decode.cuh"
 #include "sm90/ptx.cuh"
 
 namespace {
 
-constexpr int WARP_COLUMNS = WAVE * PACK, BLOCK = 128;
+constexpr int WARPS = PREPARE_THREADS / WAVE, WARP_COLUMNS = WAVE * PACK, BLOCK = 128;
 
-// One slot's row is the number of slots that come before it. Dropped slots come last.
-DEVICE void rank_slot(const RankParams& p, int slot) {
-  const auto expert_of = [&](int index) {
-    return u32(smaller<u64>(u64(integer_at(p.ids, index)) - p.first_expert, p.experts));
+// A block finds one expert's rows by looking at every slot, twice, so blocks need nothing of each other.
+// Dropped slots are one more expert, the last.
+template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) {
+  constexpr int AT_ONCE = 32 / sizeof(Id);
+  SHARED u32 all_lower[WARPS], all_same[WARPS];
+  const int lane = lane_index(), warp = wave_index(), each = ceil_div<int>(p.slots, PREPARE_THREADS) * WAVE;
+  const int end = smaller((warp + 1) * each, p.slots);
+  const auto scan = [&](auto visit) {
+#pragma unroll 1
+    for (int first = warp * each; first < end; first += AT_ONCE * WAVE) {
+      Id ids[AT_ONCE];
+#pragma unroll
+      for (int i = 0, slot = first + lane; i < AT_ONCE; ++i, slot += WAVE) ids[i] = slot < end ? reinterpret_cast<const Id*>(p.ids.address)[slot] : 0;
+#pragma unroll
+      for (int i = 0, slot = first + lane; i < AT_ONCE; ++i, slot += WAVE)
+        visit(slot, slot < end ? u32(smaller<Id>(ids[i] - p.first_expert, p.experts)) : ~0u);
+    }
   };
-  const u32 expert = expert_of(slot);
-  u32 lower = 0, same = 0, earlier = 0;
-#pragma unroll 8
-  for (int other = lane_index(); other < p.slots; other += WAVE) {
-    const u32 theirs = expert_of(other);
-    lower += theirs < expert, same += theirs == expert, earlier += theirs == expert && other < slot;
-  }
-  lower = __reduce_add_sync(~0u, lower), same = __reduce_add_sync(~0u, same), earlier = __reduce_add_sync(~0u, earlier);
-  if (lane_index() != 0) return;
-  const int row = smaller<int>(lower + earlier, p.slots - 1);
+
+  u32 lower = 0, same = 0;
+  scan([&](int, u32 theirs) { lower += theirs < expert, same += theirs == expert; });
+  lower = __reduce_add_sync(~0u, lower), same = __reduce_add_sync(~0u, same);
+  if (lane == 0) all_lower[warp] = lower, all_same[warp] = same;
+  sync_block();
+  const auto total = [&](const u32* counts, int warps) { return __reduce_add_sync(~0u, lane < warps ? counts[lane] : 0); };
+  const u32 first_row = total(all_lower, WARPS), rows = total(all_same, WARPS);
+  u32 next = first_row + total(all_same, warp);
   const bool kept = expert < p.experts;
-  p.slot_rows[slot] = kept ? row : -1;
-  p.row_slots[row] = slot;
-  p.row_experts[row] = kept ? int(expert) : -1;
-  // A run for every row spares counting the experts in use: all but each expert's first are empty.
-  p.runs[1 + 2 * row] = earlier == 0 ? lower : lower + same;
-  p.runs[2 + 2 * row] = kept ? int(expert) : UNTOUCHED_ROWS;
-  if (slot == 0) p.runs[0] = p.slots;
+  if (kept && thread_index() == 0) p.first_rows[expert] = first_row, p.row_counts[expert] = rows;
+  if (same == 0) return;
+
+  scan([&](int slot, u32 theirs) {
+    const u32 found = wave_ballot(theirs == expert);
+    if (found == 0) return;
+    if (theirs == expert) {
+      const int row = smaller<u32>(next + count_ones(found & (1u << lane) - 1), p.slots - 1);
+      p.slot_rows[slot] = kept ? row : -1;
+      p.row_slots[row] = slot;
+      p.row_experts[row] = kept ? int(expert) : -1;
+    }
+    next += count_ones(found);
+  });
 }
 
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
 template <class Convert> DEVICE void prepare(const PrepareParams& p, Convert convert) {
   await_predecessor();
-  const u32 warp = block_index() * (PREPARE_THREADS / WAVE) + wave_index();
-  if (warp < p.rank.slots) return rank_slot(p.rank, warp);
-  const u32 across = ceil_div(p.columns, WARP_COLUMNS), token = (warp - p.rank.slots) / across;
-  const int column = (warp - p.rank.slots) % across * WARP_COLUMNS + lane_index() * PACK;
+  if (block_index() == 0 && thread_index() < 2) p.tickets[thread_index()] = 0;
+  if (block_index() < p.sorting_blocks)
+    return p.sorting.ids.bytes_each == 8 ? place_slots<u64>(p.sorting, block_index()) : place_slots<u32>(p.sorting, block_index());
+  const u32 warp = (block_index() - p.sorting_blocks) * WARPS + wave_index(), across = ceil_div(p.columns, WARP_COLUMNS);
+  const u32 token = warp / across;
+  const int column = warp % across * WARP_COLUMNS + lane_index() * PACK;
   if (token < p.tokens) convert(i64(token), column, load_any(p.hidden_states, token, column, p.columns));
-}
-
-// Of the values of this many adjacent lanes.
-template <int LANES> DEVICE u32 largest_bits(const Floats& values) {
-  float largest = 0;
-#pragma unroll
-  for (float value : values.of) largest = sm90::larger_magnitude(largest, value);
-  return wave_max<LANES>(bits_of(largest));
 }
 
 }  // namespace
 
-KERNEL(PREPARE_THREADS) sm90_prepare_fp8(const PrepareParams p) {
+RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_fp8(const PrepareParams p) {
   prepare(p, [&](i64 token, int column, Floats values) {
-    const float scale = scale_for(largest_bits<BLOCK / PACK>(values), p.scale_rule), inverse = 1 / scale;
+    const float scale = scale_for(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule), inverse = 1 / scale;
     if (column >= p.columns) return;
-    if (column % BLOCK == 0) p.scales[token * ceil_div(p.columns, BLOCK) + column / BLOCK] = scale;
     const auto pair = [&](int i) { return u32(round_to_e4m3(values.of[i] * inverse, values.of[i + 1] * inverse)); };
-    *reinterpret_cast<uint2*>(p.out + token * p.columns + column) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    const uint2 codes = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    const auto store = [&](i64 row) {
+      if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = scale;
+      *reinterpret_cast<uint2*>(p.out + row * p.columns + column) = codes;
+    };
+    if (p.copies == 0) return store(token);
+    constexpr int AT_ONCE = 8;
+    for (int first = 0; first < p.copies; first += AT_ONCE) {
+      u32 rows[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) rows[i] = first + i < p.copies ? p.sorting.slot_rows[token * p.copies + first + i] : -1;
+#pragma unroll
+      for (u32 row : rows)
+        if (row < p.sorting.slots) store(row);
+    }
   });
 }
 
 // Quantizes to MXFP8, as every backend does, and expands that again for the MX GEMM.
-KERNEL(PREPARE_THREADS) sm90_prepare_mx(const PrepareParams p) {
-  SHARED uint4 scratch[PREPARE_THREADS / WAVE][WAVE];
+RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_mx(const PrepareParams p) {
+  SHARED uint4 scratch[WARPS][WAVE];
   prepare(p, [&](i64 token, int column, Floats values) {
     values = decode(encode(values, false, p.scale_rule), false);
     const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);

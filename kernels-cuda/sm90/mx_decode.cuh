@@ -24,8 +24,10 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
 template <bool FP4> constexpr u32 SHORTFALL = FP4 ? 126 : 120;
 constexpr u32 EXPONENT_STEP = 0x00800080;
 
-// The top bit of each scale that is over 1. Trained weights have none.
-constexpr u32 LARGE_SCALES = 0x80808080;
+// Sets the top bit of each of four scales whose product with the shortfall is not finite: those over 2
+// for FP4, and over 128 for FP8. Trained weights have none. The other bits mean nothing.
+template <bool FP4> DEVICE u32 large_scales(u32 bytes) { return ((bytes & 0x7F7F7F7F) + (SHORTFALL<FP4> + 1) * 0x01010101) & bytes; }
+constexpr u32 TOP_BITS = 0x80808080;
 
 // The four scales of one row's 128 codes. Making up the shortfall and scaling take a multiply each,
 // unless the scales are SMALL enough for the product of the two factors to be finite.
@@ -70,7 +72,6 @@ DEVICE u32 move_e4m3(u32 word, int pair) {
 // Adding 1 flips the top bit of a byte that is NaN. It carries only out of those, so a top bit is set
 // here exactly if the word has one. The other bits mean nothing.
 DEVICE u32 e4m3_nans(u32 word) { return (word + 0x01010101) ^ word; }
-constexpr u32 NAN_MARKS = 0x80808080;
 
 // By a whole warp that holds 8 adjacent values in each lane: returns them as BF16, in decoded order.
 DEVICE uint4 to_decoded_order(const float (&values)[8], bool fp4, uint4 (&warp_scratch)[WAVE]) {

@@ -11,27 +11,23 @@ template <int... TOKENS> struct Widths {};
 
 template <class C> struct MxBlock {
   using Order = SpanOrder<C::TILE_M, C::GATED ? HALF_N : 2 * HALF_N, 16>;
-  static constexpr int RESIDENT = C::RESIDENT, COPY_WARPS = 2;
+  static constexpr int RESIDENT = C::RESIDENT;
   static constexpr int LOAD_REGISTERS = RESIDENT > 1 ? 48 : C::GATED ? 56 : 40;
 
   const MxGemmParams& p;
   MxShared<C>& shared;
 
+  DEVICE int helpers() const { return C::GATED || C::RESCALED || !p.scales_are_mapped ? 2 : 0; }
+  DEVICE int helper_arrivals() const { return helpers() * WAVE; }
   DEVICE void init_barriers() {}
 
-  DEVICE void prefetch_maps() {
-    if (lane_index() >= C::GATED && lane_index() < 3) prefetch_map(&p.a + lane_index());
-  }
-
-  DEVICE void prefetch_weights(const Tile& tile) {
-    const int half = lane_index() % 2, block = lane_index() / 2;
-    if (block < smaller(tile.k_blocks, PREFETCH_BYTES / (2 * HALF_N * MxShared<C>::ROW_BYTES)))
-      tma_prefetch(&p.b[half], weight_box<C>(p, tile, half, block));
+  DEVICE void prefetch_map_of(int warp) {
+    if (warp >= C::GATED && warp < (p.scales_are_mapped ? 5 : 3)) prefetch_map(&p.a + warp);
   }
 
   DEVICE Tile own_part(const Tile& tile) { return tile; }
   DEVICE void load() { load_by_tma(p, shared); }
-  DEVICE void copy(int copy_warp) { copy_scales_and_rows(p, shared, copy_warp); }
+  DEVICE void help(int helper) { copy_scales_and_rows(p, shared, helper); }
 
   DEVICE void multiply(int warp) {
     Cursor<C::STAGES> stage;

@@ -27,6 +27,7 @@ template <class C> struct MxShared {
   u32 b_scales[C::STAGES][2][HALF_N];
   alignas(8) float ratios[C::STAGES][C::RESCALED ? C::TILE_M : 2];
   TileQueue queue;
+  Tickets tickets;
   Ring<C::STAGES> stages;
 };
 
@@ -46,14 +47,21 @@ template <class C> DEVICE void load_by_tma(const MxGemmParams& p, MxShared<C>& s
   for_each_queued(shared.queue, [&](const Tile& tile) {
     const int a_rows = C::GATED ? 0 : (tile.rows + p.a_box_rows - 1) & -p.a_box_rows;
     for (int block = 0; block < tile.k_blocks; ++block, stage.advance()) {
+      if (block == Tickets::last_undrawn(tile)) shared.tickets.want(p.work);
       shared.stages.await_freed(stage);
+      // The math warps read the weights with plain loads, which TMA's writes have to follow.
+      fence_async();
       if (elect_one()) {
         auto& codes = shared.codes[stage.slot];
         Barrier& filled = shared.stages.filled[stage.slot];
-        filled.arrive_expecting(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b));
+        filled.arrive_expecting(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b) + (p.scales_are_mapped ? sizeof(shared.b_scales[0]) : 0));
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
+        for (int half = 0; half < 2; ++half) {
           tma_load(codes.b[half], &p.b[half], weight_box<C>(p, tile, half, block), filled, b_policy);
+          // Shuffled scales are mapped as rows of tiles, with a word for each of a tile's 32 rows.
+          const Box scales = {block * 32, first_weight_row<C>(tile, half) / 32, tile.group};
+          if (p.scales_are_mapped) tma_load(shared.b_scales[stage.slot][half], &p.scale_maps[half], scales, filled, b_policy);
+        }
 #pragma unroll 1
         for (int row = 0; row < a_rows; row += p.a_box_rows) {
 #pragma unroll
@@ -68,7 +76,7 @@ template <class C> DEVICE void load_by_tma(const MxGemmParams& p, MxShared<C>& s
   });
 }
 
-// Each of two warps copies the scales of one half, and gathers half of the rows.
+// Each of two warps copies the scales of one half, unless TMA does, and gathers half of the rows.
 template <class C> DEVICE void copy_scales_and_rows(const MxGemmParams& p, MxShared<C>& shared, int half) {
   constexpr int ROWS = C::TILE_M / 2;
   const MxPlane& scales = p.b_scales[half];
@@ -84,7 +92,7 @@ template <class C> DEVICE void copy_scales_and_rows(const MxGemmParams& p, MxSha
 #pragma unroll
       for (int i = 0; i < HALF_N; i += WAVE) {
         const u32* word = reinterpret_cast<const u32*>(words + i * scales.row_stride);
-        if (weight_row + i < p.work.n) copy_async(&shared.b_scales[stage.slot][half][lane + i], word);
+        if (!p.scales_are_mapped && weight_row + i < p.work.n) copy_async(&shared.b_scales[stage.slot][half][lane + i], word);
       }
       words += sizeof(u32) * scales.tile_rows;
       if constexpr (C::GATED) {

@@ -14,7 +14,7 @@ template <class C, int TOKENS> class MxTile {
   using Shared = MxShared<C>;
   static constexpr int SUMS = TOKENS / 2;
   // The scale blocks in one batch of WGMMAs. Narrow ones are short, and leave registers for more.
-  static constexpr int BATCH = TOKENS > 64 ? 1 : 2, BLOCKS = TILE_K / MX_BLOCK;
+  static constexpr int BATCH = TOKENS > 64 && !C::FP4 ? 1 : 2, BLOCKS = TILE_K / MX_BLOCK;
 
   const MxGemmParams& p;
   Shared& shared;
@@ -26,6 +26,7 @@ template <class C, int TOKENS> class MxTile {
   u32 scale_words[2][2];
   u32 nans[2][2] = {};
   u32 loaded[2][4];
+  bool has_large_scales;
 
  public:
   DEVICE MxTile(const MxGemmParams& p, Shared& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {}
@@ -37,8 +38,7 @@ template <class C, int TOKENS> class MxTile {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stage.advance()) {
       await_stage(stage);
-      const u32 all = scale_words[0][0] | scale_words[0][1] | scale_words[1][0] | scale_words[1][1];
-      if (wave_ballot(all & LARGE_SCALES)) multiply_stage<false>(stage.slot);
+      if (has_large_scales) multiply_stage<false>(stage.slot);
       else multiply_stage<true>(stage.slot);
       finish_stage(stage.slot);
     }
@@ -55,7 +55,7 @@ template <class C, int TOKENS> class MxTile {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stage.advance()) {
       const auto& codes = shared.codes[stage.slot];
-      const u64 tokens = matrix_descriptor(shared_address(codes.a));
+      const u32 tokens = matrix_descriptor(codes.a);
 #pragma unroll
       for (int first = 0; first < BLOCKS; first += BATCH) {
         pin_sums();
@@ -103,8 +103,15 @@ template <class C, int TOKENS> class MxTile {
 
   DEVICE void await_stage(Cursor<C::STAGES> at) {
     shared.stages.await_filled(at);
+    // Gathered rows were written by plain copies, which WGMMA's reads have to follow.
+    if constexpr (C::GATED && TOKENS > 32) fence_async();
+    u32 large = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scale_words[i / 2][i % 2] = shared.b_scales[at.slot][i / 2][warp * WARP_ROWS + lane / 4 + i % 2 * 8];
+    for (int i = 0; i < 4; ++i) {
+      scale_words[i / 2][i % 2] = shared.b_scales[at.slot][i / 2][warp * WARP_ROWS + lane / 4 + i % 2 * 8];
+      large |= large_scales<C::FP4>(scale_words[i / 2][i % 2]);
+    }
+    has_large_scales = __any_sync(~0u, large & TOP_BITS);
   }
 
   DEVICE void finish_stage(int slot) {
@@ -134,14 +141,18 @@ template <class C, int TOKENS> class MxTile {
     }
   }
 
+  // FP8 is faster for not branching around its usual case, and seldom has to be decoded twice.
   DEVICE void decode_batch(int slot, int first) {
+    auto& batch = operands[first / BATCH % 2];
+    const auto decode_all = [&]<bool SMALL>() {
 #pragma unroll
-    for (int i = 0; i < 2 * BATCH; ++i) {
-      auto& steps = operands[first / BATCH % 2][i / 2][i % 2];
-      decode<false>(steps, shared.codes[slot].b[i % 2], i % 2, first + i / 2);
-      pin(steps[0]);
-      pin(steps[1]);
-    }
+      for (int i = 0; i < 2 * BATCH; ++i) decode<SMALL>(batch[i / 2][i % 2], shared.codes[slot].b[i % 2], i % 2, first + i / 2);
+    };
+    if (!C::FP4) decode_all.template operator()<true>();
+    if (has_large_scales) decode_all.template operator()<false>();
+    else if (C::FP4) decode_all.template operator()<true>();
+#pragma unroll
+    for (int i = 0; i < 4 * BATCH; ++i) pin(batch[i / 4][i / 2 % 2][i % 2]);
   }
 
   // A load gives one word of the lane's two rows in each of two runs: two blocks of FP4, or one of FP8.
@@ -178,7 +189,7 @@ template <class C, int TOKENS> class MxTile {
   DEVICE void spread_nans() {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float nan_or_zero = float_of(wave_max<4>(nans[i / 2][i % 2] & NAN_MARKS ? NAN_BITS : 0));
+      const float nan_or_zero = float_of(wave_max<4>(nans[i / 2][i % 2] & TOP_BITS ? NAN_BITS : 0));
 #pragma unroll
       for (int j = 0; j < SUMS / 2; ++j) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += nan_or_zero;
     }

@@ -6,13 +6,17 @@
 #include "params/rows.h"
 #include "params/mx_convert.h"
 #include "params/sm90.h"
-#include "vendor.cuh"
+#include "common.cuh"
 
 namespace sm90 {
 
 #include "params/wgmma.h"
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE u8* locate(const Rows& rows, int group, int row) {
+  return rows.first + group * rows.group_stride + row * rows.row_stride;
+}
 
 // Tells the compiler that all lanes agree, so that the value can live in a uniform register.
 DEVICE int uniform(int value) { return wave_read(value, 0); }
@@ -37,8 +41,8 @@ template <int REGISTERS> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// The two halves of await_predecessor. A kernel that starts its successor only after its own wait lets
-// that one read, before it waits, whatever was written before both.
+// The two halves of await_predecessor. A kernel that starts its successor only after its own wait, and a
+// fence, lets that one read, before it waits, whatever was written before both.
 DEVICE void start_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void only_await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -88,6 +92,19 @@ struct Barrier {
                  "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                  "@!done bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
+  DEVICE bool is_past(u32 parity) {
+    u32 done;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return done;
+  }
+  // For what other blocks write with `send_to`.
+  DEVICE void wait_for_cluster(u32 parity) {
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }\n"
+                 "fence.acquire.sync_restrict::shared::cluster.cluster;" ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
 };
 
 // Writes to another block of the cluster, and counts the 16 bytes on its barrier.
@@ -111,8 +128,21 @@ template <class T> DEVICE void copy_async(T* to, const T* from) {
 
 // Copies 16 bytes, or writes zeros and reads nothing.
 DEVICE void copy_async_or_zero(u32 to, const u8* from, bool copy) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copy ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copy ? 16 : 0) : "memory");
 }
+
+// Keeps them out of L1, and asks memory for the next line too. Leaves `words` alone unless `wanted`.
+DEVICE void load_once(uint4& words, const u8* from, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) : "l"(from), "r"(int(wanted)));
+}
+
+// Into L2, which is coherent, so an earlier kernel may still be writing them. Both are multiples of 16.
+DEVICE void prefetch_bytes(const u8* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void prefetch_64_bytes(const u8* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -132,11 +162,12 @@ struct Box {
   int column, row, matrix;
 };
 
+// The other value is how NVIDIA's own kernels say that there is no policy. A policy of evict_normal is
+// not the same: loads that several blocks make of one line then get a quarter less out of L2.
 DEVICE u64 cache_policy(bool evict_first) {
-  u64 first, normal;
+  u64 first;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return evict_first ? first : normal;
+  return evict_first ? first : u64(1) << 60;
 }
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
@@ -151,11 +182,6 @@ DEVICE void tma_load(void* to, const TensorMap* map, Box at, Barrier& landed, u6
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(shared_address(to)), "l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix),
                  "r"(shared_address(&landed)), "l"(policy) : "memory");
-}
-
-DEVICE void tma_prefetch(const TensorMap* map, Box at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-               ::"l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix) : "memory");
 }
 
 // Lands at the same address, and on the same barrier, in blocks 0 and 1 of the cluster.
@@ -185,11 +211,9 @@ template <int PENDING> DEVICE void await_store_reads() {
 
 // WGMMA.
 
-// Describes rows of 128 bytes in TMA's 128-byte swizzle. Adding n moves the start by 16 n bytes.
-DEVICE u64 matrix_descriptor(u32 address) {
-  constexpr u64 EIGHT_ROWS = u64(1024 / 16) << 32, SWIZZLE_128 = u64(1) << 62;
-  return SWIZZLE_128 | EIGHT_ROWS | (address & 0x3ffff) / 16;
-}
+// The low word of a descriptor, of rows of 128 bytes in TMA's 128-byte swizzle. The high word is the
+// same for all. Adding n moves the start by 16 n bytes.
+DEVICE u32 matrix_descriptor(const void* rows) { return (shared_address(rows) & 0x3ffff) / 16; }
 
 // Keeps the compiler from moving uses of the sums across the asynchronous instructions.
 template <int N> DEVICE void pin(float (&sums)[N]) {
@@ -215,10 +239,24 @@ DEVICE void mma_bf16(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+DEVICE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // The larger magnitude, or NaN if either is.
 DEVICE float larger_magnitude(float a, float b) {
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
   return a;
+}
+
+// The bits of the largest magnitude that this many adjacent lanes hold.
+template <int LANES, int N> DEVICE u32 largest_bits(const float (&values)[N]) {
+  float largest = 0;
+#pragma unroll
+  for (float value : values) largest = larger_magnitude(largest, value);
+  return wave_max<LANES>(bits_of(largest));
 }
 
 }  // namespace sm90

@@ -24,17 +24,23 @@ template <int SLOTS> struct Ring {
   Barrier filled[SLOTS];
   Barrier freed[SLOTS];
 
-  // By a whole warp.
-  DEVICE void init(int fillers, int users) {
-    static_assert(SLOTS <= WAVE);
-    if (lane_index() >= SLOTS) return;
-    filled[lane_index()].init(fillers);
-    freed[lane_index()].init(users);
+  // By one thread for each slot, of up to 12.
+  DEVICE void init(int slot, int fillers, int users) {
+    static_assert(SLOTS <= 12);
+    if (slot >= SLOTS) return;
+    filled[slot].init(fillers);
+    freed[slot].init(users);
   }
 
   DEVICE void await_filled(Cursor<SLOTS> at) { filled[at.slot].wait(at.lap); }
   // Returns at once on the first lap.
   DEVICE void await_freed(Cursor<SLOTS> at) { freed[at.slot].wait(at.lap ^ 1); }
+
+  // `next` is the first slot that was not filled.
+  DEVICE void await_all_freed(Cursor<SLOTS> next) {
+#pragma unroll 1
+    for (int i = 0; i < SLOTS; ++i, next.advance()) await_freed(next);
+  }
 };
 
 }  // namespace sm90

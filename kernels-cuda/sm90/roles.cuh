@@ -12,53 +12,50 @@ constexpr int WARP_ROWS = 16;
 constexpr int GROUP_ROWS = 64;
 constexpr int SCHEDULER_WARP = 8;
 constexpr int TMA_WARP = 9;
-// This one and the next copy what TMA cannot: scales, and gathered rows.
-constexpr int COPY_WARP = 10;
-
-// Of each block's first weights: about what memory delivers while a kernel starts.
-constexpr int PREFETCH_BYTES = 128 * 1024;
+// This one and the next share the loading, and copy what TMA cannot: scales, and gathered rows.
+constexpr int FIRST_HELPER = 10;
 
 // `Block` has the kernel's parameters, its shared memory and a method for each role.
 template <class Block> DEVICE void run_roles(Block block, const Work& work) {
   // A thread of each of the three warpgroups starts with a third of this, in steps of 8.
   constexpr int REGISTERS = 512 / Block::RESIDENT / 24 * 24, MATH_REGISTERS = (REGISTERS - Block::LOAD_REGISTERS) / 2;
   const int warp = uniform(wave_index());
-  if (warp == SCHEDULER_WARP) {
-    block.shared.stages.init(1 + Block::COPY_WARPS * WAVE, MATH_WARPS << work.paired);
-    block.shared.queue.ring.init(1, MATH_WARPS + 1 + Block::COPY_WARPS);
-    block.init_barriers();
+  // A warp takes about 60 clocks to set up a barrier, so all of them share that work.
+  if (elect_one()) {
+    block.shared.stages.init(warp, 1 + block.helper_arrivals(), MATH_WARPS << work.paired);
+    block.shared.queue.ring.init(warp, 1, MATH_WARPS + 1 + block.helpers());
+    if (warp == TMA_WARP) block.shared.tickets.init();
+    if (warp == FIRST_HELPER) block.init_barriers();
     publish_barriers();
-  } else if (warp == TMA_WARP && work.k_blocks > 0) {
-    block.prefetch_maps();
   }
   sync_block();
   if (cluster_size() > 1) meet_cluster();
 
   if (warp < MATH_WARPS) {
+    if (work.k_blocks > 0 && elect_one()) block.prefetch_map_of(warp);
     grow_registers<MATH_REGISTERS>();
     only_await_predecessor();
-    start_successor();
     block.multiply(warp);
   } else {
     shrink_registers<Block::LOAD_REGISTERS>();
-    // The first tile's weights can be on their way to L2 while the kernel before this one finishes.
-    if (warp == TMA_WARP && work.known_early) {
-      if (const Tile& first = block.shared.queue.await({}); first.rows > 0) block.prefetch_weights(first);
-      __syncwarp();
-    }
-    if (warp != SCHEDULER_WARP || !work.known_early) only_await_predecessor();
     if (warp == SCHEDULER_WARP) {
+      if (!work.known_early) only_await_predecessor();
       TileQueue::Place place;
-      for_each_tile<typename Block::Order>(work, [&](const Tile& tile) { block.shared.queue.push(place, block.own_part(tile)); });
+      const auto push = [&](const Tile& tile) { block.shared.queue.push(place, block.own_part(tile)); };
+      for_each_tile<typename Block::Order>(work, block.shared.tickets, push);
       block.shared.queue.push(place, Tile{NO_MORE_TILES});
+      only_await_predecessor();
+      __threadfence();
+      start_successor();
     } else if (warp == TMA_WARP) {
       block.load();
-    } else if (warp - COPY_WARP < Block::COPY_WARPS) {
-      block.copy(warp - COPY_WARP);
+    } else if (warp - FIRST_HELPER < block.helpers()) {
+      block.help(warp - FIRST_HELPER);
       await_copies();
     }
   }
-  // A block's barriers have to outlive the other blocks' arrivals on them.
+  // No block leaves while what it sent is on its way. This does not wait for arrivals from other blocks,
+  // which must not find their barrier gone: the warps that use those barriers have waited for the last.
   if (cluster_size() > 1) meet_cluster();
 }
 
@@ -67,10 +64,6 @@ template <class Shared, int BYTES> DEVICE Shared& shared_memory() {
   static_assert(sizeof(Shared) <= BYTES);
   extern __shared__ __align__(1024) u8 memory[];
   return *reinterpret_cast<Shared*>(memory);
-}
-
-DEVICE u8* locate(const Rows& rows, int group, int row) {
-  return rows.first + group * rows.group_stride + row * rows.row_stride;
 }
 
 }  // namespace sm90

@@ -50,6 +50,41 @@ struct TileQueue {
   }
 };
 
+// Tiles dealt in turn drift apart when their times differ, until those that read the same weights no
+// longer meet in L2. With a counter, a cluster draws each next unit just before it needs it.
+struct Tickets {
+  // The blocks of k that are still to be loaded when the next ticket is drawn.
+  static constexpr int LEAD = 4;
+
+  float4 drawn;
+  Barrier wanted, sent;
+
+  DEVICE void init() { wanted.init(cluster_size()), sent.init(1); }
+
+  // The warp that loads the weights calls `want` once for each tile, after this many blocks of k.
+  static DEVICE int last_undrawn(const Tile& tile) { return larger(tile.k_blocks - LEAD, 0); }
+  DEVICE void want(const Work& work) {
+    if (work.tickets && lane_index() == 0) wanted.arrive_in(0);
+    __syncwarp();
+  }
+
+  // The number of a unit, counted over all spans.
+  DEVICE u32 draw(const Work& work, u32 lap) {
+    if (cluster_rank() > 0) {
+      if (lane_index() == 0) sent.arrive_expecting(sizeof(drawn));
+      sent.wait_for_cluster(lap);
+      return bits_of(drawn.x);
+    }
+    wanted.wait(lap);
+    u32 unit = 0;
+    if (lane_index() == 0) {
+      unit = cluster_count() + atomicAdd(work.tickets, 1);
+      if (work.paired) send_to(1, &drawn, {float_of(unit)}, sent);
+    }
+    return uniform(unit);
+  }
+};
+
 struct Depth {
   int first_k_block, k_blocks;
 };
@@ -122,13 +157,13 @@ DEVICE int count_spans(const Work& work) {
 }
 
 // Calls `take` with each of this block's tiles, on every lane.
-template <class Order, class Take> DEVICE void for_each_tile(const Work& work, Take take) {
+template <class Order, class Take> DEVICE void for_each_tile(const Work& work, Tickets& tickets, Take take) {
   const int spans = count_spans(work);
   // Rows that are only zeroed come in a second pass, where they cannot unbalance the real work.
   bool zeroing = false, any_zeroed = false;
   int depth_dealt = 0;
   // Counted from the first unit of these 32 spans, whose units the planner keeps within 31 bits.
-  u32 next = cluster_index();
+  u32 next = cluster_index(), passed = 0, lap = 0;
   for (int first = 0;; first += WAVE) {
     if (first >= spans) {
       if (zeroing || !any_zeroed) return;
@@ -144,7 +179,7 @@ template <class Order, class Take> DEVICE void for_each_tile(const Work& work, T
 
     const u32 units = Order{work, span.rows}.units(), all_units = __reduce_add_sync(~0u, units);
     const u32 end = next < all_units ? wave_prefix_sum(units) : 0;
-    for (u32 later; (later = wave_ballot(next < end)) != 0; next += cluster_count()) {
+    for (u32 later; (later = wave_ballot(next < end)) != 0; lap ^= 1) {
       const int owner = __ffs(later) - 1;
       Tile tile;
       tile.group = larger(wave_read(span.group, owner), 0);
@@ -153,17 +188,20 @@ template <class Order, class Take> DEVICE void for_each_tile(const Work& work, T
       tile.k_blocks = wave_read(depth.k_blocks, owner);
       Order{work, wave_read(span.rows, owner)}.place(wave_read(next - end + units, owner), tile);
       take(tile);
+      next = work.tickets ? tickets.draw(work, lap) - passed : next + cluster_count();
     }
-    next -= all_units;
+    next -= all_units, passed += all_units;
   }
 }
 
-// Calls `use` with a copy of each of the block's tiles.
+// Calls `use` with a copy of each of the block's tiles. The wait for the kernel before comes as late as it
+// can, so that the code of `use` has been fetched by the time that it ends.
 template <class Use> DEVICE void for_each_queued(TileQueue& queue, Use use) {
   for (TileQueue::Place place;; place.advance()) {
     const Tile tile = queue.await(place);
     if (tile.rows == NO_MORE_TILES) return;
     queue.release(place.slot);
+    only_await_predecessor();
     use(tile);
   }
 }

@@ -8,7 +8,8 @@ use moekit::{DType, Device, Error, Plan, Result, Stream};
 use crate::driver::{Driver, SLICE, current_context, with_context};
 use crate::layer::{States, weights};
 
-const TOKENS: usize = 4;
+/// Too many for the direct kernels.
+const TOKENS: usize = 80;
 
 /// Its GEMMs need far more than the default 48 KB of shared memory.
 fn config() -> MoeConfig {

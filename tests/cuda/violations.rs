@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 use moekit::format::{Fp8, ScaleBlock};
 use moekit::ops::{Gemm, GemmArgs};
-use moekit::{DType, Result, Stream, View};
+use moekit::{DType, PlanOptions, Result, Stream, View};
 
 use crate::driver::{Driver, cubins, with_context};
 
@@ -56,8 +56,10 @@ fn memory_that_is_short_foreign_unordered_or_kept() -> Result<()> {
     };
     let (a, b) = (Fp8::zeros(&stream, &[3, 16], ScaleBlock::Row)?, [16, 16]);
     let b = Fp8::zeros(&stream, &b, ScaleBlock::Tile)?;
-    let (plan, mut out) =
-        (stream.device().plan(Gemm::new(3, 16, 16))?, stream.zeros(DType::Bf16, &[3, 16])?);
+    let plan = stream
+        .device()
+        .plan_with(Gemm::new(3, 16, 16), &PlanOptions::new().kernel("sm90_64x64"))?;
+    let mut out = stream.zeros(DType::Bf16, &[3, 16])?;
     let (short, foreign) = (stream.workspace(47)?, far.workspace(48)?);
     for (codes, rule) in [(&short, "in one allocation"), (&foreign, "of the current context")] {
         let a = Fp8::new(claim(codes.view().as_ptr(), 3)?, a.scales.view(), a.block);

@@ -14,6 +14,11 @@ pub(crate) trait Experts: Send + Sync {
     /// Has a BF16 row for each sorted slot once `run` is done.
     fn results(&self) -> &Buffer;
 
+    /// Whether routed experts write [`Routed::out`] themselves, and so have no results.
+    fn combines(&self) -> bool {
+        false
+    }
+
     /// `routed` is given exactly for the routed experts.
     fn run(
         &self,
@@ -30,11 +35,11 @@ pub(crate) trait Fuser {
     /// The kernels that can run these experts, ranked by their first GEMM.
     fn kernels(&self, shape: &ExpertsShape, parts: &Parts<'_>) -> Result<Vec<Ranked>>;
 
-    /// `kernel` is an index into [`Fuser::kernels`].
+    /// `kernel` is the name of one of [`Fuser::kernels`].
     fn plan(
         &self,
         shape: &ExpertsShape,
-        kernel: usize,
+        kernel: &str,
         parts: &mut Parts<'_>,
     ) -> Result<Box<dyn Experts>>;
 }
@@ -70,6 +75,12 @@ impl ExpertsShape {
         Self { layer: *layer, format, groups: None, rows: layer.tokens, intermediate }
     }
 
+    /// The rows of each token.
+    #[cfg(feature = "cuda")]
+    pub fn top_k(&self) -> usize {
+        self.groups.map_or(1, |_| self.layer.config.top_k)
+    }
+
     /// The rows of a routed expert, if routing is even.
     pub fn expected_rows(&self) -> usize {
         self.rows.div_ceil(self.layer.config.experts.max(1))
@@ -98,7 +109,12 @@ impl ExpertsShape {
 /// The routing that the routed experts are given, and where they leave the order of their rows.
 pub(crate) struct Routed<'a> {
     pub ids: View<'a>,
+    pub weights: View<'a>,
     pub biases: Option<ExpertBiases<View<'a>>>,
+    /// The shared expert's results.
+    pub addend: Option<View<'a>>,
+    /// The layer's output.
+    pub out: View<'a>,
     /// Each slot's row, or -1 if it was dropped.
     pub slot_rows: &'a Buffer,
     /// Each row's expert among those held, or -1 if it is not in use.

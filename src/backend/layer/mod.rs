@@ -74,12 +74,14 @@ impl Layer {
         let fused_count = fused.len();
         let ranking = Ranking::new(fused.into_iter().chain([composed]), planning);
         let fuser = fuser.filter(|_| ranking.chosen() < fused_count);
-        let mut plan_experts = |shape: ExpertsShape, kernel| match fuser {
-            Some(fuser) => fuser.plan(&shape, kernel, parts),
-            None => Ok(Box::new(Composed::plan(&shape, parts)?) as _),
+        let mut plan_experts = |shape: ExpertsShape, kernel: Option<&str>| match (fuser, kernel) {
+            (Some(fuser), Some(kernel)) => fuser.plan(&shape, kernel, parts),
+            (Some(fuser), None) => fuser.plan(&shape, &fuser.kernels(&shape, parts)?[0].0, parts),
+            (None, _) => Ok(Box::new(Composed::plan(&shape, parts)?) as _),
         };
-        let routed = plan_experts(shape, ranking.chosen())?;
-        let shared = config.shared.map(|shared| plan_experts(ExpertsShape::shared(op, shared), 0));
+        let routed = plan_experts(shape, Some(ranking.name()))?;
+        let shared =
+            config.shared.map(|shared| plan_experts(ExpertsShape::shared(op, shared), None));
         let router = Router::new(tokens, top_k, experts, hidden).routing(config.routing);
         Ok(Self {
             op: *op,
@@ -101,20 +103,38 @@ impl Layer {
         let hidden_states = scratch.operand(&args.hidden_states);
         let weights = args.weights.map(|operand| scratch.operand(operand));
         let [ids, routing_weights] = self.route(args, &weights, scratch, timeline)?;
-        let Self { slot_rows, row_experts, .. } = self;
-        let routed = Routed { ids, biases: weights.biases, slot_rows, row_experts };
-        self.routed.run(hidden_states, &weights.experts, Some(&routed), scratch, timeline)?;
-
-        let (results, out) = (self.routed.results(), ViewMut(scratch.operand(&args.out)));
-        let mut combine =
-            CombineArgs::new(scratch.read(results), scratch.read(slot_rows), routing_weights, out);
-        let mut cost = Cost::moving_rows(results).plus_bytes(args.out.bytes());
-        if let Some(biases) = weights.biases {
-            combine = combine.bias(biases.down, scratch.read(row_experts));
-        }
-        if let Some((shared, weights)) = self.shared.as_ref().zip(weights.shared) {
+        let shared = self.shared.as_ref().zip(weights.shared);
+        if let Some((shared, weights)) = shared {
             shared.run(hidden_states, &weights, None, scratch, timeline)?;
-            combine = combine.addend(scratch.read(shared.results()));
+        }
+        let routed = Routed {
+            ids,
+            weights: routing_weights,
+            biases: weights.biases,
+            addend: shared.map(|(shared, _)| scratch.read(shared.results())),
+            out: scratch.operand(&args.out),
+            slot_rows: &self.slot_rows,
+            row_experts: &self.row_experts,
+        };
+        self.routed.run(hidden_states, &weights.experts, Some(&routed), scratch, timeline)?;
+        if self.routed.combines() { Ok(()) } else { self.combine(&routed, scratch, timeline) }
+    }
+
+    fn combine(
+        &self,
+        routed: &Routed<'_>,
+        scratch: &Scratch<'_>,
+        timeline: &mut Timeline,
+    ) -> Result<()> {
+        let (results, slot_rows) = (self.routed.results(), scratch.read(routed.slot_rows));
+        let mut combine =
+            CombineArgs::new(scratch.read(results), slot_rows, routed.weights, ViewMut(routed.out));
+        let mut cost = Cost::moving_rows(results).plus_bytes(routed.out.operand.bytes());
+        if let Some(biases) = routed.biases {
+            combine = combine.bias(biases.down, scratch.read(routed.row_experts));
+        }
+        if let Some((addend, shared)) = routed.addend.zip(self.shared.as_ref()) {
+            combine = combine.addend(addend);
             cost = cost.plus_bytes(shared.results().bytes());
         }
         scratch.run(&self.combine, combine)?;

@@ -13,9 +13,10 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    /// `row_experts` is sorted, with -1 for the rows that are not in use.
+    /// `row_experts` has -1 for the rows that are not in use.
     pub fn of(row_experts: &[i32]) -> Self {
-        let used = &row_experts[..row_experts.partition_point(|&expert| expert >= 0)];
+        let mut used: Vec<_> = row_experts.iter().filter(|&&expert| expert >= 0).collect();
+        used.sort_unstable();
         Self { rows: used.len(), experts: used.chunk_by(|a, b| a == b).count() }
     }
 }

@@ -32,6 +32,7 @@ impl Work {
             paired: paired.into(),
             band: BAND_TILES >> i32::from(paired),
             known_early: 1,
+            tickets: ptr::null_mut(),
         }
     }
 
@@ -47,6 +48,11 @@ impl Work {
     /// For a kernel that follows another GEMM with the same table, which that one has waited for.
     pub(super) fn known_early(self) -> Self {
         Self { known_early: 1, ..self }
+    }
+
+    /// For work with no zeroed rows, and a `counter` that an earlier kernel has set to 0.
+    pub(super) fn drawn_from(self, counter: *mut u32) -> Self {
+        Self { tickets: counter, ..self }
     }
 
     /// The clusters that could have work, given the `units` of a span of so many rows. A smaller grid

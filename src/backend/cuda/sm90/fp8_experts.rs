@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::Hopper;
-use super::fused::{Preparation, Tokens, gate_and_up_biases};
+use super::fused::{gate_and_up_biases, named};
 use super::launcher::Launcher;
-use super::params::{Gating, Scales, TensorMap};
+use super::params::{Gating, SCALE_SLACK, Scales, TensorMap};
+use super::preparation::{Preparation, Tokens};
 use super::select::{self, Form, Machine, Rated};
 use crate::backend::layer::Parts;
 use crate::backend::layer::buffers::{Buffer, Scratch};
@@ -22,10 +23,38 @@ pub(super) struct Fp8Experts {
     preparation: Preparation,
     gated: Launcher,
     down: Launcher,
-    tokens: Fp8<Buffer>,
-    /// Its scales are `[blocks, rows]`, which the second GEMM reads fastest.
-    activated: Fp8<Buffer>,
+    tokens: Quantized,
+    activated: Quantized,
     results: Buffer,
+}
+
+/// Dense codes with 1x128 scales.
+struct Quantized {
+    codes: Buffer,
+    scales: Buffer,
+    /// Whether the scales are column-major and padded, for TMA. Otherwise they are dense, to be gathered.
+    for_tma: bool,
+}
+
+impl Quantized {
+    fn new(
+        codes: Buffer,
+        [rows, k]: [usize; 2],
+        for_tma: bool,
+        parts: &mut Parts<'_>,
+    ) -> Result<Self> {
+        let (blocks, padded) = (k.div_ceil(BLOCK), rows.next_multiple_of(SCALE_SLACK as usize));
+        let shape = if for_tma { [blocks, padded] } else { [rows, blocks] };
+        Ok(Self { codes, scales: parts.buffer(DType::F32, &shape)?, for_tma })
+    }
+
+    fn operand(&self, scratch: &Scratch<'_>) -> Result<Fp8Operand> {
+        let (codes, mut scales) = (scratch.read(&self.codes), scratch.read(&self.scales));
+        if self.for_tma {
+            scales = scales.transpose(0, 1)?.narrow(0, 0..codes.shape()[0])?;
+        }
+        Ok(three_axes(Fp8::new(codes, scales, ScaleBlock::Row)))
+    }
 }
 
 impl Fp8Experts {
@@ -37,32 +66,43 @@ impl Fp8Experts {
     pub fn plan(
         hopper: &Arc<Hopper>,
         shape: &ExpertsShape,
-        kernel: usize,
+        kernel: &str,
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
         let ((gated, _), (down, _)) = (
-            Self::choices(shape, &machine)[kernel],
+            named(Self::choices(shape, &machine), select::ranked, kernel),
             select::rank(&second, Form::Plain, &machine)[0],
         );
         let (tokens, rows, hidden, width) = (shape.layer.tokens, shape.rows, first.k, first.n);
-        let mut fp8 = |codes: [usize; 2], scales: [usize; 2]| -> Result<_> {
-            Ok(Fp8::new(
-                parts.buffer(DType::E4M3, &codes)?,
-                parts.buffer(DType::F32, &scales)?,
-                ScaleBlock::Row,
-            ))
+        let results = parts.buffer(DType::Bf16, &[rows, hidden])?;
+        let tokens = match gated.variant.gathers {
+            true => Quantized::new(
+                parts.buffer(DType::E4M3, &[tokens, hidden])?,
+                [tokens, hidden],
+                false,
+                parts,
+            ),
+            // The first GEMM has read these before the second writes its results.
+            false => Quantized::new(results.reused_as(DType::E4M3)?, [rows, hidden], true, parts),
         };
+        let activated = parts.buffer(DType::E4M3, &[rows, width])?;
         Ok(Self {
             hopper: Arc::clone(hopper),
             shape: *shape,
             gated: Launcher::new::<MoeLayer>(hopper, &first, gated, planning)?,
             down: Launcher::new::<MoeLayer>(hopper, &second, down, planning)?,
-            tokens: fp8([tokens, hidden], [tokens, hidden.div_ceil(BLOCK)])?,
-            activated: fp8([rows, width], [width.div_ceil(BLOCK), rows])?,
-            results: parts.buffer(DType::Bf16, &[rows, hidden])?,
-            preparation: Preparation::plan(hopper, shape, "sm90_prepare_fp8", parts)?,
+            tokens: tokens?,
+            activated: Quantized::new(activated, [rows, width], true, parts)?,
+            results,
+            preparation: Preparation::plan(
+                hopper,
+                shape,
+                "sm90_prepare_fp8",
+                !gated.variant.gathers,
+                parts,
+            )?,
         })
     }
 }
@@ -89,11 +129,8 @@ impl Experts for Fp8Experts {
                 Weight::Fp8(fp8) => three_axes(fp8),
                 _ => unreachable!("`bind` checked the weights against the planned format"),
             });
-        let rows =
-            |codes, scales| three_axes(Fp8::new(scratch.read(codes), scales, ScaleBlock::Row));
-        let tokens = rows(&self.tokens.codes, scratch.read(&self.tokens.scales));
-        let activated =
-            rows(&self.activated.codes, scratch.read(&self.activated.scales).transpose(0, 1)?);
+        let (tokens, activated) = (self.tokens.operand(scratch)?, self.activated.operand(scratch)?);
+        let tickets = self.preparation.tickets(scratch);
         let product = |a, b, out| BoundGemm { a, b, out, c: None, split: BoundSplit::None };
         let power_of_two = self.shape.layer.config.input_scales == Fp8Scales::PowerOfTwo;
         let [gated_cost, down_cost] =
@@ -105,7 +142,7 @@ impl Experts for Fp8Experts {
         self.hopper.cuda.with(|| unsafe {
             let to = Tokens {
                 out: &self.tokens.codes,
-                scales: Some(&self.tokens.scales),
+                scales: Scales::of(&tokens.scales),
                 scale_rule: power_of_two.into(),
             };
             let (gather, table) = self.preparation.run(hidden_states, routed, to, scratch)?;
@@ -116,7 +153,7 @@ impl Experts for Fp8Experts {
 
             let mut params = self.gated.params(
                 &product(tokens, gate, activated.codes),
-                self.gated.work().by_rows(table),
+                self.gated.drawing(self.gated.work().by_rows(table), tickets[0]),
             )?;
             params.gating = Gating {
                 up: TensorMap::new(&up.codes, self.gated.b_boxes())?,
@@ -125,13 +162,14 @@ impl Experts for Fp8Experts {
                 activation: self.shape.activation(),
                 biases: gate_and_up_biases(routed),
                 out_scales: activated.scales.as_ptr(),
+                out_scale_stride: Scales::of(&activated.scales).block_stride,
                 power_of_two: power_of_two.into(),
             };
             self.gated.launch(scratch.stream, &params)?;
             end("gate, up, activation", gated_cost)?;
 
             let results = scratch.read(&self.results).operand.with_rank(3);
-            let work = self.down.work().by_rows(table).known_early();
+            let work = self.down.drawing(self.down.work().by_rows(table).known_early(), tickets[1]);
             self.down.launch(
                 scratch.stream,
                 &self.down.params(&product(activated, down, results), work)?,

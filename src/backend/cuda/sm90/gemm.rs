@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::Hopper;
+use super::direct_gemm::DirectGemm;
 use super::launcher::Launcher;
 use super::params::Work;
 use super::prepare::{PartMaps, Transpose};
-use super::select::{self, Form};
+use super::select::{self, Choice, Form};
 use crate::backend::gpu::groups::GroupsPlan;
+use crate::backend::ranking::Grounds;
 use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
 use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem, Split};
@@ -16,11 +18,16 @@ use crate::{Result, Stream};
 pub(super) struct GemmKernel {
     hopper: Arc<Hopper>,
     ranking: Ranking,
-    launcher: Launcher,
+    multiplier: Multiplier,
     transposes: [Option<Transpose>; 2],
     groups: Option<GroupsPlan>,
     part_maps: Option<PartMaps>,
     workspace: WorkspaceLayout,
+}
+
+enum Multiplier {
+    Tiled(Launcher),
+    Direct(DirectGemm),
 }
 
 impl GemmKernel {
@@ -30,9 +37,23 @@ impl GemmKernel {
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
-        let choices = select::rank(problem, Form::Plain, &hopper.machine(planning)?);
-        let ranking = Ranking::new(choices.iter().map(select::ranked), planning);
-        let (choice, _) = choices[ranking.chosen()];
+        let machine = hopper.machine(planning)?;
+        let tiled = select::rank(problem, Form::Plain, &machine).into_iter();
+        let direct = DirectGemm::estimate(problem, &machine).map(|estimate| (None, estimate));
+        let mut choices: Vec<_> =
+            tiled.map(|(choice, estimate)| (Some(choice), estimate)).chain(direct).collect();
+        choices.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
+        let ranked = |&(choice, estimate): &(Option<Choice>, _)| {
+            let name = choice.map_or_else(|| DirectGemm::NAME.to_owned(), |choice| choice.name());
+            (name, Grounds::Estimate(estimate))
+        };
+        let ranking = Ranking::new(choices.iter().map(ranked), planning);
+        let multiplier = match choices[ranking.chosen()].0 {
+            Some(choice) => {
+                Multiplier::Tiled(Launcher::new::<O>(hopper, problem, choice, planning)?)
+            }
+            None => Multiplier::Direct(DirectGemm::new(hopper, problem)?),
+        };
 
         let (driver, mut workspace) = (&hopper.driver, WorkspaceLayout::default());
         let [in_a, in_b, _] = problem.matrices().map(|count| count.unwrap_or(1));
@@ -47,7 +68,7 @@ impl GemmKernel {
         Ok(Self {
             hopper: Arc::clone(hopper),
             ranking,
-            launcher: Launcher::new::<O>(hopper, problem, choice, planning)?,
+            multiplier,
             transposes,
             groups: GroupsPlan::of(driver, problem, &mut workspace)?,
             part_maps: parts_in_turn
@@ -59,14 +80,20 @@ impl GemmKernel {
 
     /// # Safety
     /// As for [`Kernel::enqueue`].
-    unsafe fn work(&self, stream: &Stream, split: &BoundSplit, workspace: usize) -> Result<Work> {
+    unsafe fn divide(
+        &self,
+        work: Work,
+        stream: &Stream,
+        split: &BoundSplit,
+        workspace: usize,
+    ) -> Result<Work> {
         Ok(match (split, &self.groups) {
             (BoundSplit::Rows(rows), Some(plan)) => {
                 // SAFETY: the caller's promise.
-                self.launcher.work().by_rows(Some(unsafe { plan.table(stream, rows, workspace) }?))
+                work.by_rows(Some(unsafe { plan.table(stream, rows, workspace) }?))
             }
-            (BoundSplit::Depth(parts), _) => self.launcher.work().by_depth(parts),
-            _ => self.launcher.work(),
+            (BoundSplit::Depth(parts), _) => work.by_depth(parts),
+            _ => work,
         })
     }
 }
@@ -98,13 +125,17 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
                     operand.codes = transpose.enqueue(stream, &operand.codes, workspace)?;
                 }
             }
-            let mut params =
-                self.launcher.params(&args, self.work(stream, &args.split, workspace)?)?;
+            let launcher = match &self.multiplier {
+                Multiplier::Tiled(launcher) => launcher,
+                Multiplier::Direct(direct) => return direct.launch(stream, &args),
+            };
+            let work = self.divide(launcher.work(), stream, &args.split, workspace)?;
+            let mut params = launcher.params(&args, work)?;
             if let Some(part_maps) = &self.part_maps {
                 let codes = [&args.a.codes, &args.b.codes];
                 params.part_maps = part_maps.enqueue(stream, &params, codes, workspace)?;
             }
-            self.launcher.launch(stream, &params)
+            launcher.launch(stream, &params)
         })
     }
 }

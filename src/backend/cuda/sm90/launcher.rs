@@ -6,7 +6,7 @@ use super::select::{Choice, Load, Teamwork};
 use super::tensor_map::Boxes;
 use crate::backend::Planning;
 use crate::backend::gpu::{Entry, Launch};
-use crate::ops::gemm::{BoundGemm, Problem};
+use crate::ops::gemm::{BoundGemm, Problem, Split};
 use crate::{DType, Op, Result, Stream};
 
 /// The rows of one store: those of one warp.
@@ -45,6 +45,11 @@ impl Launcher {
         Work::dense(&self.problem, self.choice.teamwork == Teamwork::Paired)
     }
 
+    /// Has the blocks draw their tiles from `counter`, unless they divide `k`.
+    pub fn drawing(&self, work: Work, counter: *mut u32) -> Work {
+        if self.choice.variant.split_k { work } else { work.drawn_from(counter) }
+    }
+
     /// The boxes in which `b`, or each of a gate and an up, is loaded.
     pub fn b_boxes(&self) -> Boxes {
         Boxes::swizzled(self.choice.variant.tile_n / 2)
@@ -57,8 +62,12 @@ impl Launcher {
         let variant = self.choice.variant;
         // Short boxes load few unused rows; tall ones take few instructions.
         let a_box_rows = self.expected_rows.next_power_of_two().clamp(STORE_ROWS, variant.tile_m);
+        // A group's rows may be more than expected, and then a pair's load is not the only one.
+        let sharing = work.paired == 1 && self.problem.split == Split::None;
+        let rows_per_load = variant.tile_m << usize::from(sharing);
+        let scale_maps = self.scale_maps(args)?;
         Ok(GemmParams {
-            a: match variant.gated {
+            a: match variant.gathers {
                 true => TensorMap::UNUSED,
                 false => TensorMap::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
             },
@@ -66,6 +75,8 @@ impl Launcher {
             out_map: TensorMap::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
             // SAFETY: it has only numbers and raw pointers.
             gating: unsafe { std::mem::zeroed() },
+            scale_maps: scale_maps.unwrap_or([TensorMap::UNUSED; 2]),
+            scales_are_mapped: scale_maps.is_some().into(),
             a_scales: Scales::of(&args.a.scales),
             b_scales: Scales::of(&args.b.scales),
             out: Rows::of(&args.out),
@@ -77,8 +88,22 @@ impl Launcher {
             out_per_group,
             a_box_rows: a_box_rows as i32,
             out_is_f32: (args.out.dtype == DType::F32).into(),
-            b_is_streamed: (self.expected_rows <= variant.tile_m).into(),
+            b_is_streamed: (self.expected_rows <= rows_per_load).into(),
         })
+    }
+
+    /// TMA loads the scales that there is one of for each row, if it can read them all.
+    fn scale_maps(&self, args: &BoundGemm) -> Result<Option<[TensorMap; 2]>> {
+        let variant = self.choice.variant;
+        if variant.gathers {
+            return Ok(None);
+        }
+        let a = TensorMap::of_scales(&args.a.scales, variant.tile_m + SCALE_SLACK as usize)?;
+        let b = match variant.row_scales {
+            true => TensorMap::of_scales(&args.b.scales, variant.tile_n)?,
+            false => Some(TensorMap::UNUSED),
+        };
+        Ok(a.zip(b).map(Into::into))
     }
 
     /// # Safety

@@ -1,6 +1,8 @@
 //! Planners of the kernels in `kernels-cuda/sm90`.
 
 mod describe;
+mod direct_experts;
+mod direct_gemm;
 mod fp8_experts;
 mod fused;
 mod gemm;
@@ -9,6 +11,7 @@ mod mx_experts;
 mod mx_gemm;
 mod mx_launcher;
 mod params;
+mod preparation;
 mod prepare;
 mod select;
 mod tensor_map;
@@ -72,6 +75,7 @@ impl Hopper {
         let units = planning.options.max_compute_units.map_or(all, |limit| limit.min(all));
         Ok(Machine {
             clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))),
+            is_whole: units == all,
             may_split_k: !planning.options.batch_invariant,
         })
     }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::Hopper;
-use super::fused::{Preparation, Tokens, gate_and_up_biases};
+use super::fused::{gate_and_up_biases, named};
 use super::mx_launcher::{self, MxLauncher, Rated};
-use super::params::MxGemmParams;
+use super::params::{MxGemmParams, Scales};
+use super::preparation::{Preparation, Tokens};
 use super::select::Machine;
 use super::variants::MxRole;
 use crate::backend::layer::Parts;
@@ -38,12 +39,12 @@ impl MxExperts {
     pub fn plan(
         hopper: &Arc<Hopper>,
         shape: &ExpertsShape,
-        kernel: usize,
+        kernel: &str,
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
-        let (gated, _) = Self::choices(shape, &machine)[kernel];
+        let (gated, _) = named(Self::choices(shape, &machine), mx_launcher::ranked, kernel);
         let (down, _) =
             mx_launcher::rank(&second, shape.format.codes(), MxRole::Plain, &machine)[0];
         let padded = |width: usize| width.next_multiple_of(MX_STEP);
@@ -55,7 +56,7 @@ impl MxExperts {
             tokens: parts.buffer(DType::Bf16, &[shape.layer.tokens, padded(first.k)])?,
             activated: parts.buffer(DType::Bf16, &[shape.rows, padded(first.n)])?,
             results: parts.buffer(DType::Bf16, &[shape.rows, second.n])?,
-            preparation: Preparation::plan(hopper, shape, "sm90_prepare_mx", parts)?,
+            preparation: Preparation::plan(hopper, shape, "sm90_prepare_mx", false, parts)?,
         })
     }
 }
@@ -85,6 +86,7 @@ impl Experts for MxExperts {
         let buffers = [&self.tokens, &self.activated, &self.results];
         let [tokens, activated, results] =
             buffers.map(|buffer| scratch.read(buffer).operand.with_rank(3));
+        let tickets = self.preparation.tickets(scratch);
         let scale_rule = mx_block::scale_offset(DType::E4M3, MxScaleRule::default());
         let [gated_cost, down_cost] = self.shape.costs(buffers);
         let mut end = |name, cost| timeline.end_stage(name, self.shape.shared_load(), cost);
@@ -92,7 +94,7 @@ impl Experts for MxExperts {
         // SAFETY: `bind` checked the hidden states, the ids and the weights against the layer that
         // the launchers and the buffers were planned for.
         self.hopper.cuda.with(|| unsafe {
-            let to = Tokens { out: &self.tokens, scales: None, scale_rule };
+            let to = Tokens { out: &self.tokens, scales: Scales::NONE, scale_rule };
             let (gather, table) = self.preparation.run(hidden_states, routed, to, scratch)?;
             end(
                 "sort, quantize",
@@ -103,14 +105,14 @@ impl Experts for MxExperts {
                 &tokens,
                 [&gate, &up],
                 &activated,
-                self.gated.work().by_rows(table),
+                self.gated.work().by_rows(table).drawn_from(tickets[0]),
             )?;
             let (activation, biases) = (self.shape.activation(), gate_and_up_biases(routed));
             self.gated
                 .launch(scratch.stream, &MxGemmParams { gather, activation, biases, ..params })?;
             end("gate, up, activation", gated_cost)?;
 
-            let work = self.down.work().by_rows(table).known_early();
+            let work = self.down.work().by_rows(table).known_early().drawn_from(tickets[1]);
             self.down.launch(
                 scratch.stream,
                 &self.down.params(&activated, [&down; 2], &results, work)?,

@@ -78,10 +78,9 @@ impl MxLauncher {
         let most_units =
             Work::most_units::<O>(problem, planning, |rows| units(variant, rows, problem.n))?;
         // Under a limit, a second block for each multiprocessor would be given one of its own.
-        let allowed = hopper.machine(planning)?.clusters[1];
-        let whole_device = allowed == planning.device.info().compute_units;
-        let blocks =
-            most_units.min(allowed * if whole_device { variant.shared().resident } else { 1 });
+        let machine = hopper.machine(planning)?;
+        let resident = if machine.is_whole { variant.shared().resident } else { 1 };
+        let blocks = most_units.min(machine.clusters[1] * resident);
         Ok(Self {
             problem: *problem,
             variant,
@@ -110,12 +109,15 @@ impl MxLauncher {
         // Short boxes load few unused rows where tiles are often partial.
         let tallest = if self.expected_rows >= 4 * tile_m { tile_m } else { tile_m.min(32) };
         let a_box_rows = self.expected_rows.next_power_of_two().clamp(8, tallest);
+        let scale_maps = self.scale_map(&b[0].scales)?.zip(self.scale_map(&b[1].scales)?);
         Ok(MxGemmParams {
             a: match self.variant.role {
                 MxRole::Gated => TensorMap::UNUSED,
                 _ => TensorMap::new(a, Boxes::swizzled(a_box_rows))?,
             },
             b: [self.weight_map(b[0])?, self.weight_map(b[1])?],
+            scale_maps: scale_maps.map_or([TensorMap::UNUSED; 2], Into::into),
+            scales_are_mapped: scale_maps.is_some().into(),
             b_scales: b.map(|b| MxPlane::of(&b.scales)),
             out: Rows::of(out),
             work,
@@ -143,10 +145,23 @@ impl MxLauncher {
             (_, true) => (DType::U8, Boxes::half_swizzled(half)),
             (_, false) => (DType::U8, Boxes::swizzled(half)),
         };
-        let (tall, width) = (codes.tile.rows, dtype.bytes(1));
-        let shape = [self.problem.groups, codes.rows / tall, tall * codes.row_bytes / width];
-        let strides = [codes.matrix_stride / width, tall * codes.row_stride / width, 1];
-        TensorMap::new(&Operand::strided("mx_gemm", codes.address, dtype, &shape, &strides)?, boxes)
+        self.map_of_tiles(codes, dtype, boxes)
+    }
+
+    /// The same part of shuffled scales, if they are aligned for TMA.
+    fn scale_map(&self, scales: &Plane) -> Result<Option<TensorMap>> {
+        let tile = scales.tile;
+        let boxes = Boxes::plain(MX_TILE_N / 2 / tile.rows, tile.rows * tile.bytes);
+        let suits = tile.rows > 1 && scales.address.is_multiple_of(16);
+        suits.then(|| self.map_of_tiles(scales, DType::F32, boxes)).transpose()
+    }
+
+    /// Each row of the map is a row of the layout's tiles, as elements of `dtype`.
+    fn map_of_tiles(&self, plane: &Plane, dtype: DType, boxes: Boxes) -> Result<TensorMap> {
+        let (tall, width) = (plane.tile.rows, dtype.bytes(1));
+        let shape = [self.problem.groups, plane.rows / tall, tall * plane.row_bytes / width];
+        let strides = [plane.matrix_stride / width, tall * plane.row_stride / width, 1];
+        TensorMap::new(&Operand::strided("mx_gemm", plane.address, dtype, &shape, &strides)?, boxes)
     }
 
     /// # Safety

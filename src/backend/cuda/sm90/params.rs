@@ -43,6 +43,8 @@ kernel_params! {
         band: i32,
         /// Whether the tiles can be worked out while the kernel before this one is still running.
         known_early: i32,
+        /// Null to deal the tiles in turn, or a counter that starts at 0.
+        tickets: *mut u32,
     }
 
     /// Dense rows, one for each token, and which of them each sorted row is.
@@ -71,14 +73,20 @@ kernel_params! {
         biases: [Matrices; 2],
         /// Column-major.
         out_scales: *mut f32,
+        out_scale_stride: i64,
         power_of_two: i32,
     }
+
+    /// The scales in 16 bytes, which is what TMA's boxes start on a multiple of.
+    const SCALE_SLACK: i32 = 4;
 
     struct GemmParams {
         a: TensorMap,
         b: TensorMap,
         out_map: TensorMap,
         gating: Gating,
+        /// If `scales_are_mapped`: those of `a`, and of `b` if it has one for each row.
+        scale_maps: [TensorMap; 2],
         a_scales: Scales,
         b_scales: Scales,
         out: Rows,
@@ -96,6 +104,7 @@ kernel_params! {
         out_is_f32: i32,
         /// Whether `b` is read only once, so that it should not displace other data from L2.
         b_is_streamed: i32,
+        scales_are_mapped: i32,
     }
 
     struct PartMapsParams {
@@ -109,11 +118,12 @@ kernel_params! {
 
     const PREPARE_THREADS: u32 = 256;
 
-    /// A stable sort of a few slots. All vectors have an entry for each slot.
-    struct RankParams {
+    /// A stable sort of the slots by expert.
+    struct SortingParams {
         ids: Integers,
-        /// In the form of `GROUPS_RUNS`.
-        runs: *mut i32,
+        /// These two have an entry for each expert, and the other three for each slot.
+        first_rows: *mut i32,
+        row_counts: *mut i32,
         slot_rows: *mut i32,
         row_slots: *mut i32,
         row_experts: *mut i32,
@@ -122,13 +132,21 @@ kernel_params! {
         experts: i32,
     }
 
-    /// Ranks slots and quantizes tokens, with a warp for each slot and for each 256 columns.
+    /// Sorts slots with a block for each expert, and quantizes tokens with a warp for each 256 columns.
     struct PrepareParams {
-        rank: RankParams,
+        sorting: SortingParams,
+        /// 0, or one more than there are experts.
+        sorting_blocks: i32,
+        /// 0 to write a row for each token, or top-k to write the sorted rows that an earlier launch found.
+        copies: i32,
         hidden_states: Matrices,
         /// Dense: E4M3, or BF16 with rows padded to a multiple of 128.
         out: *mut u8,
         scales: *mut f32,
+        /// Of a row, and of a block.
+        scale_strides: [i64; 2],
+        /// The counters of the two GEMMs, which are zeroed here.
+        tickets: *mut u32,
         tokens: i32,
         columns: i32,
         /// For E4M3, whether scales are powers of two. For BF16, the offset of the MX scale rule.
@@ -155,6 +173,8 @@ kernel_params! {
         a: TensorMap,
         /// Of the two halves of a tile: the same weights, or gate and up.
         b: [TensorMap; 2],
+        /// If `scales_are_mapped`.
+        scale_maps: [TensorMap; 2],
         b_scales: [MxPlane; 2],
         /// `[matrices, k / 128, m]`: what to multiply a row's sums by after each 128 of `k`.
         ratios: *const f32,
@@ -168,6 +188,58 @@ kernel_params! {
         a_box_rows: i32,
         b_is_streamed: i32,
         b_is_shuffled: i32,
+        scales_are_mapped: i32,
+    }
+
+    const DIRECT_THREADS: u32 = 256;
+    /// The blocks that share a multiprocessor.
+    const DIRECT_RESIDENT: i32 = 2;
+    /// The outputs of one block of a direct kernel. Those of the layer have a single row.
+    const DIRECT_ROWS: i32 = 8;
+    const DIRECT_COLUMNS: i32 = 16;
+
+    struct DirectGemmParams {
+        a: Rows,
+        b: Rows,
+        a_scales: Scales,
+        b_scales: Scales,
+        /// As in `GemmParams`.
+        out: Rows,
+        c: Rows,
+        out_is_f32: i32,
+        m: i32,
+        k: i32,
+    }
+
+    /// Block FP8 with `scales`, or shuffled MX with `mx_scales`.
+    struct DirectWeights {
+        codes: Rows,
+        mx_scales: Rows,
+        scales: Scales,
+    }
+
+    /// For either half of the experts. The second has one projection.
+    struct DirectLayerParams {
+        weights: [DirectWeights; 2],
+        biases: [Matrices; 2],
+        /// The activations, which one half writes and the other reads, are dense FP32.
+        input: Matrices,
+        out: Matrices,
+        addend: Matrices,
+        /// These three are null for the shared expert.
+        ids: Integers,
+        routing_weights: *const f32,
+        slot_experts: *mut i32,
+        activation: Activation,
+        tokens: i32,
+        top_k: i32,
+        first_expert: i32,
+        experts: i32,
+        k: i32,
+        /// As in `PrepareParams`. Activations are scaled by the MX rule in every format.
+        scale_rule: u32,
+        /// The blocks that may start before the first half has ended.
+        early_blocks: i32,
     }
 
     const TRANSPOSE_TILE: i32 = 128;

@@ -39,6 +39,24 @@ impl TensorMap {
     /// Stands in where nothing will be loaded.
     pub const UNUSED: Self = Self { opaque: [0; 16] };
 
+    /// A map of `[matrices, rows, blocks]` scales in boxes of `rows`, if they are column-major and
+    /// aligned for TMA. The context must be current.
+    pub(super) fn of_scales(scales: &Operand, rows: usize) -> Result<Option<Self>> {
+        let lines = scales.transpose(1, 2)?;
+        let (&[matrices, blocks, length], &[matrix_stride, stride, 1]) =
+            (lines.shape(), lines.strides())
+        else {
+            return Ok(None);
+        };
+        let fits =
+            |stride: usize, least| stride.is_multiple_of(4) && (least..1 << 38).contains(&stride);
+        let suits = lines.address.is_multiple_of(16)
+            && !lines.is_empty()
+            && fits(stride, length)
+            && (matrices == 1 || fits(matrix_stride, blocks * stride));
+        suits.then(|| Self::new(&lines, Boxes::plain(1, DType::F32.bytes(rows)))).transpose()
+    }
+
     /// A map of `[matrices, rows, columns]`. Loads outside
     /// the operand give zeros, and stores there are dropped. The context must be current.
     pub(super) fn new(operand: &Operand, boxes: Boxes) -> Result<Self> {

@@ -10,7 +10,7 @@ const TILE_K: usize = 128;
 /// Of a multiprocessor, and what the driver keeps of it for each block.
 const SHARED_BYTES: usize = 228 * 1024;
 const RESERVED_BYTES: usize = 1024;
-const MAX_STAGES: usize = 8;
+const MAX_STAGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
@@ -18,48 +18,77 @@ pub struct Variant {
     pub tile_n: usize,
     /// The columns of one WGMMA. A tile's chunks take turns in one set of partial sums.
     pub chunk_n: usize,
+    /// The blocks of `k` whose WGMMAs and promotions overlap, in two sets of partial sums if over 1.
+    pub burst: usize,
+    /// The 2 KB pieces through which each warp's results leave. More leave room for fewer stages.
+    pub pieces: usize,
     /// Whether `b` has a scale for each row, and not for each 128.
     pub row_scales: bool,
     /// Whether the blocks of a cluster divide `k` and add up their sums.
     pub split_k: bool,
-    /// Whether it gathers its rows, and its two chunks are the gate and up of an activation.
+    /// Whether its two chunks are the gate and up of an activation.
     pub gated: bool,
+    /// Whether it gathers its rows from their tokens. Only a gated one can.
+    pub gathers: bool,
 }
 
 const fn tile(tile_n: usize, chunk_n: usize) -> Variant {
-    Variant { tile_m: 128, tile_n, chunk_n, row_scales: false, split_k: false, gated: false }
+    let (row_scales, split_k, gated, gathers) = (false, false, false, false);
+    Variant {
+        tile_m: 128,
+        tile_n,
+        chunk_n,
+        burst: 1,
+        pieces: 2,
+        row_scales,
+        split_k,
+        gated,
+        gathers,
+    }
+}
+
+/// Only one warpgroup has rows, so no other fills the gaps between its WGMMAs.
+const fn short(tile_n: usize) -> Variant {
+    Variant { tile_m: 64, burst: 4, ..tile(tile_n, tile_n) }
 }
 
 pub const VARIANTS: &[Variant] = &[
     tile(256, 128),
-    tile(192, 192),
+    Variant { pieces: 3, ..tile(192, 192) },
     tile(128, 128),
     tile(64, 64),
+    short(128),
+    short(64),
+    Variant { split_k: true, ..short(128) },
+    Variant { split_k: true, ..short(64) },
     Variant { split_k: true, ..tile(128, 128) },
     Variant { split_k: true, ..tile(64, 64) },
-    Variant { row_scales: true, ..tile(192, 192) },
+    Variant { row_scales: true, pieces: 4, ..tile(256, 128) },
+    Variant { row_scales: true, pieces: 3, ..tile(192, 96) },
     Variant { row_scales: true, ..tile(128, 128) },
     Variant { gated: true, ..tile(256, 128) },
-    Variant { gated: true, split_k: true, tile_m: 16, ..tile(256, 128) },
+    Variant { gated: true, gathers: true, ..tile(256, 128) },
+    Variant { gated: true, gathers: true, split_k: true, tile_m: 16, ..tile(256, 128) },
 ];
 
 impl Variant {
     pub fn symbol(&self) -> String {
-        let traits = [(self.row_scales, "_rows"), (self.gated, "_gated"), (self.split_k, "_split")];
+        let gated = if self.gathers { "_gated" } else { "_gated_permuted" };
+        let traits = [(self.row_scales, "_rows"), (self.gated, gated), (self.split_k, "_split")];
         let suffix: String = traits.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
         format!("sm90_{}x{}{suffix}", self.tile_m, self.tile_n)
     }
 
     /// Codes, scales and two barriers.
     const fn stage_bytes(&self) -> usize {
-        let b_scales = if self.row_scales { self.tile_n } else { 4 };
-        (self.tile_m + self.tile_n) * TILE_K + (128 + b_scales) * 4 + 16
+        let scales = 640 + if self.row_scales { self.tile_n * 4 } else { 0 };
+        (self.tile_m + self.tile_n) * TILE_K + scales + 16
     }
 
     /// Sums on their way out, and the queue of tiles.
     const fn fixed_bytes(&self) -> usize {
         let partial_sums = (self.tile_m + MAX_CLUSTER - 1) * self.tile_n * 4;
-        (if self.split_k { partial_sums } else { 32 * 1024 }) + 512
+        (if self.split_k { partial_sums } else { self.pieces * self.tile_m * 128 }) + 448
     }
 
     pub const fn shared(&self) -> SharedMemory {
@@ -81,7 +110,7 @@ pub struct MxVariant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MxRole {
     Plain,
-    /// As in [`Variant::gated`].
+    /// As in [`Variant::gated`] and [`Variant::gathers`].
     Gated,
     /// The activations have FP32 scales.
     Rescaled,
@@ -146,6 +175,6 @@ impl SharedMemory {
     const fn fit(resident: usize, fixed_bytes: usize, stage_bytes: usize) -> Self {
         let fit = (SHARED_BYTES / resident - RESERVED_BYTES - fixed_bytes) / stage_bytes;
         let stages = if fit < MAX_STAGES { fit } else { MAX_STAGES };
-        Self { resident, stages, bytes: fixed_bytes + stages * stage_bytes }
+        Self { resident, stages, bytes: (fixed_bytes + stages * stage_bytes).next_multiple_of(128) }
     }
 }

@@ -2,7 +2,7 @@
 
 use moekit::format::{Fp8, ScaleBlock};
 use moekit::ops::*;
-use moekit::{DType, Error, PlanOptions};
+use moekit::{BackendKind, DType, Error, PlanOptions};
 
 use crate::suite::numbers::E4M3;
 use crate::suite::{Case, Outcome, Rig, expect_invalid};
@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
         Case::small("gemm::vanishing_blocks", vanishing_blocks),
         Case::small("gemm::many_parts", |rig| many_parts(rig, 2)),
         Case::model_sized("gemm::many_parts_200_times", |rig| many_parts(rig, 200)),
+        Case::model_sized("gemm::back_to_back", back_to_back)
+            .skipped_on(BackendKind::Cpu, "its runs never overlap"),
         Case::small("gemm::bad_descriptors", bad_descriptors),
         Case::small("gemm::bad_operands", bad_operands),
     ]
@@ -204,4 +206,22 @@ fn bad_operands(rig @ Rig { stream, device }: &Rig) -> Outcome {
     let args =
         GroupedGemmArgs::new(a.view(), b.view(), GroupRows::Masked(counts.view()), out.view_mut());
     expect_invalid(grouped.run(stream, args, None), "rows", "Spans", "Masked")
+}
+
+/// Blocks that leave while their neighbours still signal to them fault about once in a hundred runs,
+/// and only if the next run is waiting to take their place.
+fn back_to_back(rig: &Rig) -> Outcome {
+    const RUNS: usize = 1000;
+    let (m, n, k) = (256, 4096, 7168);
+    let a = operand(rig, &vec![ONE; m * k], k, ScaleBlock::Row, None)?;
+    let b = operand(rig, &vec![ONE; n * k], k, ScaleBlock::Tile, None)?;
+    rig.each_kernel(Gemm::new(m, n, k).output(DType::F32), |plan| {
+        let mut out = rig.output(DType::F32, &[m, n])?;
+        for _ in 0..RUNS {
+            plan.run(&rig.stream, GemmArgs::new(a.view(), b.view(), out.view_mut()), None)?;
+        }
+        let wrong = out.read::<f32>(rig)?.into_iter().find(|&got| got != k as f32);
+        ensure!(wrong.is_none(), "an element is {wrong:?}, not {k}");
+        Ok(())
+    })
 }

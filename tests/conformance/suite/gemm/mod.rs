@@ -23,9 +23,11 @@ use super::split::Split;
 pub const NOT_ON_ROCM: &str = "gfx1250 has no block-FP8 GEMM; it runs the MX GEMM";
 
 pub fn cases() -> Vec<Case> {
-    let small = [dense(), m_grouped(), k_grouped()].into_iter().flatten().map(|(name, spec)| {
-        Case::small(format!("gemm::{name}"), move |rig| check(rig, &spec, Kernels::Each))
-    });
+    let small = [dense(), m_grouped(), k_grouped(), aligned_scales()].into_iter().flatten().map(
+        |(name, spec)| {
+            Case::small(format!("gemm::{name}"), move |rig| check(rig, &spec, Kernels::Each))
+        },
+    );
     let large = |specs: Named, kernels: Kernels| {
         specs.into_iter().map(move |(name, spec)| {
             let kernels = kernels.clone();
@@ -69,11 +71,16 @@ fn dense() -> Named {
         for addend in [Addend::None, Addend::InPlace, Addend::Elsewhere] {
             let spec =
                 Spec { output, addend, windows: true, column_major_scales: true, ..ragged.clone() };
+            specs.push((
+                format!("dense_few_rows_{output:?}_plus_{addend:?}"),
+                Spec { m: 11, ..spec.clone() },
+            ));
             specs.push((format!("dense_{output:?}_plus_{addend:?}"), spec));
         }
     }
     specs.extend(named([
         ("dense_aligned_Tn", Spec { layout: Tn, ..Spec::dense(260, 144, 272) }),
+        ("dense_few_rows_Tn", Spec { layout: Tn, ..Spec::dense(9, 144, 272) }),
         ("dense_only_addend", Spec { addend: Addend::Elsewhere, ..Spec::dense(20, 32, 0) }),
         ("dense_one_unit", Spec { max_compute_units: Some(1), ..Spec::dense(300, 400, 144) }),
         ("dense_two_bands", Spec { max_compute_units: Some(8), ..Spec::dense(2300, 336, 144) }),
@@ -194,6 +201,29 @@ fn k_grouped() -> Named {
     [Nt, Tn].into_iter().flat_map(in_layout).collect()
 }
 
+/// Column-major scales whose columns are aligned to 16 bytes, which a GPU loads in another way.
+fn aligned_scales() -> Named {
+    let spans = Split::Spans { starts: vec![1, 6, 139], counts: vec![3, 131, 65] };
+    let by_rows = |output, addend| {
+        let spec = Spec::dense(148, 400, 400);
+        Spec { recipe: ScaleRecipe::RowByRow, output, addend, ..spec }
+    };
+    let specs = [
+        ("dense", Spec::dense(196, 272, 1296)),
+        ("dense_4_rows", Spec::dense(4, 48, 272)),
+        ("by_rows", by_rows(DType::Bf16, Addend::None)),
+        ("by_rows_plus_bf16", by_rows(DType::Bf16, Addend::Elsewhere)),
+        ("by_rows_accumulating", by_rows(DType::F32, Addend::InPlace)),
+        ("spans", Spec::new(spans, 204, 144, 400)),
+        ("masked", masked(vec![132, 0, 5, 64], 132, 272, 272)),
+        ("k_grouped", by_depth(vec![384, 0, 128], 60, 272, Nt, Addend::InPlace)),
+    ];
+    let aligned = |(name, spec)| {
+        (format!("aligned_scales_{name}"), Spec { column_major_scales: true, ..spec })
+    };
+    specs.map(aligned).into()
+}
+
 /// Counts within 30% of `mean`.
 fn jitter(groups: usize, mean: usize) -> Vec<i32> {
     let mut rng = rng(mean as u64);
@@ -202,8 +232,14 @@ fn jitter(groups: usize, mean: usize) -> Vec<i32> {
 
 /// Several tiles for every multiprocessor, so that each kernel's rings wrap around under load.
 fn many_waves() -> Named {
+    let aligned = |spec| Spec { column_major_scales: true, ..spec };
     named([
         ("waves_dense", Spec::dense(4400, 2880, 1168)),
+        ("waves_aligned_scales", aligned(Spec::dense(4400, 2880, 1168))),
+        (
+            "waves_k_grouped_aligned_scales",
+            aligned(by_depth(vec![1280, 0, 256], 2048, 2048, Nt, Addend::InPlace)),
+        ),
         ("waves_ids", by_ids(9, padded_ids(&jitter(9, 600), 64), 2112, 384)),
         ("waves_masked", masked(jitter(40, 100), 130, 2880, 640)),
         (

@@ -157,9 +157,16 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
         let spec = spec.in_format(format);
         Case::small(format!("layer::{name}"), move |rig| check(rig, &spec))
     };
-    let granite = Spec::sized([67, 8, 32, 1024, 512]).in_format(format);
-    let granite = Case::model_sized("layer::granite", move |rig| check(rig, &granite));
-    specs.into_iter().map(case).chain([granite]).chain(behaviour::cases(format))
+    let larger = [
+        ("granite", [67, 8, 32, 1024, 512]),
+        ("few_tokens_of_a_wide_model", [3, 9, 10, 4384, 1312]),
+        ("many_slots", [2100, 8, 40, 288, 160]),
+    ];
+    let larger = larger.map(|(name, sizes)| {
+        let spec = Spec::sized(sizes).in_format(format);
+        Case::model_sized(format!("layer::{name}"), move |rig| check(rig, &spec))
+    });
+    specs.into_iter().map(case).chain(larger).chain(behaviour::cases(format))
 }
 
 pub fn check(rig: &Rig, spec: &Spec) -> Outcome {

@@ -1,0 +1,40 @@
+// What the direct kernels share. They are for so few rows that only the reading of the weights counts.
+// A block takes 16 rows of weights, its warps divide k and load straight into registers, and so there
+// is nothing to set up. Codes are widened to F16, which is exact.
+#pragma once
+
+#include "mx_block.cuh"
+#include "sm90/ptx.cuh"
+
+namespace sm90 {
+
+constexpr int DIRECT_WARPS = DIRECT_THREADS / WAVE;
+// The codes that a scale of block FP8 covers along k.
+constexpr int SCALED_K = 128;
+
+// A lane's place in the operands of `mma_f16`: its row or column, and its quarter of k.
+DEVICE int lane_row() { return lane_index() / 4; }
+DEVICE int lane_quarter() { return lane_index() % 4; }
+
+DEVICE u32 word_of(const uint4& words, int index) { return (&words.x)[index]; }
+
+// Two of a word's four E4M3 codes.
+DEVICE u32 e4m3_pair(u32 word, int pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(word >> 16 * pair)));
+  return halves;
+}
+
+// Adds up the warps' values in a fixed order. Each warp fills `of[warp]` before `total` is called.
+template <int COUNT> struct WarpSums {
+  float of[DIRECT_WARPS][COUNT];
+
+  DEVICE float total(int index) const {
+    float sum = of[0][index];
+#pragma unroll
+    for (int warp = 1; warp < DIRECT_WARPS; ++warp) sum += of[warp][index];
+    return sum;
+  }
+};
+
+}  // namespace sm90

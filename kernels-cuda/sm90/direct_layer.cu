@@ -1,0 +1,132 @@
+// The experts for a few tokens, in two kernels. Each slot reads its own expert's weights, so nothing is
+// sorted. Slots that share an expert run side by side, and meet in L2.
+#include "sm90/direct_dot.cuh"
+#include "sm90/gated.cuh"
+
+using namespace sm90;
+
+namespace {
+
+constexpr int DROPPED = -1;
+// Of each block's first weights: about what memory delivers while a kernel starts.
+constexpr int PREFETCH_BYTES = 128 * 1024;
+
+// Among those that are held. The shared expert has no ids.
+DEVICE int expert_of(const DirectLayerParams& p, int slot) {
+  if (!p.ids.address) return 0;
+  const u64 expert = u64(integer_at(p.ids, slot)) - p.first_expert;
+  return expert < p.experts ? int(expert) : DROPPED;
+}
+
+DEVICE float weight_of(const DirectLayerParams& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
+
+DEVICE void share(const float (&sums)[2], float* rows) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float sum = wave_reduce<4>(sums[half], [](float a, float b) { return a + b; });
+    if (lane_quarter() == 0) rows[lane_row() + 8 * half] = sum;
+  }
+}
+
+// The start of 16 rows, by 16 lanes. In either layout, rows that are whole make one run of bytes.
+template <Format F> DEVICE void prefetch_rows(const DirectLayerParams& p, int expert, int first_row, int most) {
+  const Rows& codes = p.weights[0].codes;
+  const int bytes = smaller(p.k >> (F == Format::MXFP4), most & -16);
+  const i64 step = F == Format::FP8 ? codes.row_stride : bytes;
+  if (bytes > 0) prefetch_bytes(locate(codes, expert, first_row) + lane_index() % DIRECT_COLUMNS * step, bytes);
+}
+
+// A block makes 16 activations of one slot.
+template <Format F> DEVICE void gate_and_up(const DirectLayerParams& p) {
+  SHARED DotInput inputs[DIRECT_WARPS];
+  SHARED WarpSums<2 * DIRECT_COLUMNS> all;
+  const u32 slots = p.tokens * p.top_k, slot = block_index() % slots, token = slot / p.top_k;
+  const int first_row = block_index() / slots * DIRECT_COLUMNS, warp = wave_index();
+  const DotRows<F> rows[2] = {{p.weights[0], u32(first_row)}, {p.weights[1], u32(first_row)}};
+  inputs[warp].init();
+  // In this order, so that the ids are there when the next kernel starts.
+  only_await_predecessor();
+  start_successor();
+  const int expert = expert_of(p, slot);
+  if (p.slot_experts && first_row == 0 && thread_index() == 0) p.slot_experts[slot] = expert;
+  if (expert == DROPPED) return;
+
+  float sums[2][2] = {};
+  for (int k = warp * DOT_K; k < p.k; k += DIRECT_WARPS * DOT_K) {
+    DotWeights<F> weights[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) weights[side].load(rows[side], expert, k, p.k - k);
+    const float scale = inputs[warp].fill<F, true>(load_any(p.input, token, k + lane_index() * PACK, p.k), p.scale_rule);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) weights[side].add_product(sums[side], inputs[warp], scale);
+  }
+#pragma unroll
+  for (int side = 0; side < 2; ++side) share(sums[side], all.of[warp] + side * DIRECT_COLUMNS);
+  sync_block();
+  if (thread_index() >= DIRECT_COLUMNS) return;
+  const int row = first_row + thread_index();
+  const auto total = [&](int side) {
+    return all.total(side * DIRECT_COLUMNS + thread_index()) + (p.biases[0].address ? bias_at(p.biases[side], expert, row) : 0);
+  };
+  reinterpret_cast<float*>(row_of(p.out, slot))[row] = activate_quickly(p.activation, total(0), total(1));
+}
+
+// A block makes 16 outputs of one token, from all of its slots.
+template <Format F> DEVICE void down(const DirectLayerParams& p) {
+  constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : 2;
+  SHARED DotInput inputs[DIRECT_WARPS];
+  SHARED WarpSums<DIRECT_COLUMNS> all;
+  const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, pieces = ceil_div(p.k, DOT_K);
+  const int first_row = block_index() / u32(p.tokens) * DIRECT_COLUMNS, warp = wave_index();
+  const DotRows<F> rows(p.weights[0], first_row);
+  inputs[warp].init();
+  // Only a hint rests on this early look at the ids.
+  if (const int choice = thread_index() / DIRECT_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
+    const int expert = expert_of(p, first_slot + choice);
+    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / DIRECT_COLUMNS / p.top_k);
+  }
+  await_predecessor();
+
+  float sums[2] = {};
+  for (u32 first = warp; first < p.top_k * pieces; first += AT_ONCE * DIRECT_WARPS) {
+    DotWeights<F> weights[AT_ONCE];
+    Pack<4> activations[AT_ONCE];
+    float routing_weights[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 index = first + i * DIRECT_WARPS, slot = first_slot + index / pieces, k = index % pieces * DOT_K;
+      const int expert = index < p.top_k * pieces ? expert_of(p, slot) : DROPPED, end = expert == DROPPED ? 0 : p.k;
+      weights[i].load(rows, expert, k, end - int(k));
+      activations[i] = load_pack<4, true>(row_of(p.input, slot), k + lane_index() * PACK, end);
+      routing_weights[i] = expert == DROPPED ? 0 : weight_of(p, slot);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (first + i * DIRECT_WARPS >= p.top_k * pieces) break;
+      const float scale = inputs[warp].fill<F, false>(widen<KIND_F32>(activations[i]), p.scale_rule);
+      weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
+    }
+  }
+  share(sums, all.of[warp]);
+  sync_block();
+  if (thread_index() >= DIRECT_COLUMNS) return;
+  const int row = first_row + thread_index();
+  float sum = all.total(thread_index());
+  for (int slot = first_slot; p.biases[0].address && slot < first_slot + p.top_k; ++slot) {
+    if (const int expert = expert_of(p, slot); expert != DROPPED) sum = fmaf(weight_of(p, slot), bias_at(p.biases[0], expert, row), sum);
+  }
+  if (p.addend.address) sum += bias_at(p.addend, token, row);
+  u8* out = row_of(p.out, token);
+  if (p.out.kind == KIND_F32) reinterpret_cast<float*>(out)[row] = sum;
+  else reinterpret_cast<u16*>(out)[row] = p.out.kind == KIND_F16 ? round_to_f16(sum, 0) : round_to_bf16(sum, 0);
+}
+
+}  // namespace
+
+#define DIRECT_KERNELS(name, FORMAT)                                                                                           \
+  RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct_##name##_gated(const DirectLayerParams p) { gate_and_up<FORMAT>(p); } \
+  RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct_##name##_down(const DirectLayerParams p) { down<FORMAT>(p); }
+
+DIRECT_KERNELS(fp8, Format::FP8)
+DIRECT_KERNELS(mxfp8, Format::MXFP8)
+DIRECT_KERNELS(mxfp4, Format::MXFP4)

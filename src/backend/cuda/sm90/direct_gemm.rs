@@ -1,0 +1,69 @@
+//! The dense FP8 GEMM for a few rows, whose warps read the weights straight into registers.
+
+use super::Hopper;
+use super::params::*;
+use super::select::{MEMORY_RATE, Machine, START_CLOCKS};
+use crate::backend::gpu::{Entry, Launch};
+use crate::backend::ranking::Estimate;
+use crate::ops::ScaleRecipe;
+use crate::ops::gemm::{BoundGemm, Problem, Split};
+use crate::{DType, Result, Stream};
+
+/// Beyond this it is never the fastest.
+pub(super) const MAX_ROWS: usize = 64;
+/// Bytes per clock that one multiprocessor loads and widens.
+const UNIT_RATE: f64 = 24.0;
+
+pub(super) struct DirectGemm {
+    problem: Problem,
+    entry: Entry<DirectGemmParams>,
+}
+
+impl DirectGemm {
+    pub const NAME: &str = "sm90_direct";
+
+    /// `None` if it cannot run the problem.
+    pub fn estimate(problem: &Problem, machine: &Machine) -> Option<Estimate> {
+        let &Problem { split, recipe, m, n, k, .. } = problem;
+        let suits = split == Split::None && recipe == ScaleRecipe::RowByTile && m <= MAX_ROWS;
+        (suits && machine.may_go_direct()).then(|| {
+            let tiles = blocks(problem);
+            let waves = tiles.div_ceil(machine.clusters[1]);
+            let rows = DIRECT_COLUMNS as usize + m.min(DIRECT_ROWS as usize);
+            let loading = (waves * rows) as f64 * k as f64 / UNIT_RATE;
+            let memory = n as f64 * k as f64 / MEMORY_RATE;
+            let limit = if memory > loading { "memory" } else { "L2" };
+            Estimate { clocks: START_CLOCKS + memory.max(loading), tiles, waves, limit }
+        })
+    }
+
+    pub fn new(hopper: &Hopper, problem: &Problem) -> Result<Self> {
+        Ok(Self {
+            problem: *problem,
+            entry: Entry::load(&hopper.driver, "direct_gemm", Self::NAME)?,
+        })
+    }
+
+    /// # Safety
+    /// `args` were bound for the planned problem, have `k` last, and may be used on `stream`.
+    pub unsafe fn launch(&self, stream: &Stream, args: &BoundGemm) -> Result<()> {
+        let params = DirectGemmParams {
+            a: Rows::of(&args.a.codes),
+            b: Rows::of(&args.b.codes),
+            a_scales: Scales::of(&args.a.scales),
+            b_scales: Scales::of(&args.b.scales),
+            out: Rows::of(&args.out),
+            c: args.c.as_ref().map_or(Rows::NONE, Rows::of),
+            m: self.problem.m as i32,
+            k: self.problem.k as i32,
+            out_is_f32: (args.out.dtype == DType::F32).into(),
+        };
+        let launch = Launch::new(blocks(&self.problem) as u32, DIRECT_THREADS);
+        // SAFETY: the caller's promise; `n` is a whole number of tiles.
+        unsafe { self.entry.launch(stream, &launch, &params) }
+    }
+}
+
+fn blocks(&Problem { m, n, .. }: &Problem) -> usize {
+    m.div_ceil(DIRECT_ROWS as usize) * (n / DIRECT_COLUMNS as usize)
+}
