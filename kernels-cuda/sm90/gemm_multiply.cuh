@@ -188,7 +188,6 @@ template <class C> class Multiplier {
         add_scaled<FIRST>(sums[chunk][i], partial[i], rows[i / 2 % 2] * (i % 2 ? column.y : column.x));
       if (turn + HELD < PAIRS) column = pairs[4 * (backwards ? pair - HELD : pair + HELD)];
     }
-    __syncwarp();
     if (frees_stage) release_stage();
   }
 
@@ -204,12 +203,8 @@ template <class C> class Multiplier {
 
   // A pair's loads land in both blocks, so each block's loaders wait for the warps of both.
   DEVICE void release_stage() {
-    Barrier& freed = shared.stages.freed[stage.slot];
-    if constexpr (C::SPLIT_K) {
-      if (lane_index() == 0) freed.arrive();
-    } else {
-      if (lane_index() <= p.work.paired) freed.arrive_in(lane_index());
-    }
+    if constexpr (C::SPLIT_K) shared.stages.free(stage.slot);
+    else shared.stages.free_in_cluster(stage.slot, 1 + p.work.paired);
   }
 };
 

@@ -52,8 +52,7 @@ template <class C> class SplitSums {
         if (column < p.work.n) store_four(p, tile.group, tile.first_row + first_owned + row, column, total(row, word));
       }
     }
-    __syncwarp();
-    if (lane_index() < cluster_size()) shared.partials.freed[0].arrive_in(lane_index());
+    shared.partials.free_in_cluster(0, cluster_size());
   }
 
  private:

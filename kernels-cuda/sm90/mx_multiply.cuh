@@ -116,8 +116,7 @@ template <class C, int TOKENS> class MxTile {
 
   DEVICE void finish_stage(int slot) {
     if constexpr (C::RESCALED) rescale(slot);
-    __syncwarp();
-    if (lane == 0) shared.stages.freed[slot].arrive();
+    shared.stages.free(slot);
   }
 
   template <bool SMALL> DEVICE void multiply_stage(int slot) {

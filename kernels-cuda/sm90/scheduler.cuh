@@ -44,10 +44,7 @@ struct TileQueue {
     return tiles[at.slot];
   }
 
-  DEVICE void release(int slot) {
-    __syncwarp();
-    if (lane_index() == 0) ring.freed[slot].arrive();
-  }
+  DEVICE void release(int slot) { ring.free(slot); }
 };
 
 // Tiles dealt in turn drift apart when their times differ, until those that read the same weights no

@@ -16,10 +16,11 @@ impl Buffer {
         Ok(Self(operand))
     }
 
-    /// The start of the same memory, with the same shape and a type that is no wider.
-    pub fn reused_as(self, dtype: DType) -> Result<Self> {
-        assert!(dtype.bits() <= self.0.dtype.bits());
-        Operand::dense(MoeLayer::NAME, self.0.address, dtype, self.0.shape()).map(Self)
+    /// The start of the same memory, which has room for the new tensor.
+    pub fn reused_as(self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let reused = Operand::dense(MoeLayer::NAME, self.0.address, dtype, shape)?;
+        assert!(reused.bytes() <= self.bytes());
+        Ok(Self(reused))
     }
 
     pub fn bytes(&self) -> usize {

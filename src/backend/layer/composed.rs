@@ -42,7 +42,7 @@ impl Composed {
             activated: parts.buffer(DType::Bf16, &[rows, intermediate])?,
             results: match &sorting {
                 // The sorted rows have been quantized before the results are written.
-                Some(sorting) => sorting.rows.reused_as(DType::Bf16)?,
+                Some(sorting) => sorting.rows.reused_as(DType::Bf16, &[rows, hidden])?,
                 None => parts.buffer(DType::Bf16, &[rows, hidden])?,
             },
             sorting,

@@ -77,32 +77,21 @@ impl Fp8Experts {
         );
         let (tokens, rows, hidden, width) = (shape.layer.tokens, shape.rows, first.k, first.n);
         let results = parts.buffer(DType::Bf16, &[rows, hidden])?;
-        let tokens = match gated.variant.gathers {
-            true => Quantized::new(
-                parts.buffer(DType::E4M3, &[tokens, hidden])?,
-                [tokens, hidden],
-                false,
-                parts,
-            ),
-            // The first GEMM has read these before the second writes its results.
-            false => Quantized::new(results.reused_as(DType::E4M3)?, [rows, hidden], true, parts),
-        };
+        // The first GEMM has read its input before the second writes its results.
+        let permutes = !gated.variant.gathers;
+        let input = [if permutes { rows } else { tokens.min(rows) }, hidden];
+        let tokens =
+            Quantized::new(results.reused_as(DType::E4M3, &input)?, input, permutes, parts)?;
         let activated = parts.buffer(DType::E4M3, &[rows, width])?;
         Ok(Self {
             hopper: Arc::clone(hopper),
             shape: *shape,
             gated: Launcher::new::<MoeLayer>(hopper, &first, gated, planning)?,
             down: Launcher::new::<MoeLayer>(hopper, &second, down, planning)?,
-            tokens: tokens?,
+            tokens,
             activated: Quantized::new(activated, [rows, width], true, parts)?,
             results,
-            preparation: Preparation::plan(
-                hopper,
-                shape,
-                "sm90_prepare_fp8",
-                !gated.variant.gathers,
-                parts,
-            )?,
+            preparation: Preparation::plan(hopper, shape, "sm90_prepare_fp8", permutes, parts)?,
         })
     }
 }
