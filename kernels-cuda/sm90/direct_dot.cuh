@@ -40,7 +40,7 @@ struct DotInput {
   // Takes each lane's 8 adjacent values, and returns their scale. They are rounded to E4M3 if ROUND.
   template <Format F, bool ROUND> DEVICE float fill(Floats values, u32 scale_rule) {
     float scale;
-    if constexpr (F == Format::FP8 && ROUND) {
+    if constexpr (F == Format::FP8) {
       scale = scale_for(largest_bits<SCALED_K / PACK>(values.of), scale_rule);
       const float inverse = 1 / scale;
 #pragma unroll

@@ -103,7 +103,8 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       if (first + i * DIRECT_WARPS >= p.top_k * pieces) break;
-      const float scale = inputs[warp].fill<F, false>(widen<KIND_F32>(activations[i]), p.scale_rule);
+      // As in the tiled kernels, only block FP8 quantizes its activations.
+      const float scale = inputs[warp].fill<F, F == Format::FP8>(widen<KIND_F32>(activations[i]), p.scale_rule);
       weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
     }
   }

@@ -18,8 +18,6 @@ use crate::{DType, Result, View};
 
 /// What sorting and combining add to a layer of a few tokens, in clocks.
 const SORTING_CLOCKS: f64 = 16_000.0;
-/// The time to read an expert's weights once more, over that of the first read.
-const REREAD_COST: f64 = 0.5;
 
 pub(super) struct DirectExperts {
     shape: ExpertsShape,
@@ -44,10 +42,12 @@ impl DirectExperts {
         (suits && machine.may_go_direct()).then(|| {
             let experts = shape.groups.map_or(1, |_| config.experts.max(1)) as f64;
             let missed = (1.0 - shape.top_k() as f64 / experts).powi(shape.layer.tokens as i32);
-            let held = shape.groups.map_or(1.0, |held| held as f64 / experts);
-            let rereads = held * (slots - experts * (1.0 - missed));
+            // Of the whole layer, so that all of its shards take the same kernel.
+            let rereads = slots - experts * (1.0 - missed);
+            // Relative to reading from memory. A second read comes from L2, but is decoded again.
+            let reread_cost = if shape.format == WeightFormat::Mxfp4 { 0.45 } else { 0.15 };
             let bytes = 3.0 * shape.weight_bytes(shape.intermediate, config.hidden) as f64;
-            rereads * REREAD_COST * bytes / MEMORY_RATE < SORTING_CLOCKS
+            rereads * reread_cost * bytes / MEMORY_RATE < SORTING_CLOCKS
         })
     }
 
@@ -110,7 +110,6 @@ impl Experts for DirectExperts {
         let out = routed.map_or(scratch.read(&self.results), |routed| routed.out).operand;
         let optional =
             |view: Option<View<'_>>| Matrices::optional(view.map(|v| v.operand).as_ref());
-        let mx_rule = mx_block::scale_offset(DType::E4M3, MxScaleRule::default());
         let gated = DirectLayerParams {
             weights: [weights.gate, weights.up].map(DirectWeights::of),
             biases: gate_and_up_biases(routed),
@@ -130,7 +129,7 @@ impl Experts for DirectExperts {
             k: hidden as i32,
             scale_rule: match shape.format {
                 WeightFormat::Fp8 => (layer.config.input_scales == Fp8Scales::PowerOfTwo).into(),
-                _ => mx_rule,
+                _ => mx_block::scale_offset(DType::E4M3, MxScaleRule::default()),
             },
             early_blocks: DIRECT_RESIDENT * self.compute_units as i32,
         };
@@ -140,7 +139,6 @@ impl Experts for DirectExperts {
             input: activated,
             out: Matrices::of(&out),
             k: width as i32,
-            scale_rule: mx_rule,
             ..gated
         };
         let [gated_cost, down_cost] = shape.products(&self.activated);

@@ -236,7 +236,7 @@ kernel_params! {
         first_expert: i32,
         experts: i32,
         k: i32,
-        /// As in `PrepareParams`. Activations are scaled by the MX rule in every format.
+        /// As in `PrepareParams`.
         scale_rule: u32,
         /// The blocks that may start before the first half has ended.
         early_blocks: i32,

@@ -150,6 +150,10 @@ impl Choice {
         if 2 * at_once * size > machine.clusters[1] {
             clocks += CROWDED_CLOCKS;
         }
+        // Clusters that divide `k` take their tiles in turn, which uneven groups unbalance.
+        if self.variant.split_k && load.rows_vary && units > at_once {
+            clocks *= 1.08;
+        }
         if gated && !gathers && load.rows_vary {
             clocks += PERMUTE_CLOCKS
                 + load.matrices as f64 * load.rows as f64 * (load.k_blocks * BLOCK) as f64

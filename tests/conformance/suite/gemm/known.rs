@@ -2,7 +2,7 @@
 
 use moekit::format::{Fp8, ScaleBlock};
 use moekit::ops::*;
-use moekit::{BackendKind, DType, Error, PlanOptions};
+use moekit::{BackendKind, DType, Error, PlanOptions, bf16};
 
 use crate::suite::numbers::E4M3;
 use crate::suite::{Case, Outcome, Rig, expect_invalid};
@@ -208,19 +208,21 @@ fn bad_operands(rig @ Rig { stream, device }: &Rig) -> Outcome {
     expect_invalid(grouped.run(stream, args, None), "rows", "Spans", "Masked")
 }
 
-/// Blocks that leave while their neighbours still signal to them fault about once in a hundred runs,
-/// and only if the next run is waiting to take their place.
+/// A block that leaves while another still signals to it faults, but seldom, and only when runs follow
+/// each other closely and their weights come from memory.
 fn back_to_back(rig: &Rig) -> Outcome {
-    const RUNS: usize = 1000;
-    let (m, n, k) = (256, 4096, 7168);
+    const REPLAYS: usize = 200;
+    let (stream, (m, n, k)) = (&rig.stream, (256, 4096, 7168));
     let a = operand(rig, &vec![ONE; m * k], k, ScaleBlock::Row, None)?;
-    let b = operand(rig, &vec![ONE; n * k], k, ScaleBlock::Tile, None)?;
-    rig.each_kernel(Gemm::new(m, n, k).output(DType::F32), |plan| {
-        let mut out = rig.output(DType::F32, &[m, n])?;
-        for _ in 0..RUNS {
-            plan.run(&rig.stream, GemmArgs::new(a.view(), b.view(), out.view_mut()), None)?;
-        }
-        let wrong = out.read::<f32>(rig)?.into_iter().find(|&got| got != k as f32);
+    let weights = (0..8).map(|_| operand(rig, &vec![ONE; n * k], k, ScaleBlock::Tile, None));
+    let weights = weights.collect::<Outcome<Vec<_>>>()?;
+    rig.each_kernel(Gemm::new(m, n, k), |plan| {
+        let mut out = rig.output(DType::Bf16, &[m, n])?;
+        let run =
+            |b: &Fp8| plan.run(stream, GemmArgs::new(a.view(), b.view(), out.view_mut()), None);
+        let graph = stream.capture(|| weights.iter().try_for_each(run))?;
+        (0..REPLAYS).try_for_each(|_| graph.replay(stream))?;
+        let wrong = out.read::<bf16>(rig)?.into_iter().find(|got| got.to_f32() != k as f32);
         ensure!(wrong.is_none(), "an element is {wrong:?}, not {k}");
         Ok(())
     })
