@@ -61,8 +61,8 @@ impl PlanOptions {
     }
 
     /// Whether to use only kernels that give a row the same bits whatever the number of rows and
-    /// whatever the others hold. That is slower for block-FP8 GEMMs and layers with few rows on a
-    /// GPU; everything else has this property anyway.
+    /// whatever the others hold. On a GPU that is slower for block-FP8 GEMMs with few rows, and for
+    /// layers with few tokens; everything else has this property anyway.
     #[must_use]
     pub fn batch_invariant(mut self, invariant: bool) -> Self {
         self.batch_invariant = invariant;

@@ -82,7 +82,7 @@ def batch_invariant() -> bool:
 def set_batch_invariant(invariant: bool) -> None:
     """Whether the process uses only kernels that give a token the same bits in any batch.
 
-    That is slower for block-FP8 GEMMs and layers with few tokens on a GPU, and changes nothing
-    else. A graph keeps the kernels that it was captured with.
+    On a GPU that is slower for block-FP8 GEMMs with few rows and for layers with few tokens. It
+    changes nothing else. A graph keeps the kernels that it was captured with.
     """
     _native.set_batch_invariant(invariant)
