@@ -135,6 +135,7 @@ pub(crate) type Fp8Operand = Fp8<Operand>;
 
 impl Binder<'_> {
     /// `codes` describes the codes, of at most three axes; the scales follow from it.
+    #[inline]
     pub(crate) fn read_fp8(
         &mut self,
         name: &'static str,

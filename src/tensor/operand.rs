@@ -83,7 +83,7 @@ impl Operand {
 
     /// The `(size, stride)` of each axis that has more than one index, outermost first.
     pub fn long_axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
-        let axes = self.shape.into_iter().zip(self.strides).take(self.rank);
+        let axes = self.shape().iter().copied().zip(self.strides().iter().copied());
         axes.filter(|&(size, _)| size > 1)
     }
 
@@ -94,11 +94,15 @@ impl Operand {
 
     /// Whether the axes nest, in any order, which gives each index an element of its own.
     pub fn is_disjoint(&self) -> bool {
+        let step = |reach, (size, stride)| (stride > reach).then(|| reach + (size - 1) * stride);
+        // Nearly always they nest in the order in which they stand.
+        if self.is_empty() || self.long_axes().rev().try_fold(0, step).is_some() {
+            return true;
+        }
         let mut axes = [(1, usize::MAX); MAX_RANK];
         axes.iter_mut().zip(self.long_axes()).for_each(|(slot, axis)| *slot = axis);
         axes.sort_unstable_by_key(|&(_, stride)| stride);
-        let step = |reach, (size, stride)| (stride > reach).then(|| reach + (size - 1) * stride);
-        self.is_empty() || axes.into_iter().try_fold(0, step).is_some()
+        axes.into_iter().try_fold(0, step).is_some()
     }
 
     /// Gives axes of one index, whose strides mean nothing, the strides of a dense layout with
@@ -134,6 +138,7 @@ impl Operand {
         Ok(self)
     }
 
+    #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Result<Self> {
         self.check_axis("transpose", first.max(second))?;
         self.shape.swap(first, second);
@@ -142,11 +147,13 @@ impl Operand {
     }
 
     /// Adds leading axes of one index until there are `rank`.
-    pub fn with_rank(mut self, rank: usize) -> Self {
+    #[inline]
+    pub fn with_rank(self, rank: usize) -> Self {
         let added = rank - self.rank;
-        self.shape.rotate_right(added);
-        self.strides.rotate_right(added);
-        Self { rank, ..self }
+        let moved = |axes: &[usize; MAX_RANK], new| {
+            std::array::from_fn(|axis| axis.checked_sub(added).map_or(new, |old| axes[old]))
+        };
+        Self { rank, shape: moved(&self.shape, 1), strides: moved(&self.strides, 0), ..self }
     }
 
     pub fn reinterpret(self, dtype: DType, shape: &[usize]) -> Result<Self> {

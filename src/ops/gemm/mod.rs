@@ -151,6 +151,8 @@ impl Problem {
         }
     }
 
+    // Inlined, like `bind_input`, since copying operands in and out is most of a run's host time.
+    #[inline(always)]
     fn bind(
         &self,
         given: Matrices<'_>,
@@ -179,6 +181,7 @@ impl Problem {
         Ok(BoundGemm { a, b, out, c, split })
     }
 
+    #[inline(always)]
     fn bind_input(
         &self,
         Input { name, matrices, rows, block }: Input,

@@ -1,5 +1,6 @@
 //! The three FP8 GEMM ops: whatever passes their operands need, and then the kernel.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Hopper;
@@ -118,12 +119,12 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
         // SAFETY: `bind` checked each operand's shape, strides and alignment against the problem that
         // every pass was planned for; the kernels cut ids, counts and parts to those shapes.
         self.hopper.cuda.with(|| unsafe {
-            let mut args = *args;
-            for (operand, transpose) in [&mut args.a, &mut args.b].into_iter().zip(&self.transposes)
-            {
-                if let Some(transpose) = transpose {
-                    operand.codes = transpose.enqueue(stream, &operand.codes, workspace)?;
-                }
+            let mut args = Cow::Borrowed(args);
+            if let Some(transpose) = &self.transposes[0] {
+                args.to_mut().a.codes = transpose.enqueue(stream, &args.a.codes, workspace)?;
+            }
+            if let Some(transpose) = &self.transposes[1] {
+                args.to_mut().b.codes = transpose.enqueue(stream, &args.b.codes, workspace)?;
             }
             let launcher = match &self.multiplier {
                 Multiplier::Tiled(launcher) => launcher,

@@ -56,6 +56,7 @@ impl Launcher {
     }
 
     /// The context must be current. A gated GEMM's `gating` is left for the caller to fill in.
+    #[inline]
     pub fn params(&self, args: &BoundGemm, work: Work) -> Result<GemmParams> {
         let [a_per_group, b_per_group, out_per_group] =
             self.problem.matrices().map(|count| i32::from(count.is_some()));
