@@ -26,7 +26,7 @@ def decode(codes, scales, block):
         values = codes.float()
     else:
         pairs = codes.view(torch.uint8).long()
-        values = E2M1[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)]
+        values = E2M1.to(pairs.device)[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)]
     return values * spread(scales, block, values.shape)
 
 
@@ -42,6 +42,7 @@ def fp8(weight, block=(128, 128), scale_dtype=torch.float32):
 def mxfp4(weight, code_dtype=torch.uint8, scale_dtype=torch.uint8):
     scales = exponents(block_maxima(weight, (1, 32)) / 6, scale_dtype)
     scaled = weight / spread(scales, (1, 32), weight.shape)
-    nibbles = torch.bucketize(scaled.abs(), (E2M1[:7] + E2M1[1:8]) / 2) + 8 * (scaled < 0)
+    midpoints = ((E2M1[:7] + E2M1[1:8]) / 2).to(scaled.device)
+    nibbles = torch.bucketize(scaled.abs(), midpoints) + 8 * (scaled < 0)
     codes = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).to(torch.uint8).view(code_dtype)
     return codes, scales, decode(codes, scales, (1, 32))
