@@ -2,10 +2,11 @@
 
 use std::ptr;
 
+use super::cost::MEMORY_RATE;
 use super::direct_gemm::MAX_ROWS;
 use super::fused::gate_and_up_biases;
 use super::params::*;
-use super::select::{MEMORY_RATE, Machine};
+use super::select::Machine;
 use super::{Hopper, Integers, Matrices};
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::layer::Parts;

@@ -1,8 +1,9 @@
 //! The dense FP8 GEMM for a few rows, whose warps read the weights straight into registers.
 
 use super::Hopper;
+use super::cost::{MEMORY_RATE, START_CLOCKS};
 use super::params::*;
-use super::select::{MEMORY_RATE, Machine, START_CLOCKS};
+use super::select::Machine;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
 use crate::ops::ScaleRecipe;

@@ -1,8 +1,9 @@
 //! One chosen form of the FP8 GEMM kernel, with its grid and its parameters.
 
 use super::Hopper;
+use super::cost::Load;
 use super::params::*;
-use super::select::{Choice, Load, Teamwork};
+use super::select::{Choice, Teamwork};
 use super::tensor_map::Boxes;
 use crate::backend::Planning;
 use crate::backend::gpu::{Entry, Launch};

@@ -1,5 +1,6 @@
 //! Planners of the kernels in `kernels-cuda/sm90`.
 
+mod cost;
 mod describe;
 mod direct_experts;
 mod direct_gemm;

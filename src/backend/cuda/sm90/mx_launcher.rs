@@ -1,7 +1,8 @@
 //! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
 
+use super::cost::Load;
 use super::params::*;
-use super::select::{Load, Machine};
+use super::select::Machine;
 use super::tensor_map::Boxes;
 use super::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
 use super::{Hopper, MxPlane};

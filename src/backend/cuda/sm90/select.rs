@@ -1,26 +1,10 @@
 //! Lists the ways to run an FP8 GEMM and ranks them by an estimate of their time.
 
+use super::cost::Load;
 use super::variants::{MAX_CLUSTER, VARIANTS, Variant};
 use crate::backend::ranking::{Estimate, Grounds, Ranked};
-use crate::format::BLOCK;
-use crate::ops::gemm::{Problem, Split};
-use crate::ops::{Grouping, ScaleRecipe};
-
-// The model is in clocks of 1.75 GHz. Its constants were fitted to the times of every kernel on an H100.
-
-/// Bytes per clock out of L2, and out of memory, for all multiprocessors together.
-const L2_RATE: f64 = 5050.0;
-pub(super) const MEMORY_RATE: f64 = 1750.0;
-/// From the end of the kernel before to the first load.
-pub(super) const START_CLOCKS: f64 = 3300.0;
-/// More, where the next kernel finds too few idle multiprocessors to set itself up early.
-const CROWDED_CLOCKS: f64 = 1600.0;
-/// Copying the tokens to their sorted rows: the sort's own launches, and the bytes per clock.
-const PERMUTE_CLOCKS: f64 = 8000.0;
-const PERMUTE_RATE: f64 = 1250.0;
-
-/// The rows of one warpgroup.
-const GROUP_ROWS: usize = 64;
+use crate::ops::ScaleRecipe;
+use crate::ops::gemm::Problem;
 
 /// What a plan may use of the device.
 pub(super) struct Machine {
@@ -92,123 +76,6 @@ impl Choice {
         let tiles = rows.div_ceil(tile_m) * n.div_ceil(tile_n >> usize::from(gated));
         tiles.div_ceil(if self.teamwork == Teamwork::Paired { 2 } else { 1 })
     }
-
-    /// The clocks that one tile takes for each 128 of `k`, if its loads keep up. What sets them is
-    /// shared memory, which moves one row of 128 bytes in a clock.
-    fn multiply_clocks(&self, rows: usize) -> f64 {
-        let Variant { tile_m, tile_n, chunk_n, row_scales, gathers, .. } = *self.variant;
-        let (groups, chunks) = (rows.div_ceil(GROUP_ROWS), tile_n / chunk_n);
-        let operands = groups * chunks * (GROUP_ROWS + chunk_n);
-        let filling = tile_n + rows * if gathers { 3 } else { 1 };
-        let column_scales = if row_scales { 2 * tile_n / chunks } else { 0 };
-        // Nothing fills the gaps between the WGMMAs of a lone warpgroup that has no bursts.
-        let gaps = if groups == 1 && tile_m > GROUP_ROWS { 50.0 } else { 0.0 };
-        1.19 * (operands + filling + column_scales) as f64 + gaps
-    }
-
-    fn estimate(&self, load: &Load, machine: &Machine) -> Estimate {
-        let Variant { tile_m, tile_n, gated, gathers, .. } = *self.variant;
-        // Groups vary, and one row over a multiple of the tile costs another tile.
-        let all_rows = load.rows.saturating_add(if load.rows_vary { load.rows.isqrt() } else { 0 });
-        let (size, rows, down) =
-            (self.cluster_size(), all_rows.min(tile_m), all_rows.div_ceil(tile_m));
-        let units = load.matrices.saturating_mul(self.units(all_rows, load.n));
-        let (k_blocks, finish) = match self.teamwork {
-            Teamwork::SplitK(parts) => {
-                (load.k_blocks.div_ceil(parts), 460 + 220 * parts + rows * tile_n / 3)
-            }
-            _ => (load.k_blocks, 460),
-        };
-        let paired = self.teamwork == Teamwork::Paired;
-        let shared = if paired { (down / 2 * 2) as f64 / down as f64 } else { 0.0 };
-        let loaded = (rows as f64 + tile_n as f64 * (1.0 - shared / 2.0)) * (BLOCK * size) as f64;
-        // Memory is faster when more of each row is asked for at a time.
-        let depth = 1.0 + 0.26 / self.variant.shared().stages as f64;
-        let weights = load.weight_bytes * if gated { 2.0 } else { 1.0 };
-        let from_memory = (load.row_bytes + weights) * depth / units.max(1) as f64;
-        let limits = |active: usize| {
-            [
-                (k_blocks as f64 * self.multiply_clocks(rows), "the tensor cores"),
-                (k_blocks as f64 * loaded * active as f64 / L2_RATE, "L2"),
-                (from_memory * active as f64 / MEMORY_RATE, "memory"),
-            ]
-        };
-        let wave = |active| {
-            let [cores, l2, memory] = limits(active).map(|(clocks, _)| clocks);
-            // The two overlap, though never perfectly.
-            let on_chip = cores.max(l2);
-            if active == 0 {
-                0.0
-            } else {
-                on_chip.max(memory) + 0.12 * on_chip.min(memory) + finish as f64
-            }
-        };
-        let at_once = machine.clusters[size].min(units).max(1);
-        let waves = (units / at_once) as f64 * wave(at_once) + wave(units % at_once);
-        // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
-        let mut clocks = START_CLOCKS + waves * if paired { 1.005 - 0.02 * shared } else { 1.0 };
-        if 2 * at_once * size > machine.clusters[1] {
-            clocks += CROWDED_CLOCKS;
-        }
-        // Clusters that divide `k` take their tiles in turn, which uneven groups unbalance.
-        if self.variant.split_k && load.rows_vary && units > at_once {
-            clocks *= 1.08;
-        }
-        if gated && !gathers && load.rows_vary {
-            clocks += PERMUTE_CLOCKS
-                + load.matrices as f64 * load.rows as f64 * (load.k_blocks * BLOCK) as f64
-                    / PERMUTE_RATE;
-        }
-        let slowest = limits(at_once).into_iter().max_by(|(a, _), (b, _)| a.total_cmp(b));
-        Estimate {
-            clocks,
-            tiles: units.saturating_mul(1 + usize::from(paired)),
-            waves: units.div_ceil(at_once),
-            limit: slowest.map_or("", |(_, limit)| limit),
-        }
-    }
-}
-
-/// The work that is expected: this many products of equal size.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Load {
-    pub matrices: usize,
-    pub rows: usize,
-    pub n: usize,
-    pub k_blocks: usize,
-    /// Whether `rows` is only a guess at the mean.
-    rows_vary: bool,
-    /// Of all matrices: `a` and the output, and `b`.
-    row_bytes: f64,
-    weight_bytes: f64,
-}
-
-impl Load {
-    pub fn expected(problem: &Problem) -> Self {
-        let &Problem { groups, m, n, k, expected_rows, .. } = problem;
-        let (matrices, rows, k) = match problem.split {
-            Split::None => (1, m, k),
-            Split::Depth => (groups, m, k / groups.max(1)),
-            Split::Rows(Grouping::Masked) => {
-                (groups, expected_rows.map_or(m, |rows| rows.min(m)), k)
-            }
-            Split::Rows(_) => {
-                let rows = expected_rows.unwrap_or(m.div_ceil(groups.max(1))).clamp(1, m.max(1));
-                (groups.min(m.div_ceil(rows)), rows, k)
-            }
-        };
-        let rows = rows.max(1);
-        let (all, out) = (matrices as f64, problem.output.bytes(n) as f64);
-        Self {
-            matrices,
-            rows,
-            n,
-            k_blocks: k.div_ceil(BLOCK),
-            rows_vary: matches!(problem.split, Split::Rows(_)),
-            row_bytes: all * rows as f64 * (k as f64 + out),
-            weight_bytes: all * n as f64 * k as f64,
-        }
-    }
 }
 
 /// Every choice that can run the problem on this machine, the fastest first. A block on its own
@@ -237,6 +104,8 @@ pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rate
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ops::Grouping;
+    use crate::ops::gemm::Split;
 
     fn h100(may_split_k: bool) -> Machine {
         Machine {
@@ -259,6 +128,15 @@ mod tests {
             let choices = rank(&Problem::new(Split::None, 1, 1, 2112, 7168), form, &h100(false));
             assert!(!choices.is_empty() && !choices.iter().any(splits));
         }
+    }
+
+    #[test]
+    fn only_many_rows_of_wide_experts_are_permuted() {
+        let gathers = |rows: usize, width| {
+            let problem = Problem::new(Split::Rows(Grouping::Spans), 256, 256 * rows, width, 7168);
+            rank(&problem, Form::Gated, &h100(true))[0].0.variant.gathers
+        };
+        assert_eq!([gathers(256, 2048), gathers(256, 256), gathers(4, 2048)], [false, true, true]);
     }
 
     #[test]
