@@ -18,7 +18,7 @@ from results import INVARIANT, Job, Result
 
 import moekit
 
-ROUNDS, DISCARDED = 15, 3
+ROUNDS, DISCARDED = 13, 1
 # Keeps a GPU off its power limit, where clocks depend on what ran before.
 PAUSE_SECONDS = 0.004
 
@@ -134,13 +134,16 @@ def _host_us(run: Callable[[], None]) -> float:
 
 def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    time.sleep(PAUSE_SECONDS)
-    # The GPU is kept busy until the host has queued the rest.
-    torch.cuda._sleep(400_000)
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
+    # The second counts. A first replay is quicker if the graph before it had the same kernels, as a
+    # peer's other mode does.
+    for _ in range(2):
+        time.sleep(PAUSE_SECONDS)
+        # The GPU is kept busy until the host has queued the rest.
+        torch.cuda._sleep(400_000)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
     return float(start.elapsed_time(end)) * 1e3
 
 
