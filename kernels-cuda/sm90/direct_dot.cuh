@@ -5,7 +5,7 @@
 // sums, and never to codes.
 #pragma once
 
-#include "fp8_scale.cuh"
+#include "sm90/block_scale.cuh"
 #include "sm90/direct.cuh"
 
 namespace sm90 {
@@ -41,10 +41,10 @@ struct DotInput {
   template <Format F, bool ROUND> DEVICE float fill(Floats values, u32 scale_rule) {
     float scale;
     if constexpr (F == Format::FP8) {
-      scale = scale_for(largest_bits<SCALED_K / PACK>(values.of), scale_rule);
-      const float inverse = 1 / scale;
+      const BlockScale of_block(largest_bits<SCALED_K / PACK>(values.of), scale_rule);
+      scale = of_block.scale;
 #pragma unroll
-      for (float& value : values.of) value *= inverse;
+      for (float& value : values.of) value *= of_block.inverse;
     } else {
       const u32 largest = largest_bits<MX_BLOCK / PACK>(values.of), byte = (larger(largest, scale_rule) - scale_rule) >> 23;
       scale = mx_scale(largest < INFINITY_BITS ? byte : NAN_SCALE);

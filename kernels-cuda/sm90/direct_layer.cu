@@ -80,25 +80,32 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
   const int first_row = block_index() / u32(p.tokens) * DIRECT_COLUMNS, warp = wave_index();
   const DotRows<F> rows(p.weights[0], first_row);
   inputs[warp].init();
-  // Only a hint rests on this early look at the ids.
+  // The first half has waited for the ids and the weights, so only the activations need a wait here.
   if (const int choice = thread_index() / DIRECT_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
     const int expert = expert_of(p, first_slot + choice);
     if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / DIRECT_COLUMNS / p.top_k);
   }
-  await_predecessor();
+  start_successor();
 
   float sums[2] = {};
   for (u32 first = warp; first < p.top_k * pieces; first += AT_ONCE * DIRECT_WARPS) {
     DotWeights<F> weights[AT_ONCE];
     Pack<4> activations[AT_ONCE];
     float routing_weights[AT_ONCE];
+    int ends[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const u32 index = first + i * DIRECT_WARPS, slot = first_slot + index / pieces, k = index % pieces * DOT_K;
-      const int expert = index < p.top_k * pieces ? expert_of(p, slot) : DROPPED, end = expert == DROPPED ? 0 : p.k;
-      weights[i].load(rows, expert, k, end - int(k));
-      activations[i] = load_pack<4, true>(row_of(p.input, slot), k + lane_index() * PACK, end);
+      const int expert = index < p.top_k * pieces ? expert_of(p, slot) : DROPPED;
+      ends[i] = expert == DROPPED ? 0 : p.k;
+      weights[i].load(rows, expert, k, ends[i] - int(k));
       routing_weights[i] = expert == DROPPED ? 0 : weight_of(p, slot);
+    }
+    only_await_predecessor();
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 index = first + i * DIRECT_WARPS;
+      activations[i] = load_pack<4, true>(row_of(p.input, first_slot + index / pieces), index % pieces * DOT_K + lane_index() * PACK, ends[i]);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
@@ -108,6 +115,7 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
       weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
     }
   }
+  only_await_predecessor();
   share(sums, all.of[warp]);
   sync_block();
   if (thread_index() >= DIRECT_COLUMNS) return;

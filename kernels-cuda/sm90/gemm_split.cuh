@@ -85,9 +85,9 @@ template <class C> class SplitSums {
       gate[i] = activate_quickly(gating.activation, gate[i], up[i]);
       largest = larger_magnitude(largest, gate[i]);
     }
-    const float scale = scale_for(__reduce_max_sync(~0u, bits_of(largest)), gating.power_of_two), inverse = 1 / scale;
-    if (lane == 0) store_scale(p, tile, first_owned + row, scale);
-    const auto pair = [&](int i) { return u32(round_to_e4m3(gate[i] * inverse, gate[i + 1] * inverse)); };
+    const BlockScale of_row(__reduce_max_sync(~0u, bits_of(largest)), gating.power_of_two);
+    if (lane == 0) store_scale(p, tile, first_owned + row, of_row.scale);
+    const auto pair = [&](int i) { return u32(round_to_e4m3(gate[i] * of_row.inverse, gate[i + 1] * of_row.inverse)); };
     u32* codes = reinterpret_cast<u32*>(locate(p.out, 0, tile.first_row + first_owned + row));
     if (column < p.work.n) codes[column / 4] = pair(0) | pair(2) << 16;
   }
