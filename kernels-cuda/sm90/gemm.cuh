@@ -14,6 +14,7 @@ namespace sm90 {
 template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>& shared, int warp) requires(C::SPLIT_K) {
   Multiplier<C> multiplier(p, shared, warp);
   Cursor<1> turn;
+  bool is_first = true;
   for_each_queued(shared.queue, [&](const Tile& tile) {
     multiplier.multiply(tile, [](int) {});
     SplitSums<C> sums(p, shared, tile, warp, turn);
@@ -21,6 +22,8 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
     for (int chunk = 0; chunk < multiplier.CHUNKS; ++chunk) sums.send(chunk * C::CHUNK_N, multiplier.product(tile, chunk));
     sums.store();
     turn.advance();
+    if (C::GATED && is_first) shared.head_start.note_stored();
+    is_first = false;
   });
   shared.partials.await_all_freed(turn);
 }
@@ -38,6 +41,7 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
       multiplier.multiply(tile, [](int) {});
       store(tile, warp * WARP_ROWS, multiplier.product(tile, 0), multiplier.product(tile, 1));
       queue.release(place.slot);
+      if (previous < 0) shared.head_start.note_stored();
     } else {
       multiplier.multiply(tile, [&](int chunk) {
         if (previous < 0) return;
@@ -53,6 +57,7 @@ template <class C> DEVICE void multiply_tiles(const GemmParams& p, GemmShared<C>
 template <class C> struct GemmBlock {
   using Order = SpanOrder<C::TILE_M, C::GATED ? C::TILE_N / 2 : C::TILE_N, C::TILE_M>;
   static constexpr int RESIDENT = C::RESIDENT;
+  static constexpr bool GATED = C::GATED;
   // Gathering keeps a token for each of 16 rows in registers.
   static constexpr int LOAD_REGISTERS = C::GATHERS ? 56 : 40;
 
@@ -71,7 +76,8 @@ template <class C> struct GemmBlock {
   DEVICE void init_barriers() { shared.partials.init(0, 1, MATH_WARPS * cluster_size()); }
 
   DEVICE void prefetch_map_of(int warp) {
-    if (warp >= C::GATHERS && warp < 3 + C::GATED) prefetch_map(&p.a + warp);
+    const bool is_used = warp == 0 ? !C::GATHERS : warp == 2 ? !C::GATED && !C::SPLIT_K : warp == 1 || warp == 3 && C::GATED;
+    if (is_used) prefetch_map(&p.a + warp);
     if (warp >= 4 && warp <= 4 + C::ROW_SCALES && p.scales_are_mapped) prefetch_map(&p.scale_maps[warp - 4]);
   }
 

@@ -79,7 +79,7 @@ template <class C> DEVICE void load_b(const GemmParams& p, GemmShared<C>& shared
     } else {
       fill(0, [](int, int, Barrier&) {});
     }
-  });
+  }, p.work.early == EARLY_WEIGHTS);
   if (p.work.paired) shared.stages.await_all_freed(stage);
 }
 
@@ -152,7 +152,7 @@ template <bool MAPPED, class C> DEVICE void copy_scales(const GemmParams& p, Gem
       if (lane < lanes) shared.stages.filled[stage.slot].arrive_after_copies();
       a += p.a_scales.block_stride, b += b_step;
     }
-  });
+  }, MAPPED && p.work.early == EARLY_WEIGHTS);
 }
 
 // Adding to the output reads it, and all blocks finish their tiles at about the same time. So its rows

@@ -45,6 +45,7 @@ template <class C> struct GemmShared {
   StageScales scales[C::STAGES];
   TileQueue queue;
   Tickets tickets;
+  HeadStart head_start;
   Ring<C::STAGES> stages;
   Ring<1> partials;
 };

@@ -4,7 +4,7 @@
 // next, and [2] and [3] eight rows further down.
 #pragma once
 
-#include "fp8_scale.cuh"
+#include "sm90/block_scale.cuh"
 #include "sm90/gated.cuh"
 #include "sm90/gemm_shared.cuh"
 #include "sm90/store_four.cuh"
@@ -55,10 +55,10 @@ template <int PIECES> struct StagedStore {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float scale = scale_for(wave_max<4>(bits_of(largest[half])), gating.power_of_two);
+      const auto [scale, inverse] = BlockScale(wave_max<4>(bits_of(largest[half])), gating.power_of_two);
       const int row = first_row + lane / 4 + 8 * half;
       if (lane % 4 == 0 && row < tile.rows) store_scale(p, tile, row, scale);
-      inverses[half] = 1 / scale;
+      inverses[half] = inverse;
     }
     Piece& piece = claim();
 #pragma unroll
@@ -67,7 +67,8 @@ template <int PIECES> struct StagedStore {
       u16* pairs = reinterpret_cast<u16*>(&piece.at(lane / 4 + 8 * half, i / 8));
       pairs[i / 4 % 2 * 4 + lane % 4] = round_to_e4m3(gate[i] * inverses[half], gate[i + 1] * inverses[half]);
     }
-    drain<16>(tile, first_row, 0, piece, true, [&](int row, int column, uint4 word) {
+    // Not by TMA, so that a barrier can order these stores before the next kernel's start.
+    drain<16>(tile, first_row, 0, piece, false, [&](int row, int column, uint4 word) {
       reinterpret_cast<uint4*>(locate(p.out, 0, row))[column / 16] = word;
     });
   }

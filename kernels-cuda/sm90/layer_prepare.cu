@@ -1,7 +1,7 @@
 // The fused layer's first kernel. Its first blocks sort the slots, and the others quantize the tokens,
 // so the first GEMM has only one kernel to wait for.
-#include "fp8_scale.cuh"
 #include "mx_block.cuh"
+#include "sm90/block_scale.cuh"
 #include "sm90/mx_decode.cuh"
 #include "sm90/ptx.cuh"
 
@@ -56,7 +56,7 @@ template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) 
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
 template <class Convert> DEVICE void prepare(const PrepareParams& p, Convert convert) {
   await_predecessor();
-  if (block_index() == 0 && thread_index() < 2) p.tickets[thread_index()] = 0;
+  if (block_index() == 0 && thread_index() < LAYER_COUNTERS) p.counters[thread_index()] = 0;
   if (block_index() < p.sorting_blocks)
     return p.sorting.ids.bytes_each == 8 ? place_slots<u64>(p.sorting, block_index()) : place_slots<u32>(p.sorting, block_index());
   const u32 warp = (block_index() - p.sorting_blocks) * WARPS + wave_index(), across = ceil_div(p.columns, WARP_COLUMNS);
@@ -69,7 +69,8 @@ template <class Convert> DEVICE void prepare(const PrepareParams& p, Convert con
 
 RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_fp8(const PrepareParams p) {
   prepare(p, [&](i64 token, int column, Floats values) {
-    const float scale = scale_for(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule), inverse = 1 / scale;
+    const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
+    const float scale = of_block.scale, inverse = of_block.inverse;
     if (column >= p.columns) return;
     const auto pair = [&](int i) { return u32(round_to_e4m3(values.of[i] * inverse, values.of[i + 1] * inverse)); };
     const uint2 codes = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};

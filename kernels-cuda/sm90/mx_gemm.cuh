@@ -12,6 +12,7 @@ template <int... TOKENS> struct Widths {};
 template <class C> struct MxBlock {
   using Order = SpanOrder<C::TILE_M, C::GATED ? HALF_N : 2 * HALF_N, 16>;
   static constexpr int RESIDENT = C::RESIDENT;
+  static constexpr bool GATED = C::GATED;
   static constexpr int LOAD_REGISTERS = RESIDENT > 1 ? 48 : C::GATED ? 56 : 40;
 
   const MxGemmParams& p;
@@ -31,7 +32,12 @@ template <class C> struct MxBlock {
 
   DEVICE void multiply(int warp) {
     Cursor<C::STAGES> stage;
-    for_each_queued(shared.queue, [&](const Tile& tile) { multiply_narrowest(typename C::Widths{}, tile, warp, stage); });
+    bool is_first = true;
+    for_each_queued(shared.queue, [&](const Tile& tile) {
+      multiply_narrowest(typename C::Widths{}, tile, warp, stage);
+      if (GATED && is_first) shared.head_start.note_stored();
+      is_first = false;
+    });
   }
 
  private:

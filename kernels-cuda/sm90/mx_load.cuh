@@ -28,6 +28,7 @@ template <class C> struct MxShared {
   alignas(8) float ratios[C::STAGES][C::RESCALED ? C::TILE_M : 2];
   TileQueue queue;
   Tickets tickets;
+  HeadStart head_start;
   Ring<C::STAGES> stages;
 };
 

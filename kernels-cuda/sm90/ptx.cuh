@@ -41,10 +41,16 @@ template <int REGISTERS> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// The two halves of await_predecessor. A kernel that starts its successor only after its own wait, and a
-// fence, lets that one read, before it waits, whatever was written before both.
+// The two halves of await_predecessor.
 DEVICE void start_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void only_await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel start, and read before its own wait whatever was written before this call.
+DEVICE void release_successor() {
+  only_await_predecessor();
+  __threadfence();
+  start_successor();
+}
 
 // Clusters. A launch without them has clusters of one block.
 
@@ -118,6 +124,8 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 
 // Orders this thread's accesses to shared memory with those of TMA and WGMMA.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Copies by one thread.
 

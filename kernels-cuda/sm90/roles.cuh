@@ -1,7 +1,7 @@
 // The twelve warps of a GEMM block, and how they start.
 #pragma once
 
-#include "sm90/scheduler.cuh"
+#include "sm90/head_start.cuh"
 
 namespace sm90 {
 
@@ -15,6 +15,23 @@ constexpr int TMA_WARP = 9;
 // This one and the next share the loading, and copy what TMA cannot: scales, and gathered rows.
 constexpr int FIRST_HELPER = 10;
 
+template <class Block> DEVICE void schedule(Block& block, const Work& work) {
+  if (work.early == EARLY_NOTHING) only_await_predecessor();
+  const int ready_rows = Block::GATED ? 0 : HeadStart::take(work);
+  TileQueue::Place place;
+  int queued = 0;
+  const auto push = [&](const Tile& tile) {
+    block.shared.queue.push(place, tile);
+    if constexpr (Block::GATED) block.shared.head_start.give(work, tile, queued++);
+  };
+  for_each_tile<typename Block::Order>(work, block.shared.tickets, [&](Tile tile) {
+    tile.is_ready = ready_rows > 0 && tile.first_row + tile.rows <= ready_rows;
+    push(block.own_part(tile));
+  });
+  push(Tile{NO_MORE_TILES});
+  release_successor();
+}
+
 // `Block` has the kernel's parameters, its shared memory and a method for each role.
 template <class Block> DEVICE void run_roles(Block block, const Work& work) {
   // A thread of each of the three warpgroups starts with a third of this, in steps of 8.
@@ -25,6 +42,7 @@ template <class Block> DEVICE void run_roles(Block block, const Work& work) {
     block.shared.stages.init(warp, 1 + block.helper_arrivals(), MATH_WARPS << work.paired);
     block.shared.queue.ring.init(warp, 1, MATH_WARPS + 1 + block.helpers());
     if (warp == TMA_WARP) block.shared.tickets.init();
+    if (warp == SCHEDULER_WARP && Block::GATED) block.shared.head_start.stored.init(MATH_WARPS);
     if (warp == FIRST_HELPER) block.init_barriers();
     publish_barriers();
   }
@@ -34,19 +52,13 @@ template <class Block> DEVICE void run_roles(Block block, const Work& work) {
   if (warp < MATH_WARPS) {
     if (work.k_blocks > 0 && elect_one()) block.prefetch_map_of(warp);
     grow_registers<MATH_REGISTERS>();
-    only_await_predecessor();
+    // Otherwise they touch no memory before a loader has waited for what it needs.
+    if (work.early < EARLY_WEIGHTS) only_await_predecessor();
     block.multiply(warp);
   } else {
     shrink_registers<Block::LOAD_REGISTERS>();
     if (warp == SCHEDULER_WARP) {
-      if (!work.known_early) only_await_predecessor();
-      TileQueue::Place place;
-      const auto push = [&](const Tile& tile) { block.shared.queue.push(place, block.own_part(tile)); };
-      for_each_tile<typename Block::Order>(work, block.shared.tickets, push);
-      block.shared.queue.push(place, Tile{NO_MORE_TILES});
-      only_await_predecessor();
-      __threadfence();
-      start_successor();
+      schedule(block, work);
     } else if (warp == TMA_WARP) {
       block.load();
     } else if (warp - FIRST_HELPER < block.helpers()) {

@@ -17,6 +17,7 @@ struct alignas(16) Tile {
   int group;
   int first_row;
   int first_column;
+  int is_ready;  // even if the kernel before is still running
 };
 
 constexpr int NO_MORE_TILES = -1;
@@ -193,12 +194,12 @@ template <class Order, class Take> DEVICE void for_each_tile(const Work& work, T
 
 // Calls `use` with a copy of each of the block's tiles. The wait for the kernel before comes as late as it
 // can, so that the code of `use` has been fetched by the time that it ends.
-template <class Use> DEVICE void for_each_queued(TileQueue& queue, Use use) {
+template <class Use> DEVICE void for_each_queued(TileQueue& queue, Use use, bool all_are_ready = false) {
   for (TileQueue::Place place;; place.advance()) {
     const Tile tile = queue.await(place);
     if (tile.rows == NO_MORE_TILES) return;
     queue.release(place.slot);
-    only_await_predecessor();
+    if (!all_are_ready && !tile.is_ready) only_await_predecessor();
     use(tile);
   }
 }

@@ -23,6 +23,14 @@ impl Buffer {
         Ok(Self(reused))
     }
 
+    /// The same for the second half of its bytes.
+    #[cfg(feature = "cuda")]
+    pub fn second_half_as(self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let half = self.bytes() / 2;
+        Self(Operand::dense(MoeLayer::NAME, self.0.address + half, DType::U8, &[half])?)
+            .reused_as(dtype, shape)
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.bytes()
     }

@@ -31,28 +31,24 @@ impl Work {
             k_blocks: k.div_ceil(BLOCK) as i32,
             paired: paired.into(),
             band: BAND_TILES >> i32::from(paired),
-            known_early: 1,
+            early: EARLY_GROUPS,
             tickets: ptr::null_mut(),
+            finished_rows: ptr::null_mut(),
         }
     }
 
     pub(super) fn by_rows(self, table: Option<GroupTable>) -> Self {
-        table.map_or(self, |groups| Self { groups, split: SPLIT_ROWS, known_early: 0, ..self })
+        table.map_or(self, |groups| Self {
+            groups,
+            split: SPLIT_ROWS,
+            early: EARLY_NOTHING,
+            ..self
+        })
     }
 
     pub(super) fn by_depth(self, parts: &Operand) -> Self {
         let groups = GroupTable { first: parts.as_ptr(), ..self.groups };
-        Self { groups, split: SPLIT_DEPTH, known_early: 0, ..self }
-    }
-
-    /// For a kernel that follows another GEMM with the same table, which that one has waited for.
-    pub(super) fn known_early(self) -> Self {
-        Self { known_early: 1, ..self }
-    }
-
-    /// For work with no zeroed rows, and a `counter` that an earlier kernel has set to 0.
-    pub(super) fn drawn_from(self, counter: *mut u32) -> Self {
-        Self { tickets: counter, ..self }
+        Self { groups, split: SPLIT_DEPTH, early: EARLY_NOTHING, ..self }
     }
 
     /// The clusters that could have work, given the `units` of a span of so many rows. A smaller grid

@@ -23,6 +23,7 @@ pub(super) struct Fp8Experts {
     preparation: Preparation,
     gated: Launcher,
     down: Launcher,
+    gated_waves: usize,
     tokens: Quantized,
     activated: Quantized,
     results: Buffer,
@@ -71,23 +72,22 @@ impl Fp8Experts {
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
-        let ((gated, _), (down, _)) = (
-            named(Self::choices(shape, &machine), select::ranked, kernel),
-            select::rank(&second, Form::Plain, &machine)[0],
-        );
+        let (gated, estimate) = named(Self::choices(shape, &machine), select::ranked, kernel);
+        let (down, _) = select::rank(&second, Form::Plain, &machine)[0];
         let (tokens, rows, hidden, width) = (shape.layer.tokens, shape.rows, first.k, first.n);
         let results = parts.buffer(DType::Bf16, &[rows, hidden])?;
-        // The first GEMM has read its input before the second writes its results.
         let permutes = !gated.variant.gathers;
         let input = [if permutes { rows } else { tokens.min(rows) }, hidden];
+        // While the first GEMM still reads its input, the second writes only the first half of its results.
         let tokens =
-            Quantized::new(results.reused_as(DType::E4M3, &input)?, input, permutes, parts)?;
+            Quantized::new(results.second_half_as(DType::E4M3, &input)?, input, permutes, parts)?;
         let activated = parts.buffer(DType::E4M3, &[rows, width])?;
         Ok(Self {
             hopper: Arc::clone(hopper),
             shape: *shape,
             gated: Launcher::new::<MoeLayer>(hopper, &first, gated, planning)?,
             down: Launcher::new::<MoeLayer>(hopper, &second, down, planning)?,
+            gated_waves: estimate.waves,
             tokens,
             activated: Quantized::new(activated, [rows, width], true, parts)?,
             results,
@@ -119,7 +119,6 @@ impl Experts for Fp8Experts {
                 _ => unreachable!("`bind` checked the weights against the planned format"),
             });
         let (tokens, activated) = (self.tokens.operand(scratch)?, self.activated.operand(scratch)?);
-        let tickets = self.preparation.tickets(scratch);
         let product = |a, b, out| BoundGemm { a, b, out, c: None, split: BoundSplit::None };
         let power_of_two = self.shape.layer.config.input_scales == Fp8Scales::PowerOfTwo;
         let [gated_cost, down_cost] =
@@ -140,10 +139,9 @@ impl Experts for Fp8Experts {
                 Cost::default().plus_bytes(hidden_states.operand.bytes() + tokens.codes.bytes()),
             )?;
 
-            let mut params = self.gated.params(
-                &product(tokens, gate, activated.codes),
-                self.gated.drawing(self.gated.work().by_rows(table), tickets[0]),
-            )?;
+            let work = [self.gated.work(), self.down.work()];
+            let [first, second] = self.preparation.link(work, table, self.gated_waves, scratch);
+            let mut params = self.gated.params(&product(tokens, gate, activated.codes), first)?;
             params.gating = Gating {
                 up: TensorMap::new(&up.codes, self.gated.b_boxes())?,
                 up_scales: Scales::of(&up.scales),
@@ -158,10 +156,9 @@ impl Experts for Fp8Experts {
             end("gate, up, activation", gated_cost)?;
 
             let results = scratch.read(&self.results).operand.with_rank(3);
-            let work = self.down.drawing(self.down.work().by_rows(table).known_early(), tickets[1]);
             self.down.launch(
                 scratch.stream,
-                &self.down.params(&product(activated, down, results), work)?,
+                &self.down.params(&product(activated, down, results), second)?,
             )?;
             end("down", down_cost)
         })

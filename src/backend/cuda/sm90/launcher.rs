@@ -1,5 +1,7 @@
 //! One chosen form of the FP8 GEMM kernel, with its grid and its parameters.
 
+use std::ptr;
+
 use super::Hopper;
 use super::cost::Load;
 use super::params::*;
@@ -46,11 +48,6 @@ impl Launcher {
         Work::dense(&self.problem, self.choice.teamwork == Teamwork::Paired)
     }
 
-    /// Has the blocks draw their tiles from `counter`, unless they divide `k`.
-    pub fn drawing(&self, work: Work, counter: *mut u32) -> Work {
-        if self.choice.variant.split_k { work } else { work.drawn_from(counter) }
-    }
-
     /// The boxes in which `b`, or each of a gate and an up, is loaded.
     pub fn b_boxes(&self) -> Boxes {
         Boxes::swizzled(self.choice.variant.tile_n / 2)
@@ -74,7 +71,10 @@ impl Launcher {
                 false => TensorMap::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
             },
             b: TensorMap::new(&args.b.codes, self.b_boxes())?,
-            out_map: TensorMap::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
+            out_map: match variant.gated || variant.split_k {
+                true => TensorMap::UNUSED,
+                false => TensorMap::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
+            },
             // SAFETY: it has only numbers and raw pointers.
             gating: unsafe { std::mem::zeroed() },
             scale_maps: scale_maps.unwrap_or([TensorMap::UNUSED; 2]),
@@ -83,8 +83,9 @@ impl Launcher {
             b_scales: Scales::of(&args.b.scales),
             out: Rows::of(&args.out),
             c: args.c.as_ref().map_or(Rows::NONE, Rows::of),
-            work,
-            part_maps: std::ptr::null(),
+            // Blocks that divide `k` take their tiles in turn.
+            work: if variant.split_k { Work { tickets: ptr::null_mut(), ..work } } else { work },
+            part_maps: ptr::null(),
             a_per_group,
             b_per_group,
             out_per_group,

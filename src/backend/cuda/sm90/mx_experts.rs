@@ -24,6 +24,7 @@ pub(super) struct MxExperts {
     preparation: Preparation,
     gated: MxLauncher,
     down: MxLauncher,
+    gated_waves: usize,
     /// These two are padded and ordered as the kernel reads them.
     tokens: Buffer,
     activated: Buffer,
@@ -44,7 +45,7 @@ impl MxExperts {
     ) -> Result<Self> {
         let (planning, [first, second]) = (parts.planning, shape.problems());
         let machine = hopper.machine(planning)?;
-        let (gated, _) = named(Self::choices(shape, &machine), mx_launcher::ranked, kernel);
+        let (gated, estimate) = named(Self::choices(shape, &machine), mx_launcher::ranked, kernel);
         let (down, _) =
             mx_launcher::rank(&second, shape.format.codes(), MxRole::Plain, &machine)[0];
         let padded = |width: usize| width.next_multiple_of(MX_STEP);
@@ -53,6 +54,7 @@ impl MxExperts {
             shape: *shape,
             gated: MxLauncher::new::<MoeLayer>(hopper, &first, gated, planning)?,
             down: MxLauncher::new::<MoeLayer>(hopper, &second, down, planning)?,
+            gated_waves: estimate.waves,
             tokens: parts.buffer(DType::Bf16, &[shape.layer.tokens, padded(first.k)])?,
             activated: parts.buffer(DType::Bf16, &[shape.rows, padded(first.n)])?,
             results: parts.buffer(DType::Bf16, &[shape.rows, second.n])?,
@@ -86,7 +88,6 @@ impl Experts for MxExperts {
         let buffers = [&self.tokens, &self.activated, &self.results];
         let [tokens, activated, results] =
             buffers.map(|buffer| scratch.read(buffer).operand.with_rank(3));
-        let tickets = self.preparation.tickets(scratch);
         let scale_rule = mx_block::scale_offset(DType::E4M3, MxScaleRule::default());
         let [gated_cost, down_cost] = self.shape.costs(buffers);
         let mut end = |name, cost| timeline.end_stage(name, self.shape.shared_load(), cost);
@@ -101,21 +102,17 @@ impl Experts for MxExperts {
                 Cost::default().plus_bytes(hidden_states.operand.bytes() + tokens.bytes()),
             )?;
 
-            let params = self.gated.params(
-                &tokens,
-                [&gate, &up],
-                &activated,
-                self.gated.work().by_rows(table).drawn_from(tickets[0]),
-            )?;
+            let work = [self.gated.work(), self.down.work()];
+            let [first, second] = self.preparation.link(work, table, self.gated_waves, scratch);
+            let params = self.gated.params(&tokens, [&gate, &up], &activated, first)?;
             let (activation, biases) = (self.shape.activation(), gate_and_up_biases(routed));
             self.gated
                 .launch(scratch.stream, &MxGemmParams { gather, activation, biases, ..params })?;
             end("gate, up, activation", gated_cost)?;
 
-            let work = self.down.work().by_rows(table).known_early().drawn_from(tickets[1]);
             self.down.launch(
                 scratch.stream,
-                &self.down.params(&activated, [&down; 2], &results, work)?,
+                &self.down.params(&activated, [&down; 2], &results, second)?,
             )?;
             end("down", down_cost)
         })

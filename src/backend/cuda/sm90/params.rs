@@ -29,6 +29,11 @@ kernel_params! {
     const SPLIT_ROWS: i32 = 1;
     const SPLIT_DEPTH: i32 = 2;
 
+    /// What a GEMM may read while the kernel before it is still running. Each includes those before it.
+    const EARLY_NOTHING: i32 = 0;
+    const EARLY_GROUPS: i32 = 1;
+    const EARLY_WEIGHTS: i32 = 2;
+
     /// What the tile scheduler divides among the blocks.
     struct Work {
         /// For `SPLIT_DEPTH`, `first` is each group's part of `k`.
@@ -41,10 +46,11 @@ kernel_params! {
         paired: i32,
         /// The tiles, or pairs of them, down one band of rows.
         band: i32,
-        /// Whether the tiles can be worked out while the kernel before this one is still running.
-        known_early: i32,
+        early: i32,
         /// Null to deal the tiles in turn, or a counter that starts at 0.
         tickets: *mut u32,
+        /// Null, or a count that starts at 0, which a gated GEMM writes and the next reads: see `head_start.cuh`.
+        finished_rows: *mut u32,
     }
 
     /// Dense rows, one for each token, and which of them each sorted row is.
@@ -132,6 +138,9 @@ kernel_params! {
         experts: i32,
     }
 
+    /// The tickets of the two GEMMs, and the finished rows.
+    const LAYER_COUNTERS: i32 = 3;
+
     /// Sorts slots with a block for each expert, and quantizes tokens with a warp for each 256 columns.
     struct PrepareParams {
         sorting: SortingParams,
@@ -145,8 +154,8 @@ kernel_params! {
         scales: *mut f32,
         /// Of a row, and of a block.
         scale_strides: [i64; 2],
-        /// The counters of the two GEMMs, which are zeroed here.
-        tickets: *mut u32,
+        /// They are zeroed here.
+        counters: *mut u32,
         tokens: i32,
         columns: i32,
         /// For E4M3, whether scales are powers of two. For BF16, the offset of the MX scale rule.

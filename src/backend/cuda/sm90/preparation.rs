@@ -1,5 +1,7 @@
 //! The fused layer's first step: the order of the rows, and the tokens as the first GEMM reads them.
 
+use std::ptr;
+
 use super::params::*;
 use super::{GroupTable, Hopper, Integers, Matrices};
 use crate::backend::gpu::params::groups::GROUPS_SPANS;
@@ -24,7 +26,7 @@ pub(super) struct Preparation {
     first_rows: Buffer,
     row_counts: Buffer,
     row_slots: Buffer,
-    tickets: Buffer,
+    counters: Buffer,
     /// Whether each token is copied to all of its sorted rows. Only FP8 can be.
     permutes: bool,
     /// Whether the kernel sorts the slots itself.
@@ -68,14 +70,28 @@ impl Preparation {
             first_rows: parts.buffer(DType::I32, &[experts])?,
             row_counts: parts.buffer(DType::I32, &[experts])?,
             row_slots: parts.buffer(DType::I32, &[shape.rows])?,
-            tickets: parts.buffer(DType::I32, &[2])?,
+            counters: parts.buffer(DType::I32, &[LAYER_COUNTERS as usize])?,
         })
     }
 
-    /// The counters of the two GEMMs, which `run` zeroes.
-    pub fn tickets(&self, scratch: &Scratch<'_>) -> [*mut u32; 2] {
-        let first: *mut u32 = scratch.read(&self.tickets).operand.as_ptr();
-        [first, first.wrapping_add(1)]
+    /// Ties the `work` of the two GEMMs to what `run` leaves, and to each other. `waves` is the
+    /// estimate for the first.
+    pub fn link(
+        &self,
+        work: [Work; 2],
+        table: Option<GroupTable>,
+        waves: usize,
+        scratch: &Scratch<'_>,
+    ) -> [Work; 2] {
+        let first: *mut u32 = scratch.read(&self.counters).operand.as_ptr();
+        // With one wave, a head start would only delay the second GEMM's launch.
+        let has_head_start = table.is_some() && waves > 1;
+        let finished_rows = if has_head_start { first.wrapping_add(2) } else { ptr::null_mut() };
+        let [gated, down] = work.map(|work| Work { finished_rows, ..work.by_rows(table) });
+        [
+            Work { tickets: first, ..gated },
+            Work { tickets: first.wrapping_add(1), early: EARLY_WEIGHTS, ..down },
+        ]
     }
 
     /// Returns how to find the rows' tokens, and their groups if they have any.
@@ -111,7 +127,7 @@ impl Preparation {
             out: at(tokens.out).as_ptr(),
             scales: tokens.scales.first.cast_mut(),
             scale_strides: [tokens.scales.row_stride, tokens.scales.block_stride],
-            tickets: self.tickets(scratch)[0],
+            counters: at(&self.counters).as_ptr(),
             tokens: layer.tokens as i32,
             columns: layer.config.hidden as i32,
             scale_rule: tokens.scale_rule,
