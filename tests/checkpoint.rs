@@ -94,6 +94,21 @@ fn saving_again_writes_the_same_files() -> Result<()> {
 }
 
 #[test]
+#[cfg(unix)]
+fn saving_keeps_the_permissions_of_an_empty_folder() -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let fixture = Fixture::open("fp8")?;
+    // No one umask gives both.
+    for mode in [0o700, 0o770] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(&folder, PermissionsExt::from_mode(mode)).unwrap();
+        fixture.stored.save(&fixture.stream, WeightFormat::Fp8, &folder)?;
+        assert_eq!(folder.path().metadata().unwrap().permissions().mode() & 0o777, mode);
+    }
+    Ok(())
+}
+
+#[test]
 fn shards_add_up_to_the_layer() -> Result<()> {
     for (name, _) in FIXTURES {
         let fixture = Fixture::open(name)?;

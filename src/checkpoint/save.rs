@@ -37,6 +37,7 @@ impl StoredLayer {
         let parent = folder.parent().unwrap_or(folder);
         let partial =
             tempfile::Builder::new().prefix(".partial-").tempdir_in(parent).in_file(folder)?;
+        inherit_permissions(partial.path(), folder).in_file(folder)?;
 
         let mut file = File::create(partial.path().join(CONFIG_FILE)).in_file(folder)?;
         writeln!(file, "{:#}", self.saved_config(&config)).in_file(folder)?;
@@ -131,6 +132,17 @@ fn vacant(folder: &Path) -> Result<PathBuf> {
             std::path::absolute(folder).in_file(folder)
         }
         Err(error) => Err(problem(folder, error)),
+    }
+}
+
+/// A private folder has to stay private when it is replaced.
+fn inherit_permissions(new: &Path, replaced: &Path) -> io::Result<()> {
+    match fs::metadata(replaced) {
+        // A file system with fixed permissions may refuse even to set the same ones.
+        Ok(old) if old.permissions() != fs::metadata(new)?.permissions() => {
+            fs::set_permissions(new, old.permissions())
+        }
+        _ => Ok(()),
     }
 }
 
