@@ -59,7 +59,8 @@ impl Input {
     }
 
     pub fn tokens(&self) -> usize {
-        self.shape.iter().rev().skip(1).product()
+        // Front to back, the order in which safetensors has checked the product for overflow.
+        self.shape[..self.shape.len() - 1].iter().product()
     }
 }
 
@@ -121,5 +122,18 @@ impl Output {
             Ok(())
         };
         write().with_context(|| self.0.display().to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_batch_of_any_length_has_no_tokens() -> Result<()> {
+        let states = TensorView::new(Dtype::BF16, vec![0, 1 << 40, 1 << 40, 16], &[])?;
+        let file = safetensors::serialize([("hidden_states", states)], None)?;
+        assert_eq!(Input::from_tensors(&SafeTensors::deserialize(&file)?, 16, false)?.tokens(), 0);
+        Ok(())
     }
 }
