@@ -18,7 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use ranking::Ranking;
-pub(crate) use registry::{Kernel, Planning, Registry, WorkspaceLayout};
+use registry::WorkspaceLayout;
+pub(crate) use registry::{Kernel, Planning, Registry};
 
 use crate::{BackendKind, DeviceId, DeviceInfo, Result, Unusable};
 

@@ -2,13 +2,14 @@
 
 use std::ptr;
 
-use crate::DType;
 use crate::ops::WriteSlice;
 use crate::ops::write_slice::{Position, Slab, SlabAxis};
 
 /// Below this, handing work to another thread costs more than it saves.
 const BYTES_PER_TASK: usize = 1 << 20;
 
+/// # Safety
+/// See [`Function`](super::Function).
 pub(super) unsafe fn run(_: &WriteSlice, slab: &Option<Slab>) {
     let Some(slab) = slab else { return };
     // SAFETY: the position was bound on the CPU.
@@ -24,13 +25,7 @@ pub(super) unsafe fn run(_: &WriteSlice, slab: &Option<Slab>) {
 /// `position` was bound on the CPU.
 unsafe fn bytes_moved(&Position { value, last, shift, step }: &Position) -> Option<usize> {
     // SAFETY: `bind_position` checked that it is one integer of either type.
-    let value = unsafe {
-        match value.dtype {
-            DType::I64 => value.element::<i64>(&[]).read(),
-            _ => value.element::<i32>(&[]).read().into(),
-        }
-    };
-    let value = usize::try_from(value).ok()?;
+    let value = usize::try_from(unsafe { value.integer(0) }).ok()?;
     (value <= last && value.is_multiple_of(1 << shift)).then(|| (value >> shift) * step)
 }
 

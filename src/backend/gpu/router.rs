@@ -29,6 +29,11 @@ fn choice_blocks(op: &Router) -> usize {
     op.tokens.div_ceil((CHOICE_THREADS / WAVE) as usize)
 }
 
+/// Groups matter only if some are left out.
+fn groups(op: &Router) -> usize {
+    if op.routing.limits_groups() { op.routing.groups } else { 1 }
+}
+
 pub(super) struct RouterKernel {
     op: Router,
     ranking: Ranking,
@@ -43,11 +48,10 @@ pub(super) fn plan(
     op: &Router,
     planning: &Planning<'_>,
 ) -> Result<RouterKernel> {
-    let groups = if op.routing.limits_groups() { op.routing.groups } else { 1 };
     for (what, count, most) in [
         ("experts", op.experts, MAX_ROUTED_EXPERTS as usize),
         ("experts for each token", op.top_k, WAVE as usize),
-        ("groups", groups, WAVE as usize),
+        ("groups", groups(op), WAVE as usize),
         ("thread blocks", blocks(op, TILES[0]).max(choice_blocks(op)), MAX_BLOCKS),
     ] {
         if count > most {
@@ -92,7 +96,7 @@ impl RouterKernel {
             tokens: tokens as i32,
             experts: experts as i32,
             top_k: top_k as i32,
-            groups: if routing.limits_groups() { routing.groups as i32 } else { 1 },
+            groups: groups(&self.op) as i32,
             kept_groups: routing.kept_groups as i32,
             scoring: match routing.scoring {
                 Scoring::Softmax => SCORING_SOFTMAX,
