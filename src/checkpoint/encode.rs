@@ -17,19 +17,18 @@ const BAND_ELEMENTS: usize = 1 << 23;
 #[derive(Clone, Copy)]
 pub(super) struct Encoding {
     pub codes: Codes,
-    pub code_type: DType,
-    pub scale_type: DType,
+    scale_type: DType,
     pub block: [usize; 2],
 }
 
 impl Encoding {
     pub fn of(format: WeightFormat) -> Self {
-        let (codes, code_type, scale_type, block) = match format {
-            WeightFormat::Fp8 => (Codes::E4M3, DType::E4M3, DType::F32, TILE),
-            WeightFormat::Mxfp8 => (Codes::E4M3, DType::E4M3, DType::E8M0, MX_RUN),
-            WeightFormat::Mxfp4 => (Codes::E2M1, DType::E2M1, DType::E8M0, MX_RUN),
+        let (codes, scale_type, block) = match format {
+            WeightFormat::Fp8 => (Codes::E4M3, DType::F32, TILE),
+            WeightFormat::Mxfp8 => (Codes::E4M3, DType::E8M0, MX_RUN),
+            WeightFormat::Mxfp4 => (Codes::E2M1, DType::E8M0, MX_RUN),
         };
-        Self { codes, code_type, scale_type, block }
+        Self { codes, scale_type, block }
     }
 
     pub fn scale_shape(self, extent: [usize; 2]) -> [usize; 2] {
@@ -105,7 +104,7 @@ impl<'a> Encoder<'a> {
         for first in (0..rows).step_by(height) {
             let band = matrix.narrow(first..rows.min(first + height));
             append(match encoding.holds(matrix) {
-                true => self.copy(&band, encoding)?,
+                true => self.copy(&band, format)?,
                 false => self.quantize(&band, format)?,
             })?;
             self.done += band.stored_bytes();
@@ -114,8 +113,8 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn copy(&self, matrix: &Matrix, encoding: Encoding) -> Result<Band> {
-        let (stream, extent) = (self.stream, matrix.extent());
+    fn copy(&self, matrix: &Matrix, format: WeightFormat) -> Result<Band> {
+        let (stream, extent, encoding) = (self.stream, matrix.extent(), Encoding::of(format));
         let (scales, shape) = (matrix.scales(encoding.block)?, encoding.scale_shape(extent));
         let scales = if encoding.scale_type == DType::E8M0 {
             let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
@@ -124,7 +123,7 @@ impl<'a> Encoder<'a> {
         } else {
             stream.upload(&scales, &shape)?
         };
-        let codes = stream.upload_bytes(&matrix.bytes()?, encoding.code_type, &extent)?;
+        let codes = stream.upload_bytes(&matrix.bytes()?, format.codes(), &extent)?;
         Ok(Band { codes, scales })
     }
 
@@ -142,10 +141,9 @@ impl<'a> Encoder<'a> {
                     false => self.fp8_scales,
                 };
                 let op = Quantize::new(rows, columns, ScaleBlock::Tile).input(input.dtype());
-                let plan = stream.device().plan(op.scales(rule))?;
                 let mut out = Fp8::zeros(stream, &extent, ScaleBlock::Tile)?;
                 let args = QuantizeArgs::new(input.view(), out.view_mut());
-                plan.run(stream, args, stream.workspace(plan.workspace_bytes())?.view_mut())?;
+                stream.device().plan(op.scales(rule))?.run(stream, args, None)?;
                 Band { codes: out.codes, scales: out.scales }
             }
             WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {

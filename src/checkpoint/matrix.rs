@@ -58,14 +58,13 @@ pub(super) struct Stack {
 }
 
 impl Stack {
-    /// `leading` is the shape of the axes before the matrix.
+    /// `values` has one of [`FLOATS`], and `leading` is the shape of the axes before the matrix.
     pub fn floats(
         values: StoredTensor,
         leading: &[usize],
         extent: [usize; 2],
         transposed: bool,
     ) -> Result<Self> {
-        values.expect_dtype(&FLOATS)?;
         let stored = if transposed { [extent[1], extent[0]] } else { extent };
         values.expect_shape(&[leading, &stored].concat())?;
         Ok(Self { codes: Codes::Float(values.dtype), values, scales: None, extent, transposed })
