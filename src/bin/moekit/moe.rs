@@ -11,7 +11,7 @@ use moekit::{BackendKind, Device, Tensor};
 
 use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
 use crate::options::{DeviceOption, KernelOptions, Weights, open_layer};
-use crate::report::{print, table};
+use crate::report::{print, significant, table};
 use crate::tensor_files::{Input, Output};
 
 /// The whole layer is run until it has had this many runs or this much time.
@@ -155,8 +155,7 @@ fn print_stages(Outcome { stages, time, .. }: &Outcome) -> Result<()> {
     let row = |name: &str, time: Duration, flops: u64, bytes: u64| {
         let rate = |work: u64| match work as f64 / time.as_secs_f64() / 1e12 {
             rate if !rate.is_normal() => "-".to_owned(),
-            // Three significant digits, for CPUs and GPUs alike.
-            rate => format!("{rate:.*}", (2.0 - rate.log10().floor()).max(0.0) as usize),
+            rate => significant(rate, 3),
         };
         [name.to_owned(), format!("{:.1}", time.as_secs_f64() * 1e6), rate(flops), rate(bytes)]
     };

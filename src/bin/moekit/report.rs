@@ -19,3 +19,8 @@ pub fn table(header: &[&str]) -> Table {
     table.load_style(presets::ASCII_MARKDOWN).set_header(header);
     table
 }
+
+/// A positive number with at least this many significant digits, which suits CPUs and GPUs alike.
+pub fn significant(number: f64, digits: u8) -> String {
+    format!("{number:.*}", (f64::from(digits) - 1.0 - number.log10().floor()).max(0.0) as usize)
+}

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use moekit::Device;
 use serde_json::{Value, json};
 
-use crate::report::{print, table};
+use crate::report::{print, significant, table};
 
 #[derive(clap::Subcommand)]
 pub enum Bench {
@@ -54,11 +54,8 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".to_owned(),
         Value::String(text) => text.clone(),
-        // Four significant digits, for CPUs and GPUs alike.
         _ => match value.as_f64().filter(|number| value.is_f64() && number.is_normal()) {
-            Some(number) => {
-                format!("{number:.*}", (3.0 - number.log10().floor()).max(0.0) as usize)
-            }
+            Some(number) => significant(number, 4),
             None => value.to_string(),
         },
     }
