@@ -10,13 +10,14 @@ use crate::suite::Case;
 use crate::suite::gemm::Spec;
 use crate::suite::mx::gemm::{A_LAYOUTS, check_random};
 use crate::suite::mx::{BLOCK, FORMATS, Shape, convert, fp8_fp4};
+use crate::suite::placed::FLOATS;
 use crate::suite::split::Split;
 
 pub fn cases() -> Vec<Case> {
     let conversions = || {
         let shape = (proptest::option::of(0..3usize), 0..40usize, 0..40usize)
             .prop_map(|(matrices, rows, blocks)| Shape { matrices, rows, k: blocks * BLOCK });
-        (select(&convert::FLOATS), select(&FORMATS), shape, select(&convert::RULES))
+        (select(&FLOATS), select(&FORMATS), shape, select(&convert::RULES))
     };
     let gemms = || {
         let rows = (0..90usize).prop_flat_map(|m| (Just(m), routing(m)));

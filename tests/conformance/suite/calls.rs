@@ -317,7 +317,7 @@ impl List<'_> {
         Ok(())
     }
 
-    /// Hopper sorts more than 2048 slots in another way than fewer. Most of those are dropped here.
+    /// The portable sort takes several blocks for more than 2048 slots. Most of those are dropped here.
     fn layers(&mut self) -> Outcome {
         let mut kinds = vec![(WeightFormat::Mxfp4, TOKENS, GROUPS)];
         if self.has_fp8_gemm() {

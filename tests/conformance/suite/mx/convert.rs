@@ -9,9 +9,9 @@ use rand::Rng;
 
 use super::{BLOCK, FORMATS, HostMx, MxOutput, Shape, code_of, code_value, layouts};
 use crate::suite::numbers::{bell, rng};
+use crate::suite::placed::FLOATS;
 use crate::suite::{Case, Outcome, Rig, expect_invalid};
 
-pub const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 pub const RULES: [MxScaleRule; 3] = [MxScaleRule::Floor, MxScaleRule::RoundUp, MxScaleRule::Even];
 
 const SHAPES: [Shape; 6] = [
