@@ -51,6 +51,10 @@ impl Borrowed {
             shape: listed(shape),
             strides: listed(&strides),
         };
+        if lacks_memory(object, &footprint)? {
+            let seen = format_args!("a tensor without storage");
+            return Err(Error::invalid(op, name, "hold its values in memory", seen));
+        }
         let device = device_id(tensor.device())
             .ok_or_else(|| Error::invalid(op, name, "be on a CPU or a GPU", tensor.device()))?;
         Ok(Self { owner, device, stream, element, footprint })
@@ -121,6 +125,18 @@ fn has_pending_sign(object: &Object<'_>, code: Code) -> PyResult<bool> {
     let signed = matches!(code, Code::FLOAT | Code::BFLOAT | Code::INT | Code::COMPLEX);
     Ok(signed && is_set(intern!(object.py(), "is_neg"))?
         || code == Code::COMPLEX && is_set(intern!(object.py(), "is_conj"))?)
+}
+
+/// PyTorch exports a fake tensor, a wrapper or one whose storage was freed as null plus its offset.
+fn lacks_memory(object: &Object<'_>, at: &Footprint) -> PyResult<bool> {
+    // No offset is a terabyte, so most tensors are spared the call.
+    if at.address as u64 >= 1 << 40 || at.shape[..at.rank].contains(&0) {
+        return Ok(false);
+    }
+    let Some(offset) = object.getattr_opt(intern!(object.py(), "storage_offset"))? else {
+        return Ok(false);
+    };
+    Ok(offset.call0()?.extract::<usize>()?.checked_mul(at.element_bytes) == Some(at.address))
 }
 
 fn device_id(device: DLDevice) -> Option<DeviceId> {

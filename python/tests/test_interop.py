@@ -59,6 +59,23 @@ def test_views_whose_sign_is_only_a_flag_are_refused():
             moekit.write_slice(torch.zeros(2, dtype=source.dtype), source)
 
 
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_tensors_without_memory_are_refused(device, offset):
+    freed, like = torch.zeros(8), torch.zeros(4)
+    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, [4], [1], offset, device=device)
+    sources = freed[offset:][:4], wrapper
+    freed.untyped_storage().resize_(0)
+    for source in sources:
+        with pytest.raises(ValueError, match=r"`source` must hold its values .* without storage"):
+            moekit.write_slice(like, source)
+
+
 def test_pytorch_without_the_exchange_table(device, monkeypatch):
     x, experts = randn(5, 256), random_experts(4)
     router = moekit.Router(torch.nn.Parameter(randn(4, 256)), 2)
