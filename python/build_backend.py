@@ -65,7 +65,7 @@ def _has_clang() -> bool:
 _COMPILERS: dict[str, Callable[[], bool]] = {"cuda": _has_nvcc, "rocm": _has_clang}
 
 
-def gpu_backends() -> list[str]:
+def _gpu_backends() -> list[str]:
     named = [name for name in re.split(r"[,\s]+", os.environ.get("MOEKIT_BACKENDS", "")) if name]
     if not named:
         return [backend for backend, present in _COMPILERS.items() if present()]
@@ -75,7 +75,7 @@ def gpu_backends() -> list[str]:
 
 
 def _with_features(settings: Settings) -> Settings:
-    backends = gpu_backends()
+    backends = _gpu_backends()
     print("moekit: building the backends", ", ".join([*backends, "cpu"]), file=sys.stderr)
     arguments = maturin.get_maturin_pep517_args(settings)
     arguments += [f"--features={backend}" for backend in backends]

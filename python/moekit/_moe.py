@@ -55,7 +55,7 @@ def route(hidden_states: Tensor, router: Router, *, ids: Tensor | None = None) -
     return Routes(chosen, weights)
 
 
-def permute_capacity(tokens: int, top_k: int, experts: int, block_m: int = 64) -> int:
+def permute_capacity(tokens: int, top_k: int, experts: int, *, block_m: int = 64) -> int:
     """The rows of `permute`'s output: the most that any routing can need."""
     for name, value, least in (("experts", experts, 0), ("block_m", block_m, 1)):
         if value < least:
@@ -92,7 +92,7 @@ def permute(
     if out is None:
         tokens, hidden = shape_of("permute", "hidden_states", hidden_states, 2)
         top_k = shape_of("permute", "ids", ids, 2)[1]
-        capacity = permute_capacity(tokens, top_k, experts, block_m)
+        capacity = permute_capacity(tokens, top_k, experts, block_m=block_m)
         out = Permuted(
             empty(hidden_states, (capacity, hidden), hidden_states.dtype),
             empty(hidden_states, (experts,), "int32"),

@@ -53,13 +53,16 @@ class ExpertParallel(torch.nn.Module):
         shard: This rank's experts, with the whole router. The ranks' shards must hold every expert
             once, in any order. If any has the shared expert, those without get a copy of it.
         group: By default all processes. Its backend must serve the shard's device.
+
+    Attributes:
+        shard: This rank's routed experts and the router, without the shared expert.
     """
 
     _owners: Tensor
 
-    def __init__(self, shard: MoeLayer, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, shard: MoeLayer, *, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
-        self.group, self._ranks = group, _size_of(group)
+        self._group, self._ranks = group, _size_of(group)
         wrong = TypeError(f"{_OP}: `shard` must be a MoeLayer, but got {type(shard).__name__}")
         shards = _gather(_describe(shard) if isinstance(shard, MoeLayer) else wrong, group)
         _check_shards(shards)
@@ -73,7 +76,7 @@ class ExpertParallel(torch.nn.Module):
             total_experts=shard.total_experts,
             token_table=shard.token_table,
         )
-        self.shared = _shared_layer(shard, shards, group)
+        self._shared = _shared_layer(shard, shards, group)
         # The entry after the last expert's is for the ids of no expert.
         owners = shard.experts.down[0].new_full((shard.total_experts + 1,), -1, dtype=torch.int32)
         for rank, other in enumerate(shards):
@@ -109,7 +112,7 @@ class ExpertParallel(torch.nn.Module):
         except Exception as error:  # noqa: BLE001  `_gather` raises it.
             failure = error
         _gather(failure, group)
-        return cls(shard, group)
+        return cls(shard, group=group)
 
     def forward(
         self,
@@ -177,8 +180,8 @@ class ExpertParallel(torch.nn.Module):
         routes, routes_work = self._start_exchange(outgoing.routes, sent, received)
         # Each token's shared expert runs at home, while its copies travel.
         ones, shared = tokens.new_ones(len(tokens), top_k, dtype=torch.float32), None
-        if self.shared is not None:
-            shared = self.shared(tokens, routes.new_zeros(len(tokens), 1), ones[:, :1])
+        if self._shared is not None:
+            shared = self._shared(tokens, routes.new_zeros(len(tokens), 1), ones[:, :1])
         rows_work.wait()
         routes_work.wait()
 
@@ -204,7 +207,7 @@ class ExpertParallel(torch.nn.Module):
 
     def _exchange(self, header: Tensor) -> Tensor:
         theirs = torch.empty_like(header)
-        dist.all_to_all_single(theirs, header, group=self.group)
+        dist.all_to_all_single(theirs, header, group=self._group)
         return theirs
 
     def _start_exchange(
@@ -212,7 +215,7 @@ class ExpertParallel(torch.nn.Module):
     ) -> tuple[Tensor, dist.Work]:
         out = rows.new_empty(sum(received), rows.shape[1])
         work = dist.all_to_all_single(
-            out, rows[: sum(sent)], received, sent, group=self.group, async_op=True
+            out, rows[: sum(sent)], received, sent, group=self._group, async_op=True
         )
         return out, work
 
