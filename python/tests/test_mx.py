@@ -34,7 +34,7 @@ def varied(*shape):
 def test_decoding_tables():
     bytes_ = torch.tensor([0x72, 0xF2, 0x19], dtype=torch.uint8)
     assert mxfp4_to_f32(bytes_).tolist() == [1, 6, 1, -6, -0.5, 0.5]
-    scales = e8m0_to_f32(torch.tensor([0, 127, 254, 255], dtype=torch.uint8))
+    scales = e8m0_to_f32(scale_e8m0_biased=torch.tensor([0, 127, 254, 255], dtype=torch.uint8))
     assert scales[:3].tolist() == [2.0**-127, 1, 2.0**127]
     assert scales[3].isnan()
 
@@ -132,8 +132,8 @@ def test_layer_also_when_compiled(device, format):
 @pytest.mark.parametrize("preshuffle", [False, True])
 def test_aiter_gemms(device, format, preshuffle):
     a, b = moekit.mx_quantize(varied(34, 384)), moekit.mx_quantize(varied(48, 384), format)
-    codes = shuffle.shuffle_mxfp8fp4_a(a.codes), shuffle.shuffle_mxfp8fp4_b(b.codes)
-    scales = [shuffle.shuffle_mxfp8fp4_scale(x.scales) for x in (a, b)]
+    codes = shuffle.shuffle_mxfp8fp4_a(src=a.codes), shuffle.shuffle_mxfp8fp4_b(src=b.codes)
+    scales = [shuffle.shuffle_mxfp8fp4_scale(src=x.scales) for x in (a, b)]
     ours = moekit.mx_shuffle(a, "shuffled_a"), moekit.mx_shuffle(b, "shuffled_b")
     assert all(map(same_bits, (*codes, *scales), [x[part] for part in (0, 1) for x in ours]))
 
@@ -163,5 +163,5 @@ def test_aiter_test_helpers(tmp_path, monkeypatch):
 
     assert measured(4) == {"size": 4, "offset": 2.0, "timed": True, "err": 0.25}
     assert list(tmp_path.glob("aiter_logs/*/*.json"))
-    assert aiter.dtypes.str2tuple("2,16,128") == (2, 16, 128)
+    assert aiter.dtypes.str2tuple(v="2,16,128") == (2, 16, 128)
     assert (get_gfx_runtime() == "none") == (not (torch.version.hip and torch.cuda.is_available()))

@@ -15,25 +15,25 @@ def _tiled(x: Tensor, tile: tuple[int, int]) -> Tensor:
     height, width = tile
     if x.dim() != 2 or x.element_size() != 1 or x.shape[0] % height or x.shape[1] % width:
         rule = f"be a matrix of bytes that divides into tiles of {height} by {width}"
-        raise ValueError(f"shuffle: `x` must {rule}, but got {x.dtype} {list(x.shape)}")
+        raise ValueError(f"shuffle: `src` must {rule}, but got {x.dtype} {list(x.shape)}")
     tiles = x.view(torch.uint8).unflatten(1, (-1, width)).unflatten(0, (-1, height))
     shuffled: Tensor = tiles.transpose(1, 2).contiguous().view(x.shape).view(x.dtype)
     return shuffled
 
 
-def shuffle_mxfp8fp4_a(x: Tensor) -> Tensor:
+def shuffle_mxfp8fp4_a(src: Tensor) -> Tensor:
     """FP8 activations `[M, K]`, with M even and K a multiple of 128."""
-    return _tiled(x, CODE_TILES["shuffled_a"])
+    return _tiled(src, CODE_TILES["shuffled_a"])
 
 
-def shuffle_mxfp8fp4_b(x: Tensor) -> Tensor:
+def shuffle_mxfp8fp4_b(src: Tensor) -> Tensor:
     """FP8 weights `[N, K]` or packed FP4 ones `[N, K / 2]`. Both sizes are multiples of 16."""
-    return _tiled(x, CODE_TILES["shuffled_b"])
+    return _tiled(src, CODE_TILES["shuffled_b"])
 
 
-def shuffle_mxfp8fp4_scale(x: Tensor) -> Tensor:
+def shuffle_mxfp8fp4_scale(src: Tensor) -> Tensor:
     """E8M0 scales `[rows, K / 32]`. The result's rows are padded to a multiple of 32."""
-    if x.dim() == 2 and x.element_size() == 1:
-        rows = 0, 0, 0, -x.shape[0] % SCALE_TILE[0]
-        x = pad(x.view(torch.uint8), rows, value=_SCALE_OF_ONE).view(x.dtype)
-    return _tiled(x, SCALE_TILE)
+    if src.dim() == 2 and src.element_size() == 1:
+        rows = 0, 0, 0, -src.shape[0] % SCALE_TILE[0]
+        src = pad(src.view(torch.uint8), rows, value=_SCALE_OF_ONE).view(src.dtype)
+    return _tiled(src, SCALE_TILE)

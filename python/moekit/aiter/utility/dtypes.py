@@ -10,6 +10,6 @@ fp16 = torch.float16
 fp32 = torch.float32
 
 
-def str2tuple(text: str) -> tuple[int, ...]:
+def str2tuple(v: str) -> tuple[int, ...]:
     """Reads integers such as "2,16,128", for argparse."""
-    return tuple(int(part) for part in text.strip("()").split(",") if part.strip())
+    return tuple(int(part) for part in v.strip("()").split(",") if part.strip())

@@ -19,6 +19,7 @@ def mxfp4_to_f32(x: Tensor) -> Tensor:
     return _look_up([[low, high] for high in values for low in values], x).flatten(-2)
 
 
-def e8m0_to_f32(x: Tensor) -> Tensor:
+def e8m0_to_f32(scale_e8m0_biased: Tensor) -> Tensor:
     """Byte `b` is `2 ** (b - 127)`, and 255 is NaN."""
-    return _look_up([*(2.0**power for power in range(-127, 128)), float("nan")], x)
+    values = [*(2.0**power for power in range(-127, 128)), float("nan")]
+    return _look_up(values, scale_e8m0_biased)
