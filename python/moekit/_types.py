@@ -13,6 +13,7 @@ Pair: TypeAlias = "tuple[Tensor, Tensor]"
 BLOCK = 128
 MX_BLOCK = 32
 E2M1_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+E2M1_VALUES = *E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)
 
 
 class Fp8(NamedTuple):

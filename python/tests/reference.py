@@ -20,36 +20,37 @@ def poisoned(*shape, dtype=torch.bfloat16):
     return torch.full(shape, float("nan"), dtype=dtype)
 
 
-def per_element(scales, shape, block):
-    rows, columns = EXTENTS[block]
+def block_maxima(x, extent):
+    rows, columns = extent
+    sizes = pad(x.abs(), (0, -x.shape[-1] % columns, 0, -x.shape[-2] % rows))
+    return sizes.unflatten(-1, (-1, columns)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
+
+
+def per_element(scales, shape, extent):
+    rows, columns = extent
     spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
     return spread[..., : shape[-2], : shape[-1]]
 
 
 def quantize(x, block="row", power_of_two=False):
-    rows, columns = EXTENTS[block]
-    sizes = pad(x.abs(), (0, -x.shape[-1] % columns, 0, -x.shape[-2] % rows))
-    largest = sizes.unflatten(-1, (-1, columns)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
+    extent = EXTENTS[block]
     # A GPU would multiply by the reciprocal of a Python number.
-    scales = (largest.float() / torch.tensor(448.0)).clamp(min=2.0**-126)
+    scales = (block_maxima(x, extent).float() / torch.tensor(448.0)).clamp(min=2.0**-126)
     if power_of_two:
         scales = scales.double().log2().ceil().exp2().float()
-    codes = (x.float() * per_element(1 / scales, x.shape, block)).to(torch.float8_e4m3fn)
+    codes = (x.float() * per_element(1 / scales, x.shape, extent)).to(torch.float8_e4m3fn)
     return codes.contiguous(), scales.contiguous()
 
 
 def dequantize(pair, block="row"):
     codes, scales = pair
-    return codes.float() * per_element(scales, codes.shape, block)
+    return codes.float() * per_element(scales, codes.shape, EXTENTS[block])
 
 
 def quantize_fp4(x, block=(1, 32)):
     """`int8` pairs of the nearest codes, power-of-two `float32` scales, and their values."""
-    (rows, columns), (n, k) = block, x.shape[-2:]
-    sizes = pad(x.abs(), (0, -k % columns, 0, -n % rows))
-    largest = sizes.unflatten(-1, (-1, columns)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
-    scales = (largest.double() / 6).log2().ceil().exp2().float()
-    spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :n, :k]
+    scales = (block_maxima(x, block).double() / 6).log2().ceil().exp2().float()
+    spread = per_element(scales, x.shape, block)
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     steps = torch.bucketize(x.abs() / spread, (grid[1:] + grid[:-1]) / 2, out_int32=True)
     codes = (steps + 8 * ((x < 0) & (steps > 0))).to(torch.uint8)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._types import E2M1_MAGNITUDES
+from ..._types import E2M1_VALUES
 
 __all__ = ["e8m0_to_f32", "mxfp4_to_f32"]
 
@@ -15,8 +15,7 @@ def _look_up(table: list[float] | list[list[float]], codes: Tensor) -> Tensor:
 
 def mxfp4_to_f32(x: Tensor) -> Tensor:
     """The two values of each byte, the low nibble first, without their scales."""
-    values = [*E2M1_MAGNITUDES, *(-value for value in E2M1_MAGNITUDES)]
-    return _look_up([[low, high] for high in values for low in values], x).flatten(-2)
+    return _look_up([[low, high] for high in E2M1_VALUES for low in E2M1_VALUES], x).flatten(-2)
 
 
 def e8m0_to_f32(scale_e8m0_biased: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._quantize import Block, quantize
-from ..._types import BLOCK, E2M1_MAGNITUDES, Pair
+from ..._types import BLOCK, E2M1_MAGNITUDES, E2M1_VALUES, Pair
 from .. import _scales
 
 __all__ = [
@@ -129,7 +129,6 @@ def cast_back_from_fp4(
     packed: Tensor, sf: Tensor, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
 ) -> Tensor:
     """Each code times its scale, as `float32`."""
-    values = [*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)]
-    codes = torch.tensor(values, device=packed.device)[_unpack_fp4(packed).int()]
+    codes = torch.tensor(E2M1_VALUES, device=packed.device)[_unpack_fp4(packed).int()]
     scales = _scales.to_floats(sf) if use_packed_ue8m0 else sf
     return codes * scales.repeat_interleave(gran_k, -1)[..., : codes.shape[-1]]
