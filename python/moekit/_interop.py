@@ -51,10 +51,10 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
 
 
 def shape_of(op: str, name: str, tensor: torch.Tensor, *ranks: int) -> torch.Size:
-    """The shape of a tensor that a new output is sized from."""
+    """The shape of an argument that has to be PyTorch's, with one of these numbers of axes."""
     if not is_torch(tensor):
         kind = type(tensor).__name__
-        raise TypeError(f"{op}: `{name}` must be a torch.Tensor to size an output, but got {kind}")
+        raise TypeError(f"{op}: `{name}` must be a torch.Tensor, but got {kind}")
     if tensor.dim() not in ranks:
         axes = " or ".join(str(rank) for rank in ranks)
         raise ValueError(f"{op}: `{name}` must have {axes} axes, but got {list(tensor.shape)}")

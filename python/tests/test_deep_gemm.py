@@ -114,4 +114,22 @@ def test_refusals():
         deep_gemm.k_grouped_fp8_gemm_nt_contiguous(
             a, a, poisoned(2, 16, 16), [64, 192], ints([64, 192])
         )
+    with pytest.raises(ValueError, match="`recipe` must have 3 sizes"):
+        deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 128))
+    with pytest.raises(TypeError, match=r"`a.scales` must be a torch.Tensor"):
+        deep_gemm.fp8_gemm_nt((a[0], None), b, d)
+    with pytest.raises(ValueError, match="`b` must have 2 or 3 axes"):
+        deep_gemm.fp8_gemm_nn(a, (b[0][0], b[1]), d)
     assert d.isnan().all()
+
+
+def test_a_missing_output_is_refused():
+    a, b = quantize(randn(16, 128)), quantize(randn(16, 128), "tile")
+    stack, columns = quantize(randn(1, 16, 128), "tile"), quantize(randn(128, 16), "column")
+    for call in (
+        lambda: deep_gemm.fp8_gemm_nt(a, b, None),
+        lambda: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, stack, None, ints([0] * 16)),
+        lambda: deep_gemm.k_grouped_fp8_gemm_tn_contiguous(columns, columns, None, [], ints([128])),
+    ):
+        with pytest.raises(TypeError, match=r"`d` must be a torch.Tensor"):
+            call()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._gemm import gemm, grouped_gemm, k_grouped_gemm
+from .._interop import shape_of
 from .._types import BLOCK, Groups, Masked, Pair, PrefixSums, RowIds, unpack
 from . import _fp4, _scales
 from .utils.layout import get_mk_alignment_for_contiguous_layout
@@ -43,6 +44,8 @@ Recipe = Sequence[int] | None
 
 def _operand(name: str, pair: Pair, stored_k_first: bool = False) -> Pair:
     codes, scales = unpack("deep_gemm", name, pair)
+    shape_of("deep_gemm", name, codes, *((2, 3) if stored_k_first else (1, 2, 3)))
+    shape_of("deep_gemm", f"{name}.scales", scales, 2, 3)
     return (codes.mT, scales.mT) if stored_k_first else (codes, scales)
 
 
@@ -50,6 +53,8 @@ def _recipe_of_b(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Recipe:
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return None
+        if len(recipe) != 3:
+            raise ValueError(f"deep_gemm: `recipe` must have 3 sizes, but got {recipe}")
         recipe_a, recipe_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
     elif recipe is not None or recipe_a is None or recipe_b is None:
         raise ValueError("deep_gemm: give either `recipe`, or both `recipe_a` and `recipe_b`")
@@ -91,6 +96,8 @@ def _multiply(
     rows: Groups | None = None,
     expected_rows: int | None = None,
 ) -> None:
+    # Given None, moekit's GEMMs would write to a new tensor.
+    shape_of("deep_gemm", "d", d, 2, 3)
     if _fp4.is_fp4(a[0]):
         raise NotImplementedError(f"deep_gemm: only `b` may be FP4, but `a` is {a[0].dtype}")
     a = _with_float_scales("a", a)
@@ -183,7 +190,8 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
         rows = PrefixSums(grouped_layout, alignment)
         # The op itself refuses a layout of the wrong shape.
         if ensure_zero_padding and grouped_layout.shape == b[0].shape[:1]:
-            rows = RowIds(_ids_of_prefix_sums(grouped_layout, len(d), alignment))
+            m = shape_of("deep_gemm", "d", d, 2)[0]
+            rows = RowIds(_ids_of_prefix_sums(grouped_layout, m, alignment))
     _multiply(a, b, d, recipe_b, rows=rows, expected_rows=expected_m_for_psum_layout)
 
 
@@ -279,15 +287,16 @@ def _k_grouped(layout: Literal["tn", "nt"]) -> _KGrouped:
             rule = "k-grouped GEMMs take the recipe (1, 1, 128) and no prefix sums"
             raise NotImplementedError(f"deep_gemm: {rule}, but got {recipe}, {use_psum_layout=}")
         a, b = _operand("a", a), _operand("b", b)
+        groups, m, n = shape_of("deep_gemm", "d", d, 3)
         if layout == "nt":
-            a, b = _as_matrix("a", a, d.shape[-2]), _as_matrix("b", b, d.shape[-1])
+            a, b = _as_matrix("a", a, m), _as_matrix("b", b, n)
         k = a[0].shape[-1 if layout == "nt" else 0]
         if ks_cpu and (
-            len(ks_cpu) != len(d)
+            len(ks_cpu) != groups
             or sum(ks_cpu) != k
             or any(part < 0 or part % BLOCK for part in ks_cpu)
         ):
-            rule = f"be {len(d)} multiples of {BLOCK} that add up to {k}"
+            rule = f"be {groups} multiples of {BLOCK} that add up to {k}"
             raise ValueError(f"deep_gemm: `ks_cpu` must {rule}, but got {list(ks_cpu)}")
         k_grouped_gemm(a, b, grouped_layout, layout=layout, c=c, out=d)
 
