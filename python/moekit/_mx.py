@@ -49,6 +49,11 @@ def _flatten_rows(op: str, rows: Groups | None) -> tuple[Tensor | None, Tensor |
     return (None, None, "", 1) if rows is None else flatten_groups(op, rows)
 
 
+def _check_output(op: str, out: Tensor, shape: tuple[int, ...]) -> None:
+    if shape_of(op, "out", out, 2, 3) != shape:
+        raise ValueError(f"{op}: `out` must have shape {list(shape)}, but got {list(out.shape)}")
+
+
 def _product(
     op: str, like: Tensor, outer: Sequence[int], k: int | None, b: Mx, out: Tensor | None
 ) -> Tensor:
@@ -58,8 +63,7 @@ def _product(
         raise ValueError(f"{op}: `a` must have the k of `b`, {b_k}, but got {k}")
     if out is None:
         return empty(like, (*outer, n), "bfloat16")
-    if shape_of(op, "out", out, 2, 3) != (*outer, n):
-        raise ValueError(f"{op}: `out` must have shape {[*outer, n]}, but got {list(out.shape)}")
+    _check_output(op, out, (*outer, n))
     return out
 
 
@@ -93,6 +97,8 @@ def mx_dequantize(x: Mx, *, dtype: torch.dtype | None = None, out: Tensor | None
     shape = _shape("mx_dequantize", "x", x)
     if out is None:
         out = empty(x.codes, shape, dtype or "bfloat16")
+    elif x.extent:
+        _check_output("mx_dequantize", out, shape)
     _library.mx_dequantize(x.codes, x.scales, out, x.layout)
     return out
 

@@ -225,6 +225,11 @@ def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
         if layouts != ["shuffled_b"] * 3:
             rule = 'all be in the layout "shuffled_b"'
             raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
+        # Padding could make the stored shapes agree where the values' do not.
+        extents = [weight.extent for weight in experts if isinstance(weight, Mx) and weight.extent]
+        if len(extents) == 3 and not extents[0] == extents[1] == extents[2][::-1]:
+            rule = "have a gate and an up of one extent, and a down of its transpose"
+            raise ValueError(f"{op}: `{name}` must {rule}, but got {extents}")
         return [gate[0], gate[1], up[0], up[1], down[0], down[1]]
     return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]
 

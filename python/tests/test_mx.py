@@ -107,6 +107,18 @@ def test_wrong_operands(device):
         )
 
 
+def test_padding_hides_no_wrong_size(device):
+    def padded(*shape):
+        return moekit.mx_quantize(randn(*shape), layout="shuffled_b")
+
+    for shape in ((2, 160), (5, 256)):
+        with pytest.raises(ValueError, match=r"`out` must have shape \[5, 160\]"):
+            moekit.mx_dequantize(padded(5, 160), out=randn(*shape))
+    experts = moekit.Experts(padded(2, 96, 160), padded(2, 96, 160), padded(2, 192, 96))
+    with pytest.raises(ValueError, match="`experts` must have a gate and an up of one extent"):
+        moekit.moe_layer(randn(2, 192), experts, moekit.Router(randn(2, 192), 1))
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_layer_also_when_compiled(device, format):
     x, ids, weights = randn(9, 160), torch.randint(0, 3, (9, 2)), torch.rand(9, 2)
