@@ -68,6 +68,7 @@ class MoeLayer(torch.nn.Module):
         routed = flatten_experts(_OP, "experts", experts)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
         self.held_experts = range(first_expert, first_expert + held)
+        self._knows_total = total_experts is not None or router is not None
         if total_experts is None:
             total_experts = first_expert + held if router is None else len(router.weight)
         self.total_experts = total_experts
@@ -178,7 +179,7 @@ class MoeLayer(torch.nn.Module):
         out = moe_layer(
             rows,
             self.experts,
-            self.router if weights is None else None,
+            self.router if ids is None or weights is None else None,
             ids=ids,
             weights=weights,
             activation=self.activation,
@@ -186,7 +187,7 @@ class MoeLayer(torch.nn.Module):
             shared=self.shared,
             power_of_two=self.power_of_two,
             first_expert=self.held_experts.start,
-            total_experts=self.total_experts,
+            total_experts=self.total_experts if self._knows_total else None,
         )
         return refuse_backward(out, rows, weights).view(hidden_states.shape)
 

@@ -38,6 +38,12 @@ def test_is_the_function_on_any_leading_axes(device, shape):
     assert same_bits(module(x), expected.view(x.shape))
 
 
+def test_a_shard_without_a_router_may_hold_fewer_experts_than_a_token_has(device):
+    x, experts = randn(1, HIDDEN), random_experts(2)
+    routes = {"ids": ints([[5, 1, 0]]), "weights": torch.rand(1, 3)}
+    assert same_bits(MoeLayer(experts)(x, **routes), moekit.moe_layer(x, experts, **routes))
+
+
 @pytest.mark.parametrize(
     "cast", [torch.nn.Module.half, torch.nn.Module.double, lambda module: module.type(torch.half)]
 )
@@ -115,6 +121,8 @@ def test_wrong_arguments():
         layer()(randn(4, 128))
     with pytest.raises(ValueError, match="`router` must be given"):
         MoeLayer(random_experts(2))(randn(1, HIDDEN))
+    with pytest.raises(ValueError, match="`ids` must be given with `weights`"):
+        layer()(randn(1, HIDDEN), weights=torch.ones(1, 2))
     with pytest.raises(TypeError, match=r"`ids` must be a torch.Tensor"):
         layer()(randn(1, HIDDEN), [[0, 1]])
     hashed = layer(token_table=ints([[0, 1], [2, 3]]))
