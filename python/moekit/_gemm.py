@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from . import _library
-from ._interop import empty, shape_of
+from ._interop import empty, is_torch, shape_of
 from ._types import Groups, Pair, flatten_groups, unpack
 
 if TYPE_CHECKING:
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 
 def _output_type(dtype: torch.dtype | None, c: Tensor | None, default: str) -> torch.dtype | str:
-    return dtype or (default if c is None else c.dtype)
+    """The op itself refuses a `c` that is no tensor."""
+    return dtype or (c.dtype if c is not None and is_torch(c) else default)
 
 
 def gemm(

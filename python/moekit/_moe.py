@@ -18,7 +18,9 @@ from ._types import (
     Routes,
     WeightFormat,
     check_format,
+    check_router,
     flatten_activation,
+    flatten_biases,
     flatten_experts,
     flatten_routing,
 )
@@ -36,6 +38,7 @@ def route(hidden_states: Tensor, router: Router, *, ids: Tensor | None = None) -
         router: The parameters and the rule.
         ids: Scores these experts instead of choosing, as a hash-routed layer does.
     """
+    check_router("router", router)
     if router.top_k < 0:
         raise ValueError(f"router: `top_k` must not be negative, but got {router.top_k}")
     shape = shape_of("router", "hidden_states", hidden_states, 2)[0], router.top_k
@@ -57,7 +60,8 @@ def route(hidden_states: Tensor, router: Router, *, ids: Tensor | None = None) -
 
 def permute_capacity(tokens: int, top_k: int, experts: int, *, block_m: int = 64) -> int:
     """The rows of `permute`'s output: the most that any routing can need."""
-    for name, value, least in (("experts", experts, 0), ("block_m", block_m, 1)):
+    counts = ("tokens", tokens, 0), ("top_k", top_k, 0), ("experts", experts, 0)
+    for name, value, least in (*counts, ("block_m", block_m, 1)):
         if value < least:
             raise ValueError(f"permute: `{name}` must be at least {least}, but got {value}")
     used = min(experts, tokens * top_k)
@@ -161,7 +165,8 @@ def swiglu(
         *outer, columns = shape_of("swiglu", "gate_up", gate_up, 2, 3)
         out = empty(gate_up, (*outer, columns // 2), gate_up.dtype)
     settings = interleaved, *flatten_activation("swiglu", activation)
-    _library.swiglu(gate_up, valid_rows, [*(biases or ())], row_experts, out, *settings)
+    flat_biases = flatten_biases("swiglu", biases, 2)
+    _library.swiglu(gate_up, valid_rows, flat_biases, row_experts, out, *settings)
     return out
 
 
@@ -235,6 +240,7 @@ def moe_layer(
     routed = flatten_experts(op, "experts", experts)
     router_tensors: tuple[Tensor | None, Tensor | None, Tensor | None] = None, None, None
     if router is not None:
+        check_router(op, router)
         top_k, known_experts = router.top_k, shape_of(op, "router.weight", router.weight, 2)[0]
         router_tensors = router.weight, router.logit_bias, router.correction_bias
     elif ids is not None and weights is not None:
@@ -247,7 +253,7 @@ def moe_layer(
         out = empty(hidden_states, shape, hidden_states.dtype)
     lists = (
         routed,
-        [*(biases or ())],
+        flatten_biases(op, biases, 3),
         [] if shared is None else flatten_experts(op, "shared", shared),
     )
     tensors = hidden_states, ids, weights, *lists, *router_tensors, out

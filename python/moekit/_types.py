@@ -212,6 +212,20 @@ def unflatten_activation(limit: float | None, alpha: float | None) -> Activation
     return Clamped(limit) if alpha is None else GptOss(limit, alpha)
 
 
+def check_router(op: str, router: Router) -> None:
+    if not isinstance(router, Router):
+        raise TypeError(f"{op}: `router` must be a moekit.Router, but got {type(router).__name__}")
+
+
+def flatten_biases(op: str, biases: Sequence[Tensor] | None, count: int) -> list[Tensor]:
+    if biases is None:
+        return []
+    if not isinstance(biases, (tuple, list)) or len(biases) != count:
+        seen = len(biases) if isinstance(biases, (tuple, list)) else type(biases).__name__
+        raise TypeError(f"{op}: `biases` must be a tuple of {count} tensors, but got {seen}")
+    return [*biases]
+
+
 def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, int]:
     if router is None:
         return "softmax", True, 1.0, 1, 1
@@ -219,6 +233,8 @@ def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, i
 
 
 def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
+    if not isinstance(experts, (tuple, list)) or len(experts) != 3:
+        raise TypeError(f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}")
     gate, up, down = experts
     if isinstance(gate, Mx):
         layouts = [weight.layout if isinstance(weight, Mx) else "FP8" for weight in experts]

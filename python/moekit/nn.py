@@ -19,6 +19,8 @@ from ._types import (
     Mx,
     Router,
     WeightFormat,
+    check_router,
+    flatten_biases,
     flatten_experts,
     flatten_routing,
     unflatten_activation,
@@ -66,6 +68,8 @@ class MoeLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         routed = flatten_experts(_OP, "experts", experts)
+        if router is not None:
+            check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
         self.held_experts = range(first_expert, first_expert + held)
         self._knows_total = total_experts is not None or router is not None
@@ -77,8 +81,8 @@ class MoeLayer(torch.nn.Module):
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
         self._hold(_EXPERTS, routed)
-        self._hold(_SHARED, shared and flatten_experts(_OP, "shared", shared))
-        self._hold(_BIASES, biases)
+        self._hold(_SHARED, None if shared is None else flatten_experts(_OP, "shared", shared))
+        self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
         self._hold(["token_table"], [token_table])
         self._run_without_tokens()

@@ -183,6 +183,12 @@ REFUSALS = {
     "`router` must be given": lambda: layer(ids=ints([[0], [1]])),
     "`top_k` must be at most": lambda: layer(router=moekit.Router(randn(2, 256), 3)),
     "`router.scoring` must be": lambda: layer(router=moekit.Router(randn(2, 256), 1, "max")),
+    "moe_layer: `router` must be a moekit.Router": lambda: layer(router=randn(2, 256)),
+    "router: `router` must be a moekit.Router": lambda: moekit.route(randn(1, 8), randn(2, 8)),
+    "`experts` must be a moekit.Experts": lambda: moekit.moe_layer(randn(1, 8), None),
+    "`biases` must be a tuple of 2": lambda: moekit.swiglu(randn(2, 8), biases=randn(2, 1, 4)),
+    "`c` must be a tensor": lambda: moekit.gemm(fp8(2, 128), fp8(16, 128), c=1.0),
+    "`tokens` must be at least 0": lambda: moekit.permute_capacity(-1, 2, 4),
     "share no scale block": lambda: moekit.Experts.from_fused(fp8(384, 16, block="tile"), None),
     "`units` must be at least 1": lambda: moekit.set_max_compute_units(0),
 }

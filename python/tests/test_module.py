@@ -115,6 +115,10 @@ def test_what_cannot_be_loaded(tmp_path):
 def test_wrong_arguments():
     with pytest.raises(ValueError, match=r"`biases.gate` must have shape"):
         layer(biases=(randn(3, 128), randn(4, 128), randn(4, HIDDEN)))
+    with pytest.raises(TypeError, match="`biases` must be a tuple of 3 tensors, but got 2"):
+        layer(biases=(randn(4, 128), randn(4, 128)))
+    with pytest.raises(TypeError, match=r"`router` must be a moekit.Router"):
+        MoeLayer(random_experts(2), randn(2, HIDDEN))
     with pytest.raises(ValueError, match="`held_experts` must lie within"):
         layer(first_expert=1)
     with pytest.raises(ValueError, match="must have a last axis of 256"):
