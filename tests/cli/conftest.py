@@ -14,6 +14,7 @@ TOKENS = 37
 class Moekit:
     def __init__(self, scratch):
         self.program = os.path.abspath(os.environ["MOEKIT_BIN"])
+        self.scratch = str(scratch)
         self.input = scratch / "input.safetensors"
         self.outputs = scratch / "outputs"
         self.outputs.mkdir()
@@ -34,7 +35,9 @@ class Moekit:
         before = sorted(self.outputs.rglob("*"))
         result = self.call(*arguments)
         assert result.returncode in (1, 2), result.stderr
-        assert [part for part in saying if part not in result.stderr] == [], result.stderr
+        # The folder is named after the test, so its path may hold the very words that are sought.
+        said, *parts = (text.replace(self.scratch, "<scratch>") for text in (result.stderr, *saying))
+        assert [part for part in parts if part not in said] == [], result.stderr
         assert sorted(self.outputs.rglob("*")) == before
 
     def moe_arguments(self, model, inputs, layer=LAYER):
