@@ -365,6 +365,7 @@ def test_the_benchmark_times_only_right_outputs(run, device, monkeypatch):
     assert (status, output.count("WRONG"), output.count("times the speed of")) == (1, 1, 0), output
 
 
+@pytest.mark.network
 def test_granite_generates(device):
     """It downloads 2.7 GB from huggingface.co, once."""
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
@@ -375,6 +376,7 @@ def test_granite_generates(device):
     assert "Paris" in tokenizer.decode(generated[0])
 
 
+@pytest.mark.network
 @pytest.mark.slow
 def test_granite_keeps_its_perplexity(run, device):
     options = "--model", GRANITE, "--device", device, "--formats", "fp8", "--within", "3"
