@@ -234,7 +234,9 @@ def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, i
 
 def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
     if not isinstance(experts, (tuple, list)) or len(experts) != 3:
-        raise TypeError(f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}")
+        raise TypeError(
+            f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}"
+        )
     gate, up, down = experts
     if isinstance(gate, Mx):
         layouts = [weight.layout if isinstance(weight, Mx) else "FP8" for weight in experts]

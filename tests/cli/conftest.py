@@ -36,7 +36,9 @@ class Moekit:
         result = self.call(*arguments)
         assert result.returncode in (1, 2), result.stderr
         # The folder is named after the test, so its path may hold the very words that are sought.
-        said, *parts = (text.replace(self.scratch, "<scratch>") for text in (result.stderr, *saying))
+        said, *parts = (
+            text.replace(self.scratch, "<scratch>") for text in (result.stderr, *saying)
+        )
         assert [part for part in parts if part not in said] == [], result.stderr
         assert sorted(self.outputs.rglob("*")) == before
 
