@@ -13,6 +13,7 @@ Pair: TypeAlias = "tuple[Tensor, Tensor]"
 BLOCK = 128
 MX_BLOCK = 32
 E2M1_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+E2M1_VALUES = *E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)
 
 
 class Fp8(NamedTuple):
@@ -211,6 +212,20 @@ def unflatten_activation(limit: float | None, alpha: float | None) -> Activation
     return Clamped(limit) if alpha is None else GptOss(limit, alpha)
 
 
+def check_router(op: str, router: Router) -> None:
+    if not isinstance(router, Router):
+        raise TypeError(f"{op}: `router` must be a moekit.Router, but got {type(router).__name__}")
+
+
+def flatten_biases(op: str, biases: Sequence[Tensor] | None, count: int) -> list[Tensor]:
+    if biases is None:
+        return []
+    if not isinstance(biases, (tuple, list)) or len(biases) != count:
+        seen = len(biases) if isinstance(biases, (tuple, list)) else type(biases).__name__
+        raise TypeError(f"{op}: `biases` must be a tuple of {count} tensors, but got {seen}")
+    return [*biases]
+
+
 def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, int]:
     if router is None:
         return "softmax", True, 1.0, 1, 1
@@ -218,12 +233,21 @@ def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, i
 
 
 def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
+    if not isinstance(experts, (tuple, list)) or len(experts) != 3:
+        raise TypeError(
+            f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}"
+        )
     gate, up, down = experts
     if isinstance(gate, Mx):
         layouts = [weight.layout if isinstance(weight, Mx) else "FP8" for weight in experts]
         if layouts != ["shuffled_b"] * 3:
             rule = 'all be in the layout "shuffled_b"'
             raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
+        # Padding could make the stored shapes agree where the values' do not.
+        extents = [weight.extent for weight in experts if isinstance(weight, Mx) and weight.extent]
+        if len(extents) == 3 and not extents[0] == extents[1] == extents[2][::-1]:
+            rule = "have a gate and an up of one extent, and a down of its transpose"
+            raise ValueError(f"{op}: `{name}` must {rule}, but got {extents}")
         return [gate[0], gate[1], up[0], up[1], down[0], down[1]]
     return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]
 

@@ -19,6 +19,8 @@ from ._types import (
     Mx,
     Router,
     WeightFormat,
+    check_router,
+    flatten_biases,
     flatten_experts,
     flatten_routing,
     unflatten_activation,
@@ -66,8 +68,11 @@ class MoeLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         routed = flatten_experts(_OP, "experts", experts)
+        if router is not None:
+            check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
         self.held_experts = range(first_expert, first_expert + held)
+        self._knows_total = total_experts is not None or router is not None
         if total_experts is None:
             total_experts = first_expert + held if router is None else len(router.weight)
         self.total_experts = total_experts
@@ -76,8 +81,8 @@ class MoeLayer(torch.nn.Module):
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
         self._hold(_EXPERTS, routed)
-        self._hold(_SHARED, shared and flatten_experts(_OP, "shared", shared))
-        self._hold(_BIASES, biases)
+        self._hold(_SHARED, None if shared is None else flatten_experts(_OP, "shared", shared))
+        self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
         self._hold(["token_table"], [token_table])
         self._run_without_tokens()
@@ -178,7 +183,7 @@ class MoeLayer(torch.nn.Module):
         out = moe_layer(
             rows,
             self.experts,
-            self.router if weights is None else None,
+            self.router if ids is None or weights is None else None,
             ids=ids,
             weights=weights,
             activation=self.activation,
@@ -186,7 +191,7 @@ class MoeLayer(torch.nn.Module):
             shared=self.shared,
             power_of_two=self.power_of_two,
             first_expert=self.held_experts.start,
-            total_experts=self.total_experts,
+            total_experts=self.total_experts if self._knows_total else None,
         )
         return refuse_backward(out, rows, weights).view(hidden_states.shape)
 

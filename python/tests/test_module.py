@@ -38,6 +38,12 @@ def test_is_the_function_on_any_leading_axes(device, shape):
     assert same_bits(module(x), expected.view(x.shape))
 
 
+def test_a_shard_without_a_router_may_hold_fewer_experts_than_a_token_has(device):
+    x, experts = randn(1, HIDDEN), random_experts(2)
+    routes = {"ids": ints([[5, 1, 0]]), "weights": torch.rand(1, 3)}
+    assert same_bits(MoeLayer(experts)(x, **routes), moekit.moe_layer(x, experts, **routes))
+
+
 @pytest.mark.parametrize(
     "cast", [torch.nn.Module.half, torch.nn.Module.double, lambda module: module.type(torch.half)]
 )
@@ -109,12 +115,18 @@ def test_what_cannot_be_loaded(tmp_path):
 def test_wrong_arguments():
     with pytest.raises(ValueError, match=r"`biases.gate` must have shape"):
         layer(biases=(randn(3, 128), randn(4, 128), randn(4, HIDDEN)))
+    with pytest.raises(TypeError, match="`biases` must be a tuple of 3 tensors, but got 2"):
+        layer(biases=(randn(4, 128), randn(4, 128)))
+    with pytest.raises(TypeError, match=r"`router` must be a moekit.Router"):
+        MoeLayer(random_experts(2), randn(2, HIDDEN))
     with pytest.raises(ValueError, match="`held_experts` must lie within"):
         layer(first_expert=1)
     with pytest.raises(ValueError, match="must have a last axis of 256"):
         layer()(randn(4, 128))
     with pytest.raises(ValueError, match="`router` must be given"):
         MoeLayer(random_experts(2))(randn(1, HIDDEN))
+    with pytest.raises(ValueError, match="`ids` must be given with `weights`"):
+        layer()(randn(1, HIDDEN), weights=torch.ones(1, 2))
     with pytest.raises(TypeError, match=r"`ids` must be a torch.Tensor"):
         layer()(randn(1, HIDDEN), [[0, 1]])
     hashed = layer(token_table=ints([[0, 1], [2, 3]]))
