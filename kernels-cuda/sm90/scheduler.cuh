@@ -114,7 +114,7 @@ template <int TILE_M, int TILE_N, int ROW_STEP> struct SpanOrder {
   DEVICE void place(u32 unit, Tile& tile) const {
     const int side = work.paired ? cluster_rank() : 0;
     const u32 band_units = work.band * tile_columns();
-    u32 top = unit / band_units * work.band;
+    u32 top = unit < band_units ? 0 : unit / band_units * work.band;
     if (top > 0 && top >= unit_rows()) top -= work.band;
     unit -= top * tile_columns();
     const u32 height = smaller<u32>(work.band, unit_rows() - top);
@@ -141,7 +141,6 @@ template <int TILE_M, int TILE_N, int ROW_STEP> struct SpanOrder {
 // once, where the walk below would miss on each 32 in turn.
 DEVICE int count_spans(const Work& work) {
   constexpr int BATCHES = 8;
-  if (work.split == SPLIT_NONE) return 1;
   const GroupTable& table = work.groups;
   const int spans = span_count(table);
   if (spans <= WAVE || table.kind == GROUPS_RUNS || work.split == SPLIT_DEPTH) return spans;
@@ -154,8 +153,21 @@ DEVICE int count_spans(const Work& work) {
   return wave_ballot(any) ? spans : 0;
 }
 
-// Calls `take` with each of this block's tiles, on every lane.
+// Calls `take` with each of this block's tiles, on every lane. Having no groups to walk, it finds the
+// first a quarter of a microsecond sooner.
+template <class Order, class Take> DEVICE void for_each_dense_tile(const Work& work, Tickets& tickets, Take take) {
+  const Order order{work, work.m};
+  for (u32 unit = cluster_index(), lap = 0; unit < order.units(); lap ^= 1) {
+    Tile tile = {.k_blocks = work.k_blocks};
+    order.place(unit, tile);
+    take(tile);
+    unit = work.tickets ? tickets.draw(work, lap) : unit + cluster_count();
+  }
+}
+
+// The same for any work.
 template <class Order, class Take> DEVICE void for_each_tile(const Work& work, Tickets& tickets, Take take) {
+  if (work.split == SPLIT_NONE) return for_each_dense_tile<Order>(work, tickets, take);
   const int spans = count_spans(work);
   // Rows that are only zeroed come in a second pass, where they cannot unbalance the real work.
   bool zeroing = false, any_zeroed = false;
