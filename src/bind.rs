@@ -54,29 +54,39 @@ impl<'a> Binder<'a> {
     pub fn read(
         &mut self,
         name: impl Display + Copy,
-        view: View<'_>,
+        mut view: View<'_>,
         expected: Expected<'_>,
     ) -> Result<Operand> {
+        self.check(name, &mut view, expected)?;
+        Ok(view.operand)
+    }
+
+    /// Makes `view.operand` a checked one where it is, since copies are most of a run's host time.
+    pub fn check(
+        &mut self,
+        name: impl Display + Copy,
+        view: &mut View<'_>,
+        expected: Expected<'_>,
+    ) -> Result<()> {
         let Expected { dtype, shape, layout } = expected;
         require!(view.dtype() == dtype, self.op, name, "have type {dtype:?}", view.dtype());
         require!(view.shape() == shape, self.op, name, "have shape {shape:?}", view.shape());
-        self.admit(name, &view)?;
-        let mut operand = view.operand;
+        self.admit(name, view)?;
         match layout {
             Layout::Strided => {}
             Layout::Dense => {
-                require!(operand.is_dense(), self.op, name, "be contiguous", view);
-                operand.normalize_strides(1);
+                require!(view.operand.is_dense(), self.op, name, "be contiguous", view);
+                view.operand.normalize_strides(1);
             }
             Layout::Rows { alignment } => {
                 let row_elements = (8 * alignment / dtype.bits()).max(1);
-                operand.normalize_strides(row_elements);
-                if !operand.is_empty() {
-                    self.check_rows(name, &operand, alignment, row_elements)?;
+                view.operand.normalize_strides(row_elements);
+                if !view.operand.is_empty() {
+                    self.check_rows(name, &view.operand, alignment, row_elements)?;
                 }
             }
         }
-        Ok(operand)
+        Ok(())
     }
 
     pub fn write(

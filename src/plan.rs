@@ -131,24 +131,31 @@ impl<O: Op> Plan<O> {
         args: O::Args<'_>,
         workspace: impl Into<Option<ViewMut<'w>>>,
     ) -> Result<()> {
-        let (kernel, bound, workspace) = self.bind(stream, args, workspace.into())?;
-        // SAFETY: `bind` checked every operand against the planned descriptor.
-        unsafe { kernel.enqueue(stream, &bound, workspace) }
+        // SAFETY: `with_bound` checked every operand against the planned descriptor.
+        self.with_bound(stream, args, workspace.into(), |kernel, bound, workspace| unsafe {
+            kernel.enqueue(stream, bound, workspace)
+        })
     }
 
-    /// Returns the kernel with its checked operands and workspace.
+    /// Calls `action` with the kernel, its checked operands and its workspace.
     #[inline]
-    pub(crate) fn bind(
+    pub(crate) fn with_bound<T>(
         &self,
         stream: &Stream,
         args: O::Args<'_>,
         workspace: Option<ViewMut<'_>>,
-    ) -> Result<(&dyn Kernel<O>, <O as Checked>::Bound, usize)> {
+        action: impl FnOnce(&dyn Kernel<O>, &<O as Checked>::Bound, usize) -> Result<T>,
+    ) -> Result<T> {
         let device = self.device.id();
         require!(stream.device().id() == device, O::NAME, "stream", "be on {device}", stream);
         let mut binder = Binder::new(O::NAME, stream);
-        let bound = self.op.bind(args, &mut binder)?;
-        Ok((&*self.kernel, bound, self.bind_workspace(workspace, &mut binder)?))
+        // `?` would copy the operands, which take a kilobyte.
+        match self.op.bind(args, &mut binder) {
+            Ok(ref bound) => {
+                action(&*self.kernel, bound, self.bind_workspace(workspace, &mut binder)?)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn bind_workspace(&self, view: Option<ViewMut<'_>>, binder: &mut Binder<'_>) -> Result<usize> {

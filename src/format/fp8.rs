@@ -135,23 +135,31 @@ pub(crate) type Fp8Operand = Fp8<Operand>;
 
 impl Binder<'_> {
     /// `codes` describes the codes, of at most three axes; the scales follow from it.
-    #[inline]
     pub(crate) fn read_fp8(
         &mut self,
         name: &'static str,
-        given: Fp8<View<'_>>,
+        mut given: Fp8<View<'_>>,
         block: ScaleBlock,
         codes: Expected<'_>,
     ) -> Result<Fp8Operand> {
+        self.check_fp8(name, &mut given, block, codes)?;
+        Ok(Fp8::new(given.codes.operand, given.scales.operand, block))
+    }
+
+    /// The same in place, as in [`Binder::check`].
+    pub(crate) fn check_fp8(
+        &mut self,
+        name: &'static str,
+        given: &mut Fp8<View<'_>>,
+        block: ScaleBlock,
+        codes: Expected<'_>,
+    ) -> Result<()> {
         require!(given.block == block, self.op, name, "have {block:?} scale blocks", given.block);
         let scale_shape = &mut [0; 3][..codes.shape.len()];
         scale_shape.copy_from_slice(codes.shape);
         block.count_blocks(scale_shape);
         let scales = Expected::strided(DType::F32, scale_shape);
-        Ok(Fp8::new(
-            self.read(format_args!("{name}.codes"), given.codes, codes)?,
-            self.read(format_args!("{name}.scales"), given.scales, scales)?,
-            block,
-        ))
+        self.check(format_args!("{name}.codes"), &mut given.codes, codes)?;
+        self.check(format_args!("{name}.scales"), &mut given.scales, scales)
     }
 }

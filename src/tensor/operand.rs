@@ -138,7 +138,6 @@ impl Operand {
         Ok(self)
     }
 
-    #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Result<Self> {
         self.check_axis("transpose", first.max(second))?;
         self.shape.swap(first, second);
@@ -154,6 +153,20 @@ impl Operand {
             std::array::from_fn(|axis| axis.checked_sub(added).map_or(new, |old| axes[old]))
         };
         Self { rank, shape: moved(&self.shape, 1), strides: moved(&self.strides, 0), ..self }
+    }
+
+    /// Of two or three axes: `[matrices, rows, columns]`, with the last two swapped if `transposed`.
+    #[inline]
+    pub fn matrices(&self, transposed: bool) -> Self {
+        let (row, column) = (self.rank - 2, self.rank - 1);
+        let (row, column) = if transposed { (column, row) } else { (row, column) };
+        let three = |axes: &[usize; MAX_RANK], unused| {
+            let mut three = [unused; MAX_RANK];
+            [three[0], three[1], three[2]] =
+                [if self.rank > 2 { axes[0] } else { unused }, axes[row], axes[column]];
+            three
+        };
+        Self { rank: 3, shape: three(&self.shape, 1), strides: three(&self.strides, 0), ..*self }
     }
 
     pub fn reinterpret(self, dtype: DType, shape: &[usize]) -> Result<Self> {

@@ -76,8 +76,8 @@ impl Checked for Gemm {
         self.0.validate(Self::NAME)
     }
 
-    fn bind(&self, args: GemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
-        self.0.bind(args.0, BoundSplit::None, binder)
+    fn bind(&self, mut args: GemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
+        self.0.bind(&mut args.0, BoundSplit::None, binder)
     }
 }
 

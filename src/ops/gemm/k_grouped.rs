@@ -83,10 +83,10 @@ impl Checked for KGroupedGemm {
         self.0.validate(Self::NAME)
     }
 
-    fn bind(&self, args: KGroupedGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
+    fn bind(&self, mut args: KGroupedGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
         let parts =
             binder.read("parts", args.parts, Expected::dense(DType::I32, &[self.0.groups]))?;
-        self.0.bind(args.matrices, BoundSplit::Depth(parts), binder)
+        self.0.bind(&mut args.matrices, BoundSplit::Depth(parts), binder)
     }
 }
 

@@ -77,9 +77,9 @@ impl Checked for GroupedGemm {
         self.problem.validate(Self::NAME)
     }
 
-    fn bind(&self, args: GroupedGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
+    fn bind(&self, mut args: GroupedGemmArgs<'_>, binder: &mut Binder<'_>) -> Result<BoundGemm> {
         let rows = self.grouping.bind(args.rows, self.problem.groups, self.problem.m, binder)?;
-        self.problem.bind(args.matrices, BoundSplit::Rows(rows), binder)
+        self.problem.bind(&mut args.matrices, BoundSplit::Rows(rows), binder)
     }
 }
 

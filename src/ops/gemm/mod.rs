@@ -151,11 +151,9 @@ impl Problem {
         }
     }
 
-    // Inlined, like `bind_input`, since copying operands in and out is most of a run's host time.
-    #[inline(always)]
     fn bind(
         &self,
-        given: Matrices<'_>,
+        given: &mut Matrices<'_>,
         split: BoundSplit,
         binder: &mut Binder<'_>,
     ) -> Result<BoundGemm> {
@@ -164,31 +162,43 @@ impl Problem {
             ScaleRecipe::RowByTile => ScaleBlock::Tile,
             ScaleRecipe::RowByRow => ScaleBlock::Row,
         };
+        let (a_k_first, b_k_first) = (self.layout.a_is_k_first(), self.layout.b_is_k_first());
         let a = Input { name: "a", matrices: in_a, rows: self.m, block: ScaleBlock::Row };
         let b = Input { name: "b", matrices: in_b, rows: self.n, block: b_block };
-        let a = self.bind_input(a, given.a, self.layout.a_is_k_first(), binder)?;
-        let b = self.bind_input(b, given.b, self.layout.b_is_k_first(), binder)?;
+        self.check_input(a, &mut given.a, a_k_first, binder)?;
+        self.check_input(b, &mut given.b, b_k_first, binder)?;
 
         let shape = [in_out.unwrap_or(1), self.m, self.n];
         let expected =
             Expected::rows(self.output, &shape[usize::from(in_out.is_none())..], ALIGNMENT);
-        let out = binder.write("out", given.out, expected)?.with_rank(3);
-        let c = match given.addend {
+        binder.check("out", &mut given.out.0, expected)?;
+        let c = match &mut given.addend {
             Addend::None => None,
-            Addend::Output => Some(out),
-            Addend::Other(c) => Some(binder.read("c", c, expected)?.with_rank(3)),
+            Addend::Output => Some(&given.out.0.operand),
+            Addend::Other(c) => {
+                binder.check("c", c, expected)?;
+                Some(&c.operand)
+            }
         };
-        Ok(BoundGemm { a, b, out, c, split })
+        let k_last = |Fp8 { codes, scales, .. }: &Fp8<View<'_>>, k_first, block| {
+            Fp8::new(codes.operand.matrices(k_first), scales.operand.matrices(k_first), block)
+        };
+        Ok(BoundGemm {
+            a: k_last(&given.a, a_k_first, ScaleBlock::Row),
+            b: k_last(&given.b, b_k_first, b_block),
+            out: given.out.0.operand.matrices(false),
+            c: c.map(|c| c.matrices(false)),
+            split,
+        })
     }
 
-    #[inline(always)]
-    fn bind_input(
+    fn check_input(
         &self,
         Input { name, matrices, rows, block }: Input,
-        given: Fp8<View<'_>>,
+        given: &mut Fp8<View<'_>>,
         k_first: bool,
         binder: &mut Binder<'_>,
-    ) -> Result<Fp8Operand> {
+    ) -> Result<()> {
         let (count, skip) = (matrices.unwrap_or(1), usize::from(matrices.is_none()));
         let (shape, stored_block) = match k_first {
             false => ([count, rows, self.k], block),
@@ -196,12 +206,11 @@ impl Problem {
         };
         let expected =
             Expected::rows(DType::E4M3, &shape[skip..], if k_first { 1 } else { ALIGNMENT });
-        let stored = binder.read_fp8(name, given, stored_block, expected)?;
+        binder.check_fp8(name, given, stored_block, expected)?;
         if self.split == Split::Depth && !k_first {
-            require!(stored.codes.is_dense(), binder.op, name, "be contiguous", given.codes);
+            require!(given.codes.operand.is_dense(), binder.op, name, "be contiguous", given.codes);
         }
-        let k_last = |operand: Operand| operand.with_rank(3).transpose(1, 1 + usize::from(k_first));
-        Ok(Fp8::new(k_last(stored.codes)?, k_last(stored.scales)?, block))
+        Ok(())
     }
 }
 

@@ -168,8 +168,9 @@ impl Plan<MoeLayer> {
         workspace: impl Into<Option<ViewMut<'w>>>,
     ) -> Result<Vec<Stage>> {
         stream.refuse_capture("profile")?;
-        let (kernel, bound, workspace) = self.bind(stream, args, workspace.into())?;
-        // SAFETY: `bind` checked every operand against the planned descriptor.
-        unsafe { kernel.profile(stream, &bound, workspace) }
+        // SAFETY: `with_bound` checked every operand against the planned descriptor.
+        self.with_bound(stream, args, workspace.into(), |kernel, bound, workspace| unsafe {
+            kernel.profile(stream, bound, workspace)
+        })
     }
 }

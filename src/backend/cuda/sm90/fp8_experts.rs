@@ -141,8 +141,7 @@ impl Experts for Fp8Experts {
 
             let work = [self.gated.work(), self.down.work()];
             let [first, second] = self.preparation.link(work, table, self.gated_waves, scratch);
-            let mut params = self.gated.params(&product(tokens, gate, activated.codes), first)?;
-            params.gating = Gating {
+            let gating = Gating {
                 up: TensorMap::new(&up.codes, self.gated.b_boxes())?,
                 up_scales: Scales::of(&up.scales),
                 gather,
@@ -152,14 +151,16 @@ impl Experts for Fp8Experts {
                 out_scale_stride: Scales::of(&activated.scales).block_stride,
                 power_of_two: power_of_two.into(),
             };
-            self.gated.launch(scratch.stream, &params)?;
+            let args = product(tokens, gate, activated.codes);
+            self.gated.launch(scratch.stream, &args, first, |params| {
+                params.gating = gating;
+                Ok(())
+            })?;
             end("gate, up, activation", gated_cost)?;
 
             let results = scratch.read(&self.results).operand.with_rank(3);
-            self.down.launch(
-                scratch.stream,
-                &self.down.params(&product(activated, down, results), second)?,
-            )?;
+            self.down
+                .launch(scratch.stream, &product(activated, down, results), second, |_| Ok(()))?;
             end("down", down_cost)
         })
     }

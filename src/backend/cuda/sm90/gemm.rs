@@ -131,12 +131,13 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
                 Multiplier::Direct(direct) => return direct.launch(stream, &args),
             };
             let work = self.divide(launcher.work(), stream, &args.split, workspace)?;
-            let mut params = launcher.params(&args, work)?;
-            if let Some(part_maps) = &self.part_maps {
-                let codes = [&args.a.codes, &args.b.codes];
-                params.part_maps = part_maps.enqueue(stream, &params, codes, workspace)?;
-            }
-            launcher.launch(stream, &params)
+            launcher.launch(stream, &args, work, |params| {
+                if let Some(part_maps) = &self.part_maps {
+                    let codes = [&args.a.codes, &args.b.codes];
+                    params.part_maps = part_maps.enqueue(stream, params, codes, workspace)?;
+                }
+                Ok(())
+            })
         })
     }
 }

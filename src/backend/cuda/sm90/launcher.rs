@@ -53,9 +53,17 @@ impl Launcher {
         Boxes::swizzled(self.choice.variant.tile_n / 2)
     }
 
-    /// The context must be current. A gated GEMM's `gating` is left for the caller to fill in.
-    #[inline]
-    pub fn params(&self, args: &BoundGemm, work: Work) -> Result<GemmParams> {
+    /// `amend` fills in the `gating` or the `part_maps` of a GEMM that has them.
+    ///
+    /// # Safety
+    /// The context is current, and the operands have the planned shapes and may be used on `stream`.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        args: &BoundGemm,
+        work: Work,
+        amend: impl FnOnce(&mut GemmParams) -> Result<()>,
+    ) -> Result<()> {
         let [a_per_group, b_per_group, out_per_group] =
             self.problem.matrices().map(|count| i32::from(count.is_some()));
         let variant = self.choice.variant;
@@ -65,7 +73,7 @@ impl Launcher {
         let sharing = work.paired == 1 && self.problem.split == Split::None;
         let rows_per_load = variant.tile_m << usize::from(sharing);
         let scale_maps = self.scale_maps(args)?;
-        Ok(GemmParams {
+        let mut params = GemmParams {
             a: match variant.gathers {
                 true => TensorMap::UNUSED,
                 false => TensorMap::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
@@ -92,7 +100,10 @@ impl Launcher {
             a_box_rows: a_box_rows as i32,
             out_is_f32: (args.out.dtype == DType::F32).into(),
             b_is_streamed: (self.expected_rows <= rows_per_load).into(),
-        })
+        };
+        amend(&mut params)?;
+        // SAFETY: the caller's promise; the kernel cuts ids, counts and parts to those shapes.
+        unsafe { self.entry.launch(stream, &self.launch, &params) }
     }
 
     /// TMA loads the scales that there is one of for each row, if it can read them all.
@@ -107,13 +118,5 @@ impl Launcher {
             false => Some(TensorMap::UNUSED),
         };
         Ok(a.zip(b).map(Into::into))
-    }
-
-    /// # Safety
-    /// `params` came from [`Launcher::params`], for operands of the planned shapes that may be used
-    /// on `stream`.
-    pub unsafe fn launch(&self, stream: &Stream, params: &GemmParams) -> Result<()> {
-        // SAFETY: the caller's promise; the kernel cuts ids, counts and parts to those shapes.
-        unsafe { self.entry.launch(stream, &self.launch, params) }
     }
 }

@@ -42,7 +42,7 @@ impl TensorMap {
     /// A map of `[matrices, rows, blocks]` scales in boxes of `rows`, if they are column-major and
     /// aligned for TMA. The context must be current.
     pub(super) fn of_scales(scales: &Operand, rows: usize) -> Result<Option<Self>> {
-        let lines = scales.transpose(1, 2)?;
+        let lines = scales.matrices(true);
         let (&[matrices, blocks, length], &[matrix_stride, stride, 1]) =
             (lines.shape(), lines.strides())
         else {
