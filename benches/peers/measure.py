@@ -15,12 +15,9 @@ from cases import Case
 from libraries import LIBRARIES
 from problems import Call, Problem, make_problem
 from results import INVARIANT, Job, Result
+from timing import DISCARDED, ROUNDS, TimedGraph
 
 import moekit
-
-ROUNDS, DISCARDED = 13, 1
-# Keeps a GPU off its power limit, where clocks depend on what ran before.
-PAUSE_SECONDS = 0.004
 
 
 @contextmanager
@@ -39,7 +36,7 @@ class Measurement:
         self.job, self.case, self.problem, self.supervisor = job, case, problem, supervisor
         self.results: list[Result] = []
         self.timers: list[tuple[Result, Callable[[], float]]] = []
-        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.graphs: list[TimedGraph] = []
         # Graphs hold only addresses.
         self.operands: list[object] = []
 
@@ -102,15 +99,8 @@ class Measurement:
         return result
 
     def captured(self, run: Callable[[], None]) -> Callable[[], float]:
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        graph.capture_begin(self.graphs[0].pool() if self.graphs else None)
-        try:
-            run()
-        finally:
-            graph.capture_end()
-        self.graphs.append(graph)
-        return partial(replay_us, graph)
+        self.graphs.append(TimedGraph(run, self.graphs[0] if self.graphs else None))
+        return self.graphs[-1].replay_us
 
     def finish(self) -> list[Result]:
         self.supervisor.send(None)
@@ -130,21 +120,6 @@ def _host_us(run: Callable[[], None]) -> float:
     start = time.perf_counter()
     run()
     return (time.perf_counter() - start) * 1e6
-
-
-def replay_us(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The second counts. A first replay is quicker if the graph before it had the same kernels, as a
-    # peer's other mode does.
-    for _ in range(2):
-        time.sleep(PAUSE_SECONDS)
-        # The GPU is kept busy until the host has queued the rest.
-        torch.cuda._sleep(400_000)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3
 
 
 def _measure(job: Job, case: Case, supervisor: Connection) -> list[Result]:

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Literal
 
 import torch
-from measure import DISCARDED, PAUSE_SECONDS, ROUNDS, replay_us
 from operands import FP8
+from timing import DISCARDED, PAUSE_SECONDS, ROUNDS, TimedGraph
 
 import moekit
 
@@ -38,16 +38,14 @@ def operand(
 
 
 def interleaved_us(*calls: Callable[[], object]) -> list[float]:
-    graphs = [torch.cuda.CUDAGraph() for _ in calls]
-    for graph, call in zip(graphs, calls, strict=True):
+    for call in calls:
         call()
-        with torch.cuda.graph(graph):
-            call()
+    graphs = [TimedGraph(call) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for graph, times in zip(graphs, samples, strict=True):
             time.sleep(PAUSE_SECONDS)
-            times.append(replay_us(graph))
+            times.append(graph.replay_us())
     return [statistics.median(times[DISCARDED:]) for times in samples]
 
 
@@ -71,6 +69,7 @@ def compare(m: int, n: int, k: int, *, fp4: bool) -> str:
 
 if __name__ == "__main__":
     torch.set_default_device("cuda")
+    torch.cuda.set_stream(torch.cuda.Stream())
     print(torch.cuda.get_device_name())
     for shape in SHAPES:
         for packed in (False, True):
