@@ -49,7 +49,8 @@ fn trial(id: DeviceId, case: Arc<Case>, alone: bool) -> Trial {
             Ok("all") => true,
             Ok("small") => false,
             // Those that run alone are long only under a sanitizer or an emulator.
-            _ => id.backend != BackendKind::Cpu || alone,
+            Ok("") | Err(_) => id.backend != BackendKind::Cpu || alone,
+            Ok(other) => return Err(format!("MOEKIT_CASES is {other}, not small or all").into()),
         };
         if case.model_sized && !model_sized {
             return Ok(Completion::ignored_with("model-sized; MOEKIT_CASES=all runs it"));

@@ -15,6 +15,7 @@ const GROUPS: usize = 4;
 const ROWS: usize = 160;
 const WIDTH: usize = 128;
 const TOKENS: usize = 9;
+const MANY_TOKENS: usize = 4100;
 const TOP_K: usize = 2;
 const COUNTS: [i32; GROUPS] = [3, 0, 33, 1];
 
@@ -77,7 +78,7 @@ pub fn all(rig: &Rig) -> Outcome<Vec<Call>> {
 }
 
 struct Inputs {
-    /// BF16 `[GROUPS, ROWS, 2 * WIDTH]`.
+    /// BF16 `[MANY_TOKENS, WIDTH]`, whose first elements stand in for any smaller shape.
     floats: Frozen,
     /// FP32, enough for a weight for each slot.
     weights: Frozen,
@@ -101,8 +102,8 @@ impl Inputs {
     fn new(rig @ Rig { device, stream }: &Rig) -> Outcome<Self> {
         let mut rng = rng(21);
         let mut draw = |len| (0..len).map(|_| bell(&mut rng)).collect::<Vec<_>>();
-        let floats = draw(GROUPS * ROWS * 2 * WIDTH).into_iter().map(bf16::from_f32);
-        let floats: Tensor = stream.upload(&Vec::from_iter(floats), &[GROUPS, ROWS, 2 * WIDTH])?;
+        let floats = draw(MANY_TOKENS * WIDTH).into_iter().map(bf16::from_f32);
+        let floats: Tensor = stream.upload(&Vec::from_iter(floats), &[MANY_TOKENS, WIDTH])?;
         let fp8 = |rows, block| -> Outcome<_> {
             let shape = [GROUPS, rows, WIDTH];
             let mut out = Fp8::zeros(stream, &shape, block)?;
@@ -119,7 +120,7 @@ impl Inputs {
             Ok(out.freeze(stream)?)
         };
         Ok(Self {
-            weights: stream.freeze(stream.upload(&draw(4096), &[4096])?)?,
+            weights: stream.freeze(stream.upload(&draw(4 * MANY_TOKENS), &[4 * MANY_TOKENS])?)?,
             slot_rows: stream
                 .freeze(stream.upload(&cycle(TOKENS * TOP_K, ROWS), &[TOKENS * TOP_K])?)?,
             fp8_rows: fp8(ROWS, ScaleBlock::Row)?,
@@ -205,7 +206,7 @@ impl List<'_> {
         let (floats, codes) = ((DType::Bf16, &SHAPE[..]), (DType::E4M3, &SHAPE[..]));
         let op = SwiGlu::new(ROWS, WIDTH).batch(GROUPS);
         self.add(op, &COUNTS, [floats], |inputs, counts, [out]| {
-            Ok(SwiGluArgs::new(inputs.floats.view(), out).valid_rows(counts))
+            Ok(SwiGluArgs::new(inputs.floats(&[GROUPS, ROWS, 2 * WIDTH])?, out).valid_rows(counts))
         })?;
         let (op, out) = (SwiGlu::new(TOKENS, WIDTH), (DType::Bf16, &[TOKENS, WIDTH][..]));
         self.add(op, &cycle(TOKENS, GROUPS), [out], |inputs, ids, [out]| {
@@ -317,11 +318,14 @@ impl List<'_> {
         Ok(())
     }
 
-    /// The portable sort takes several blocks for more than 2048 slots. Most of those are dropped here.
+    /// The portable sort takes several blocks for more than 16,384 slots. Most of those are dropped here.
     fn layers(&mut self) -> Outcome {
         let mut kinds = vec![(WeightFormat::Mxfp4, TOKENS, GROUPS)];
         if self.has_fp8_gemm() {
-            kinds.extend([(WeightFormat::Fp8, TOKENS, GROUPS), (WeightFormat::Fp8, 520, 99)]);
+            kinds.extend([
+                (WeightFormat::Fp8, TOKENS, GROUPS),
+                (WeightFormat::Fp8, MANY_TOKENS, 799),
+            ]);
         }
         kinds.into_iter().try_for_each(|(format, tokens, id_bound)| {
             let op = MoeLayer::new(MoeConfig::new(GROUPS, 4, WIDTH, WIDTH).format(format), tokens);

@@ -26,6 +26,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         small("activation_limits", activation_limits),
         small("graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
         small("profile", profile),
+        Case::model_sized("layer::overlap", move |rig| overlap(rig, format)),
         small("workspace", workspace),
         small("weights_from_floats", weights_from_floats),
         small("bad_operands", bad_operands),
@@ -170,6 +171,33 @@ fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
             let intact = canary.read_bytes(rig)?.iter().all(|&byte| byte == 0xFF);
             ensure!(intact, "a replay wrote to memory that was allocated after the capture");
         }
+    }
+    Ok(())
+}
+
+/// On Hopper the second GEMM starts on the first experts before the first has ended, and soonest if
+/// there are idle multiprocessors. A profile keeps them apart, so it has the right bits.
+fn overlap(rig: &Rig, format: WeightFormat) -> Outcome {
+    const HIDDEN: usize = 2048;
+    let mut model = Model::random(&Spec::sized([1, 4, 48, HIDDEN, 384]).in_format(format));
+    let weights = model.upload(rig)?;
+    for (tokens, units) in [(40, 6), (40, 50), (900, 24), (900, 96), (3100, usize::MAX)] {
+        model.spec.router.tokens = tokens;
+        let shape = [tokens, HIDDEN];
+        let input = Placed::input(rig, &model.spec.states(), DType::Bf16, &shape, Margins::NONE)?;
+        let options = PlanOptions::new().max_compute_units(units);
+        rig.each_kernel_with(model.spec.op(tokens), &options, |plan| {
+            let mut out = rig.output(DType::Bf16, &shape)?;
+            let mut workspace = rig.stream.workspace(plan.workspace_bytes())?;
+            let args = MoeLayerArgs::new(input.view(), weights.view(), out.view_mut());
+            plan.profile(&rig.stream, args, workspace.view_mut())?;
+            let apart = out.read_bytes(rig)?;
+            for _ in 0..4 {
+                rig.run(plan, MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()))?;
+                ensure!(out.read_bytes(rig)? == apart, "{tokens} tokens on {units} units differ");
+            }
+            Ok(())
+        })?;
     }
     Ok(())
 }
