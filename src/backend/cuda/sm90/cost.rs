@@ -15,6 +15,8 @@ pub(super) const MEMORY_RATE: f64 = 1750.0;
 pub(super) const START_CLOCKS: f64 = 3300.0;
 /// More, where the next kernel finds too few idle multiprocessors to set itself up early.
 const CROWDED_CLOCKS: f64 = 1600.0;
+/// Drawing and finding a group's next tile, which a shorter one has to wait for.
+const GROUPED_TILE_CLOCKS: f64 = 2000.0;
 /// Copying the tokens to their sorted rows: the sort's own launches, and the bytes per clock.
 const PERMUTE_CLOCKS: f64 = 8000.0;
 const PERMUTE_RATE: f64 = 1250.0;
@@ -75,7 +77,8 @@ impl Choice {
         let column_scales = if row_scales { 2 * tile_n / chunks } else { 0 };
         // Nothing fills the gaps between the WGMMAs of a lone warpgroup that has no bursts.
         let gaps = if groups == 1 && tile_m > GROUP_ROWS { 50.0 } else { 0.0 };
-        1.19 * (operands + filling + column_scales) as f64 + gaps
+        let rate = if chunks == 2 && !row_scales && !self.variant.gated { 1.14 } else { 1.19 };
+        rate * (operands + filling + column_scales) as f64 + gaps
     }
 
     pub fn estimate(&self, load: &Load, machine: &Machine) -> Estimate {
@@ -105,20 +108,20 @@ impl Choice {
                 (from_memory * active as f64 / MEMORY_RATE, "memory"),
             ]
         };
+        let least = if load.rows_vary { GROUPED_TILE_CLOCKS } else { 0.0 };
         let wave = |active| {
             let [cores, l2, memory] = limits(active).map(|(clocks, _)| clocks);
-            // The two overlap, though never perfectly.
-            let on_chip = cores.max(l2);
-            if active == 0 {
-                0.0
-            } else {
-                on_chip.max(memory) + 0.12 * on_chip.min(memory) + finish as f64
-            }
+            // The two overlap, though never perfectly. Loads go on while a tile is finished.
+            let on_chip = (cores.max(l2) + finish as f64).max(least);
+            if active == 0 { 0.0 } else { on_chip.max(memory) + 0.12 * on_chip.min(memory) }
         };
         let at_once = machine.clusters[size].min(units).max(1);
         let waves = (units / at_once) as f64 * wave(at_once) + wave(units % at_once);
+        let [cores, l2, memory] = limits(at_once).map(|(clocks, _)| clocks);
+        let last_finish = (memory - cores.max(l2)).clamp(0.0, finish as f64);
         // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
-        let mut clocks = START_CLOCKS + waves * if paired { 1.005 - 0.02 * shared } else { 1.0 };
+        let mut clocks =
+            START_CLOCKS + last_finish + waves * if paired { 1.005 - 0.02 * shared } else { 1.0 };
         if 2 * at_once * size > machine.clusters[1] {
             clocks += CROWDED_CLOCKS;
         }
