@@ -6,7 +6,7 @@
 
 namespace sm90 {
 
-// `b` is loaded in halves, so that each block of a pair can load one for both. In a gated GEMM they
+// A pair loads `b` in halves, so that each block can load one for both. So does a gated GEMM, where they
 // are the same columns of the gate and up weights.
 template <class C> struct HalvesOfB {
   static constexpr int ROWS = C::TILE_N / 2;
@@ -69,6 +69,10 @@ template <class C> DEVICE void load_b(const GemmParams& p, GemmShared<C>& shared
       fill(2 * HALF_BYTES, [&](int block, int slot, Barrier& filled) {
         const Box box = b.box(half, source.first_k + block * TILE_K);
         tma_load_for_pair(shared.codes[slot].b + half * HALF_BYTES, b.map(half), box, filled, policy);
+      });
+    } else if (!C::GATED && !p.work.paired) {
+      fill(2 * HALF_BYTES, [&](int block, int slot, Barrier& filled) {
+        tma_load(shared.codes[slot].b, source.map, b.box(0, source.first_k + block * TILE_K), filled, policy);
       });
     } else if (uniform(tile.rows) > 0) {
       fill(2 * HALF_BYTES, [&](int block, int slot, Barrier& filled) {

@@ -50,8 +50,11 @@ template <class C> class Multiplier {
   static constexpr int CHUNK_SUMS = C::CHUNK_N / 2, ROW_SETS = Place::STACKED ? 2 : 1;
   // Chunks of 128 columns start on a scale block; the others may straddle two.
   static constexpr int RUN = C::CHUNK_N == TILE_K ? TILE_K : SCALE_COLUMNS, RUNS = C::TILE_N / ROW_SETS / RUN;
-  // With a scale for each column: a lane's pairs of them, and as many as its registers hold.
-  static constexpr int PAIRS = CHUNK_SUMS / 4, HELD = Place::STACKED ? 12 : PAIRS;
+  // With a scale for each column: a lane's pairs of them.
+  static constexpr int PAIRS = C::ROW_SCALES ? CHUNK_SUMS / 4 : 1;
+  // The widest plain tile gains 1% from shorter gaps between its WGMMAs: it takes two steps to a loop, and
+  // frees each stage during the next step. The others lose more than that by loading later.
+  static constexpr bool FREES_LATE = Place::STACKED && !C::ROW_SCALES;
   using Partial = float[CHUNK_SUMS];
 
   // What a step needs to know of its stage.
@@ -59,6 +62,12 @@ template <class C> class Multiplier {
     u32 a, b;
     float row_scales[2 * ROW_SETS];
     float run_scales[RUNS];
+    float2 column_scales[PAIRS];
+  };
+
+  // A stage to free, in this many blocks.
+  struct Owed {
+    int slot, blocks;
   };
 
   const GemmParams& p;
@@ -69,24 +78,29 @@ template <class C> class Multiplier {
   // If it knew that all lanes agree, ptxas would wait for these scales, to move them to uniform registers.
   int first_run = (Place::column(warp, 0) + unhoisted_lane_index()) / SCALE_COLUMNS;
   Operands ahead = {matrix_descriptor(shared.codes), matrix_descriptor(shared.codes)};
-  float2 held[HELD];
   float partials[C::BURST > 1 ? 2 : 1][CHUNK_SUMS] = {};
   float sums[CHUNKS][CHUNK_SUMS] = {};
 
   // Done a step ahead: shared memory is slow to answer while WGMMA reads it, and whatever a warp does
   // between its WGMMAs leaves the tensor cores idle.
-  DEVICE void await_stage(Cursor<C::STAGES> at, bool needs_no_wait = false) {
+  DEVICE void await_stage(Cursor<C::STAGES> at) {
     const u32 offset = at.slot * (sizeof(shared.codes[0]) / 16);
     ahead.a = matrix_descriptor(shared.codes[0].a) + Place::group_row(warp, 0) * (TILE_K / 16) + offset;
     ahead.b = matrix_descriptor(shared.codes[0].b) + Place::column(warp, 0) * (TILE_K / 16) + offset;
-    if (!needs_no_wait) shared.stages.await_filled(at);
+    shared.stages.await_filled(at);
     // Gathered rows were written by plain copies, which WGMMA's reads have to follow.
     if constexpr (C::GATHERS) fence_async();
     const auto& scales = shared.scales[at.slot];
 #pragma unroll
     for (int i = 0; i < 2 * ROW_SETS; ++i) ahead.row_scales[i] = scales.a[scale_row + i % 2 * 8 + i / 2 * GROUP_ROWS];
+    if constexpr (C::ROW_SCALES) {
+      const float2* pairs = reinterpret_cast<const float2*>(scales.b + Place::column(warp, 0)) + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) ahead.run_scales[i] = scales.b[first_run + i * RUN / SCALE_COLUMNS];
+      for (int i = 0; i < PAIRS; ++i) ahead.column_scales[i] = pairs[4 * i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < RUNS; ++i) ahead.run_scales[i] = scales.b[first_run + i * RUN / SCALE_COLUMNS];
+    }
   }
 
   template <int COUNT> DEVICE void take_steps(int left) {
@@ -95,8 +109,14 @@ template <class C> class Multiplier {
 #pragma unroll 1
       for (; left >= C::BURST; left -= C::BURST) burst(left > C::BURST);
     }
+    Owed owed = {};
+    if constexpr (FREES_LATE) {
 #pragma unroll 1
-    for (; left > 0; --left) step<COUNT>(left > 1);
+      for (; left > 2; left -= 2) step<COUNT>(true, owed), step<COUNT>(true, owed);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) step<COUNT>(left > 1, owed);
+    if constexpr (FREES_LATE) shared.stages.free_in_cluster(owed.slot, owed.blocks);
   }
 
   template <class Retire> DEVICE void first_step(bool loaded, Retire retire) {
@@ -105,24 +125,26 @@ template <class C> class Multiplier {
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       start(partials[0], operands, chunk);
       retire(chunk);
-      promote<true, 0>(partials[0], chunk, operands, loaded && chunk == CHUNKS - 1);
+      promote<true, 0>(partials[0], chunk, operands, loaded && chunk == CHUNKS - 1, [] {});
     }
     if (loaded) stage.advance();
   }
 
-  // The last chunk's WGMMAs hide the wait for the next stage. With a scale for each column, reading
-  // those needs that time, so the barrier is asked before and the answer is looked at afterwards.
-  template <int COUNT> DEVICE void step(bool more) {
+  // The last chunk's WGMMAs hide the wait for the next stage.
+  template <int COUNT> DEVICE void step(bool more, Owed& owed) {
     Operands operands = ahead;
     const Cursor<C::STAGES> next = stage.next();
 #pragma unroll
     for (int chunk = 0; chunk < COUNT; ++chunk) {
       const bool last = chunk == COUNT - 1;
-      const bool filled = last && C::ROW_SCALES && shared.stages.filled[next.slot].is_past(next.lap);
       start(partials[0], operands, chunk);
-      if (last && !C::ROW_SCALES && more) await_stage(next);
-      promote<false, 0>(partials[0], chunk, operands, last);
-      if (last && C::ROW_SCALES) await_stage(next, filled || !more);
+      if (FREES_LATE && chunk == 0) {
+        shared.stages.free_in_cluster(owed.slot, owed.blocks);
+        owed = {stage.slot, 1 + p.work.paired};
+      }
+      promote<false, 0>(partials[0], chunk, operands, last && !FREES_LATE, [&] {
+        if (last && more) await_stage(next);
+      });
     }
     stage = next;
   }
@@ -137,10 +159,10 @@ template <class C> class Multiplier {
       if (i + 1 < C::BURST) {
         await_stage(stage.next());
         start(partials[(i + 1) % 2], ahead, 0);
-        promote<false, 1>(partials[i % 2], 0, operands, true);
+        promote<false, 1>(partials[i % 2], 0, operands, true, [] {});
       } else {
         if (more) await_stage(stage.next());
-        promote<false, 0>(partials[i % 2], 0, operands, true);
+        promote<false, 0>(partials[i % 2], 0, operands, true, [] {});
       }
     }
   }
@@ -155,50 +177,40 @@ template <class C> class Multiplier {
     wgmma_commit();
   }
 
+  // Calls `meanwhile` just before it waits for the partial sums.
   template <bool FIRST, int PENDING>
-  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage) requires(!C::ROW_SCALES) {
+  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage, auto meanwhile) requires(!C::ROW_SCALES) {
+    meanwhile();
     const float* rows = operands.row_scales + (Place::STACKED ? 2 * chunk : 0);
     const float* runs = operands.run_scales + (Place::STACKED ? 0 : chunk * C::CHUNK_N / RUN);
-    await_partial<PENDING>(partial, operands);
+    wgmma_wait<PENDING>();
+    pin(partial);
+    pin(operands.row_scales);
     if (frees_stage) release_stage();
 #pragma unroll
     for (int i = 0; i < CHUNK_SUMS; ++i) add_scaled<FIRST>(sums[chunk][i], partial[i], rows[i / 2 % 2] * runs[2 * i / RUN]);
   }
 
-  // Reading the columns' scales takes as much of shared memory's time as WGMMA's operands do. The held
-  // ones are read while the tensor cores are still busy, and each makes room for another. A second chunk
-  // goes through the columns backwards, and so finds its first ones held.
+  // Every sum has a scale of its own. Those are worked out while the tensor cores are still busy.
   template <bool FIRST, int PENDING>
-  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage) requires(C::ROW_SCALES) {
-    const float2* pairs = reinterpret_cast<const float2*>(shared.scales[stage.slot].b + Place::column(warp, chunk)) + lane_index() % 4;
-    const float* rows = operands.row_scales + 2 * chunk;
-    // A retiring tile needs the registers.
-    const bool backwards = chunk == 1 && !FIRST;
-    if (!backwards) {
+  DEVICE void promote(Partial& partial, int chunk, Operands& operands, bool frees_stage, auto meanwhile) requires(C::ROW_SCALES) {
+    Partial scales;
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) held[i] = pairs[4 * i];
+    for (int i = 0; i < CHUNK_SUMS; ++i) {
+      const float2 columns = operands.column_scales[i / 4];
+      scales[i] = operands.row_scales[2 * chunk + i / 2 % 2] * (i % 2 ? columns.y : columns.x);
     }
-    await_partial<PENDING>(partial, operands);
-#pragma unroll
-    for (int turn = 0; turn < PAIRS; ++turn) {
-      const int pair = backwards ? PAIRS - 1 - turn : turn;
-      float2& column = held[pair % HELD];
-#pragma unroll
-      for (int i = 4 * pair; i < 4 * pair + 4; ++i)
-        add_scaled<FIRST>(sums[chunk][i], partial[i], rows[i / 2 % 2] * (i % 2 ? column.y : column.x));
-      if (turn + HELD < PAIRS) column = pairs[4 * (backwards ? pair - HELD : pair + HELD)];
-    }
+    pin(scales);
+    meanwhile();
+    wgmma_wait<PENDING>();
+    pin(partial);
     if (frees_stage) release_stage();
+#pragma unroll
+    for (int i = 0; i < CHUNK_SUMS; ++i) add_scaled<FIRST>(sums[chunk][i], partial[i], scales[i]);
   }
 
   template <bool FIRST> DEVICE void add_scaled(float& sum, float partial, float scale) {
     sum = FIRST ? partial * scale : fmaf(partial, scale, sum);
-  }
-
-  template <int PENDING> DEVICE void await_partial(Partial& partial, Operands& operands) {
-    wgmma_wait<PENDING>();
-    pin(partial);
-    pin(operands.row_scales);
   }
 
   // A pair's loads land in both blocks, so each block's loaders wait for the warps of both.

@@ -98,12 +98,6 @@ struct Barrier {
                  "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                  "@!done bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
-  DEVICE bool is_past(u32 parity) {
-    u32 done;
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
-                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
-    return done;
-  }
   // For what other blocks write with `send_to`.
   DEVICE void wait_for_cluster(u32 parity) {
     asm volatile("{ .reg .pred done;\n"

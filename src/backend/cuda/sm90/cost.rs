@@ -70,14 +70,15 @@ impl Choice {
     /// The clocks that one tile takes for each 128 of `k`, if its loads keep up. What sets them is
     /// shared memory, which moves one row of 128 bytes in a clock.
     fn multiply_clocks(&self, rows: usize) -> f64 {
-        let Variant { tile_m, tile_n, chunk_n, row_scales, gathers, .. } = *self.variant;
+        let Variant { tile_m, tile_n, chunk_n, row_scales, gated, gathers, .. } = *self.variant;
         let (groups, chunks) = (rows.div_ceil(GROUP_ROWS), tile_n / chunk_n);
         let operands = groups * chunks * (GROUP_ROWS + chunk_n);
         let filling = tile_n + rows * if gathers { 3 } else { 1 };
         let column_scales = if row_scales { 2 * tile_n / chunks } else { 0 };
         // Nothing fills the gaps between the WGMMAs of a lone warpgroup that has no bursts.
         let gaps = if groups == 1 && tile_m > GROUP_ROWS { 50.0 } else { 0.0 };
-        let rate = if chunks == 2 && !row_scales && !self.variant.gated { 1.14 } else { 1.19 };
+        // The widest plain tile has a tighter loop.
+        let rate = if chunks == 2 && !row_scales && !gated { 1.14 } else { 1.19 };
         rate * (operands + filling + column_scales) as f64 + gaps
     }
 

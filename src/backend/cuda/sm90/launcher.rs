@@ -50,7 +50,9 @@ impl Launcher {
 
     /// The boxes in which `b`, or each of a gate and an up, is loaded.
     pub fn b_boxes(&self) -> Boxes {
-        Boxes::swizzled(self.choice.variant.tile_n / 2)
+        let Choice { variant, teamwork } = self.choice;
+        let in_halves = variant.gated || teamwork == Teamwork::Paired;
+        Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
     }
 
     /// `amend` fills in the `gating` or the `part_maps` of a GEMM that has them.

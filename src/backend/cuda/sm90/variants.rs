@@ -63,7 +63,6 @@ pub const VARIANTS: &[Variant] = &[
     Variant { split_k: true, ..short(64) },
     Variant { split_k: true, ..tile(128, 128) },
     Variant { split_k: true, ..tile(64, 64) },
-    Variant { row_scales: true, pieces: 4, ..tile(256, 128) },
     Variant { row_scales: true, pieces: 3, ..tile(192, 96) },
     Variant { row_scales: true, ..tile(128, 128) },
     Variant { gated: true, ..tile(256, 128) },
