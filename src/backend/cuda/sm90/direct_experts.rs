@@ -18,7 +18,7 @@ use crate::ops::{ExpertWeights, Weight, WeightFormat};
 use crate::{DType, Result, View};
 
 /// What sorting and combining add to a layer of a few tokens, in clocks.
-const SORTING_CLOCKS: f64 = 16_000.0;
+const SORTING_CLOCKS: f64 = 11_000.0;
 
 pub(super) struct DirectExperts {
     shape: ExpertsShape,
