@@ -109,6 +109,19 @@ fn saving_keeps_the_permissions_of_an_empty_folder() -> Result<()> {
 }
 
 #[test]
+fn saving_replaces_no_file_that_appears_meanwhile() -> Result<()> {
+    for name in ["config.json", "model.safetensors"] {
+        let (fixture, folder) = (Fixture::open("fp8")?, tempfile::tempdir().unwrap());
+        let file = folder.path().join(name);
+        let stored = fixture.stored.progress(move |_, _| std::fs::write(&file, "other").unwrap());
+        assert!(stored.save(&fixture.stream, WeightFormat::Fp8, &folder).is_err());
+        assert_eq!(std::fs::read(folder.path().join(name)).unwrap(), b"other");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+    Ok(())
+}
+
+#[test]
 fn shards_add_up_to_the_layer() -> Result<()> {
     for (name, _) in FIXTURES {
         let fixture = Fixture::open(name)?;

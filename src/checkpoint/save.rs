@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -25,7 +25,8 @@ impl StoredLayer {
     /// expert in `format`. The stream's device does the quantizing. Loading the result gives the
     /// same bits as loading this layer in that [`format`](StoredLayer::format).
     ///
-    /// `folder` must be new or empty, and its parent must exist. It appears whole or not at all.
+    /// `folder` must be new or empty, and its parent must exist. It never opens as half a
+    /// checkpoint, and a failure leaves it as it was.
     pub fn save(
         &self,
         stream: &Stream,
@@ -33,18 +34,22 @@ impl StoredLayer {
         folder: impl AsRef<Path>,
     ) -> Result<()> {
         let config = self.config_in(Some(format), stream.device())?;
-        let folder = &vacant(folder.as_ref())?;
-        let parent = folder.parent().unwrap_or(folder);
+        let folder = &std::path::absolute(&folder).in_file(folder.as_ref())?;
+        // A folder that exists is kept: it may be a mount point, or someone's working directory.
+        let exists = exists_empty(folder)?;
+        let place = folder.parent().filter(|_| !exists).unwrap_or(folder);
         let partial =
-            tempfile::Builder::new().prefix(".partial-").tempdir_in(parent).in_file(folder)?;
-        inherit_permissions(partial.path(), folder).in_file(folder)?;
+            tempfile::Builder::new().prefix(".partial-").tempdir_in(place).in_file(folder)?;
 
         let mut file = File::create(partial.path().join(CONFIG_FILE)).in_file(folder)?;
         writeln!(file, "{:#}", self.saved_config(&config)).in_file(folder)?;
         file.sync_all().in_file(folder)?;
         let file = File::create(partial.path().join(SINGLE_FILE)).in_file(folder)?;
         self.write_tensors(stream, &config, file, folder)?;
-        fs::rename(partial.path(), folder).in_file(folder)
+        match exists {
+            true => move_files(partial.path(), folder).in_file(folder),
+            false => fs::rename(partial.path(), folder).in_file(folder),
+        }
     }
 
     fn saved_config(&self, layer: &MoeConfig) -> Value {
@@ -123,27 +128,28 @@ impl StoredLayer {
     }
 }
 
-/// Resolves the path of a folder that can be created or replaced without loss.
-fn vacant(folder: &Path) -> Result<PathBuf> {
-    match fs::read_dir(folder).map(|mut entries| entries.next().is_none()) {
-        Ok(true) => folder.canonicalize().in_file(folder),
-        Ok(false) => Err(problem(folder, "the folder is not empty; name a new one")),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            std::path::absolute(folder).in_file(folder)
+/// False for a new folder, and an error for one that holds anything.
+fn exists_empty(folder: &Path) -> Result<bool> {
+    match fs::read_dir(folder).and_then(|mut entries| entries.next().transpose()) {
+        Ok(None) => Ok(true),
+        // Named, since what a killed save leaves is hidden.
+        Ok(Some(entry)) => {
+            let name = entry.file_name();
+            Err(problem(folder, format!("the folder is not empty: it holds {name:?}")))
         }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         Err(error) => Err(problem(folder, error)),
     }
 }
 
-/// A private folder has to stay private when it is replaced.
-fn inherit_permissions(new: &Path, replaced: &Path) -> io::Result<()> {
-    match fs::metadata(replaced) {
-        // A file system with fixed permissions may refuse even to set the same ones.
-        Ok(old) if old.permissions() != fs::metadata(new)?.permissions() => {
-            fs::set_permissions(new, old.permissions())
-        }
-        _ => Ok(()),
-    }
+/// The config goes last, since the folder does not open without it.
+fn move_files(from: &Path, to: &Path) -> io::Result<()> {
+    let place = |name| match to.join(name).exists() {
+        true => Err(io::Error::other(format!("{name} appeared during the save"))),
+        false => fs::rename(from.join(name), to.join(name)),
+    };
+    place(SINGLE_FILE)?;
+    place(CONFIG_FILE).inspect_err(|_| drop(fs::remove_file(to.join(SINGLE_FILE))))
 }
 
 struct Entry {

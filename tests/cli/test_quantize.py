@@ -72,15 +72,27 @@ def test_only_a_new_or_empty_folder_is_written(moekit, tmp_path):
     assert {file.name for file in moekit.outputs.iterdir()} == {"config.json", "model.safetensors"}
 
 
+def test_an_existing_folder_is_kept(moekit, tmp_path):
+    model = families.mixtral().save(tmp_path / "model")
+    command = ["quantize", "--model", model, "--layer", 1, "--weights", "fp8", "--output", "."]
+    before = moekit.outputs.stat().st_ino, tmp_path.stat().st_mtime_ns
+    result = moekit.call(*command, cwd=moekit.outputs)
+    assert result.returncode == 0, result.stderr
+    # The parent of a mount point may be read-only, or on another file system.
+    assert (moekit.outputs.stat().st_ino, tmp_path.stat().st_mtime_ns) == before
+    moekit.succeeds("moe", "--model", moekit.outputs, "--layer", 1)
+
+
 def test_failed_write_leaves_nothing(moekit, tokens, tmp_path):
     def limit_file_size():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
 
     model = families.mixtral().save(tmp_path / "model")
-    place = ["--model", model, "--layer", 1, "--output", moekit.outputs / "saved"]
+    quantize = ["quantize", "--model", model, "--layer", 1, "--weights", "fp8", "--output"]
     for command in (
-        ["quantize", *place, "--weights", "fp8"],
+        [*quantize, moekit.outputs / "saved"],
+        [*quantize, moekit.outputs],
         moekit.moe_arguments(model, tokens()),
     ):
         result = moekit.call(*command, preexec_fn=limit_file_size)
