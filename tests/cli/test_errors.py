@@ -188,6 +188,27 @@ def test_output_that_would_replace_a_source(moekit, model, tokens):
         moekit.fails(*moekit.moe_arguments(model, tokens()), saying=[source.name, "overwrite"])
 
 
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("name", ["experts.safetensors", "parts/2.bin"])
+def test_output_that_would_replace_a_shard_of_any_name(moekit, model, tokens, name, linked):
+    shard = model / name
+    shard.parent.mkdir(exist_ok=True)
+    moekit.output = (model / SHARD).rename(model.parent / "blob" if linked else shard)
+    if linked:
+        shard.symlink_to(moekit.output)
+    (model / INDEX).write_text((model / INDEX).read_text().replace(SHARD, name))
+    moekit.fails(*moekit.moe_arguments(model, tokens()), saying=["overwrite"])
+
+
+def test_output_in_the_folder_of_the_model(moekit, model, tokens):
+    for name in ("config.json", INDEX, "model.safetensors"):
+        moekit.output = model / name
+        moekit.fails(*moekit.moe_arguments(model, tokens()), saying=[name, "overwrite"])
+    moekit.output = model / "output.safetensors"
+    for count in (3, 5):
+        assert len(moekit.moe(model, tokens(count=count))) == count
+
+
 def test_unknown_device(moekit):
     moekit.fails("moe", "--device", "tpu", saying=["tpu", "cuda[:N]"])
     moekit.fails("moe", "--device", "cuda:99", saying=["cuda:99 is not available"])

@@ -1,7 +1,7 @@
 //! The input and output files of `moekit moe`.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -83,22 +83,42 @@ impl Output {
     pub fn prepare(path: &Path, input: &Path, model: &Path) -> Result<Self> {
         let check = || {
             let output = Self(path.canonicalize().or_else(|_| std::path::absolute(path))?);
+            // A new file of this name would hide the shards.
+            let mut needed = output.0.ends_with("model.safetensors")
+                && output.0.with_file_name("").canonicalize().ok() == Some(model.canonicalize()?);
             if let Ok(existing) = output.0.metadata() {
                 ensure!(existing.is_file(), "the output must be a regular file");
-                let is_output =
-                    |source: &Path| source.canonicalize().is_ok_and(|it| it == output.0);
-                let of_model = |file: &fs::DirEntry| {
-                    let name = file.file_name().to_string_lossy().into_owned();
-                    name.starts_with("model") || name == "config.json"
-                };
-                let mut files = fs::read_dir(model)?.flatten().filter(of_model);
-                let needed = is_output(input) || files.any(|file| is_output(&file.path()));
-                ensure!(!needed, "the output would overwrite the input or the model");
+                needed |= output.is(input) || !output.is_earlier_output() && output.is_under(model);
             }
+            ensure!(!needed, "the output would overwrite the input or the model");
             output.partial()?;
             Ok(output)
         };
         check().with_context(|| path.display().to_string())
+    }
+
+    fn is(&self, path: &Path) -> bool {
+        path.canonicalize().is_ok_and(|it| it == self.0)
+    }
+
+    /// A shard may have any name, lie in a subfolder, and be a link to a file elsewhere.
+    fn is_under(&self, folder: &Path) -> bool {
+        let has_it = |entry: fs::DirEntry| match entry.file_type() {
+            Ok(kind) if kind.is_dir() => self.is_under(&entry.path()),
+            _ => self.is(&entry.path()),
+        };
+        fs::read_dir(folder).is_ok_and(|entries| entries.flatten().any(has_it))
+    }
+
+    /// Whether it is safetensors with `output` alone, whose header is short.
+    fn is_earlier_output(&self) -> bool {
+        let header = || {
+            let mut file = fs::File::open(&self.0).ok()?;
+            let mut length = [0; 8];
+            file.read_exact(&mut length).ok()?;
+            serde_json::from_reader(file.take(u64::from_le_bytes(length).min(1024))).ok()
+        };
+        header().is_some_and(|tensors: serde_json::Map<_, _>| tensors.keys().eq(["output"]))
     }
 
     fn partial(&self) -> Result<NamedTempFile> {
