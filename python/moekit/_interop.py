@@ -36,16 +36,26 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
         return native
     name = f"moekit::{native.__name__}"
     torch.library.define(name, f"({arguments}) -> ()")
-    torch.library.impl(name, "CompositeExplicitAutograd", native)
     # Every op writes into outputs that it is given, so there is no result to describe.
     torch.library.register_fake(name, lambda *arguments: None)
     operator = getattr(torch.ops.moekit, native.__name__).default
+    written = [at for at, argument in enumerate(operator._schema.arguments) if argument.is_write]
+    tensor_type, increment_version = torch.Tensor, torch.autograd.graph.increment_version
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        native(*args, **kwargs)
+        # So that a backward pass which saved an output's old values raises.
+        for at in written:
+            if isinstance(args[at], tensor_type):
+                increment_version(args[at])
+
+    torch.library.impl(name, "CompositeExplicitAutograd", lambda *args: run(args, {}))
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             operator(*args, **kwargs)
         else:
-            native(*args, **kwargs)
+            run(args, kwargs)
 
     return call
 

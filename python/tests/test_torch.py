@@ -75,6 +75,40 @@ def test_a_compiled_function_writes_into_its_arguments(device):
     assert not cache[:, 1].any()
 
 
+WRITES = {
+    "write_slice": lambda x, out: moekit.write_slice(out[:, :8], x[:, :8]),
+    "swiglu": lambda x, out: moekit.swiglu(x, out=out[:, :64]),
+    "deep_gemm": lambda x, out: deep_gemm.fp8_gemm_nt(*[moekit.quantize(x)] * 2, out),
+}
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_into_a_saved_tensor_fails_the_backward_pass(device, name, backend):
+    write = WRITES[name]
+    if backend:
+        write = torch.compile(write, backend=backend, fullgraph=True)
+    x, out, weight = randn(128, 128), randn(128, 128), randn(128, 128).requires_grad_()
+    of_input, of_output = (weight * x).sum(), (weight * out).sum()
+    write(x, out)
+    of_input.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        of_output.backward()
+
+
+def test_every_output_gets_a_new_version(device):
+    out = torch.zeros(3, 128).to(torch.float8_e4m3fn), torch.zeros(3, 1)
+    before = [part._version for part in out]
+    moekit.quantize(randn(3, 128), out=out)
+    assert [part._version - 1 for part in out] == before
+
+
+def test_inference_tensors_have_no_version_to_change(device):
+    with torch.inference_mode():
+        cache = moekit.write_slice(torch.zeros(2), torch.ones(1))
+    assert moekit.write_slice(cache, torch.ones(1), [1]).all()
+
+
 def test_fake_tensors_run_no_kernel():
     with FakeTensorMode():
         out = moekit.gemm(moekit.quantize(randn(7, 128)), moekit.quantize(randn(32, 128), "tile"))
