@@ -159,6 +159,26 @@ def test_casts_of_known_values(device):
     assert deep_gemm.unpack_ue8m0_from_int(packed)[1, 0].isnan()
 
 
+@pytest.mark.parametrize("size", [0, -32])
+def test_block_sizes_are_positive(size):
+    x, utils = randn(4, 128), deep_gemm.utils
+    packed, sf = utils.per_token_cast_to_fp4(x, True)
+    for name, function, *arguments in [
+        ("gran_k", utils.per_token_cast_to_fp4, x, True, size),
+        ("gran_k", utils.per_token_cast_to_fp8, x, True, size),
+        ("gran_k", utils.per_channel_cast_to_fp8, x, True, size),
+        ("gran_k", utils.per_block_cast_to_fp8, x, True, size),
+        ("gran_k", utils.cast_back_from_fp4, packed, sf, size),
+        ("recipe", utils.transform_sf_into_required_layout, sf, 4, 128, (1, size)),
+        ("recipe", utils.transform_sf_into_required_layout, sf, 4, 128, (size, 128)),
+        ("element_size", utils.get_tma_aligned_size, 4, size),
+        ("y", utils.align, 4, size),
+        ("y", utils.ceil_div, 4, size),
+    ]:
+        with pytest.raises(ValueError, match=f"`{name}` must be .*, but got {size}"):
+            function(*arguments)
+
+
 def test_refusals():
     a, (b, _), d = quantize(randn(4, 256)), quantize_fp4(randn(16, 256)), poisoned(4, 16)
     gemm = deep_gemm.fp8_fp4_gemm_nt

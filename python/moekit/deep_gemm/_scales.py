@@ -10,6 +10,13 @@ _PER_WORD = 4
 _ONE, _NAN = 127, 255
 
 
+def check_sizes(name: str, *sizes: int) -> None:
+    """For sizes that are divided by."""
+    for size in sizes:
+        if size < 1:
+            raise ValueError(f"deep_gemm: `{name}` must be at least 1, but got {size}")
+
+
 def to_bytes(scales: Tensor) -> Tensor:
     """A `float32` that is no power of two gives NaN, since a rounded scale would go unnoticed.
 

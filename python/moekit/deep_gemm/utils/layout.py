@@ -49,6 +49,8 @@ def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = 
 
 def get_tma_aligned_size(mn: int, element_size: int) -> int:
     """`mn`, rounded up to whole units of 16 bytes."""
+    if not 1 <= element_size <= _TMA_BYTES:
+        raise ValueError(f"`element_size` must be 1 to {_TMA_BYTES}, but got {element_size}")
     return align(mn, _TMA_BYTES // element_size)
 
 
@@ -83,6 +85,7 @@ def transform_sf_into_required_layout(
     """
     if (len(recipe) == 3) != (is_sfa is not None):
         raise ValueError(f"`is_sfa` goes with a recipe of three sizes, but got {recipe}, {is_sfa}")
+    _scales.check_sizes("recipe", *recipe)
     block_rows = recipe[1] if is_sfa is False else recipe[0]
     batch = () if num_groups is None else (num_groups,)
     shape = (*batch, *_scales.shape_for(sf, mn, k, (block_rows, recipe[-1])))

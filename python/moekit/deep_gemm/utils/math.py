@@ -30,6 +30,7 @@ _FP4_SIGN = 8
 
 def ceil_div(x: int, y: int) -> int:
     """`x / y`, rounded up."""
+    _scales.check_sizes("y", y)
     return -(-x // y)
 
 
@@ -63,6 +64,7 @@ def _packed_if(packed: bool, use_ue8m0: bool, scales: Tensor) -> Tensor:
 
 def _cast(x: Tensor, block: Block, use_ue8m0: bool, gran_k: int) -> Pair:
     if gran_k != BLOCK:
+        _scales.check_sizes("gran_k", gran_k)
         raise NotImplementedError(f"FP8 scale blocks are {BLOCK} long, but got gran_k={gran_k}")
     rows = x if x.stride(-1) == 1 else x.contiguous()
     codes, scales = quantize(rows, block, power_of_two=use_ue8m0)
@@ -106,6 +108,7 @@ def per_token_cast_to_fp4(
     It rounds as DeepGEMM does: ties go towards zero, and a block's largest magnitude counts as at
     least 1e-4. The GEMMs need `use_ue8m0`.
     """
+    _scales.check_sizes("gran_k", gran_k)
     k = x.shape[-1]
     blocks = pad(x.float(), (0, -k % gran_k)).unflatten(-1, (ceil_div(k, gran_k), gran_k))
     largest = blocks.abs().amax(-1)
@@ -129,6 +132,7 @@ def cast_back_from_fp4(
     packed: Tensor, sf: Tensor, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
 ) -> Tensor:
     """Each code times its scale, as `float32`."""
+    _scales.check_sizes("gran_k", gran_k)
     codes = torch.tensor(E2M1_VALUES, device=packed.device)[_unpack_fp4(packed).int()]
     scales = _scales.to_floats(sf) if use_packed_ue8m0 else sf
     return codes * scales.repeat_interleave(gran_k, -1)[..., : codes.shape[-1]]
