@@ -26,7 +26,11 @@ pub struct Borrowed {
 
 impl Borrowed {
     pub fn new(op: &str, name: &str, object: &Object<'_>) -> Result<Self> {
-        let (owner, stream, true_code) = import(op, name, object)?;
+        let (owner, stream, true_code) = import(op, name, object).map_err(|error| {
+            let rule = "be a dense tensor on a CPU or a GPU";
+            let refuse = |seen| Error::invalid(op, name, rule, format_args!("{seen}"));
+            meta_or_sparse(object).map_or_else(|| error.into(), refuse)
+        })?;
         let malformed = |error| PyBufferError::new_err(format!("{op}: `{name}`: {error}"));
         let tensor = owner.validate().map_err(malformed)?;
         let (shape, strides) = (tensor.shape(), tensor.strides_or_compact().map_err(malformed)?);
@@ -117,6 +121,13 @@ fn import(
     let exported = object.py().import("moekit._interop")?.call_method1("export", (object,))?;
     let (producer, stream, true_code): (Object<'_>, usize, Option<u8>) = exported.extract()?;
     Ok((from_dlpack(producer.as_borrowed(), None, None)?, stream, true_code.map(Code)))
+}
+
+/// Describes a tensor that PyTorch cannot export. Asked only after a failure, to cost no time.
+fn meta_or_sparse(object: &Object<'_>) -> Option<String> {
+    let text = |name| object.getattr(name).ok().map(|value| value.to_string());
+    let (layout, device) = (text("layout")?, text("device")?);
+    (layout != "torch.strided" || device == "meta").then(|| format!("{layout} on {device}"))
 }
 
 /// PyTorch conjugates and negates by flags that DLPack leaves out.

@@ -76,6 +76,18 @@ def test_tensors_without_memory_are_refused(device, offset):
             moekit.write_slice(like, source)
 
 
+@pytest.mark.parametrize("exchange_table", [True, False])
+def test_meta_and_sparse_tensors_are_refused(monkeypatch, exchange_table):
+    if not exchange_table:
+        monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
+    dense = torch.zeros(2, 128)
+    for seen, tensor in {"meta": dense.to("meta"), "sparse_coo": dense.to_sparse()}.items():
+        with pytest.raises(ValueError, match=f"`source` must be a dense tensor .*{seen}"):
+            moekit.write_slice(dense, tensor)
+        with pytest.raises(ValueError, match=f"`x` must be a dense tensor .*{seen}"):
+            moekit.quantize(tensor)
+
+
 def test_pytorch_without_the_exchange_table(device, monkeypatch):
     x, experts = randn(5, 256), random_experts(4)
     router = moekit.Router(torch.nn.Parameter(randn(4, 256)), 2)
