@@ -38,6 +38,10 @@ install_program crate-gpu "$backends,cli" --path sources/crate
 MOEKIT_BACKENDS=$backends MATURIN_PEP517_ARGS="--profile dev" \
     python -m pip wheel --no-cache-dir --no-build-isolation --no-deps --wheel-dir wheels sources/*.tar.gz
 python -m pip install --quiet --no-deps --target python wheels/*.whl
+for licence in LICENSE-{APACHE,MIT}; do
+    cmp "sources/repository/$licence" python/moekit-*.dist-info/licenses/"$licence" || fail "the wheel lacks $licence"
+done
+grep --quiet '^# moekit' python/moekit-*.dist-info/METADATA || fail "the wheel lacks the README"
 
 rm -rf sources
 for name in git crate crate-gpu; do
