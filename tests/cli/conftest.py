@@ -10,6 +10,9 @@ from safetensors.torch import load_file, save_file
 
 TOKENS = 37
 
+# The reference is transformers' own code, not kernels that it would download on a GPU machine.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 
 class Moekit:
     def __init__(self, scratch):

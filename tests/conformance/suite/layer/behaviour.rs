@@ -175,27 +175,36 @@ fn graph(rig: &Rig, format: WeightFormat) -> Outcome {
     Ok(())
 }
 
-/// On Hopper the second GEMM starts on the first experts before the first has ended, and soonest if
-/// there are idle multiprocessors. A profile keeps them apart, so it has the right bits.
+/// On Hopper the second GEMM starts before the first has ended, and soonest if there are idle
+/// multiprocessors. A profile keeps them apart, so it has the right bits. Two batches take turns in
+/// one workspace, so whatever is read too early, or from a cache, belongs to the other.
 fn overlap(rig: &Rig, format: WeightFormat) -> Outcome {
     const HIDDEN: usize = 2048;
+    const ALL: usize = usize::MAX;
     let mut model = Model::random(&Spec::sized([1, 4, 48, HIDDEN, 384]).in_format(format));
     let weights = model.upload(rig)?;
-    for (tokens, units) in [(40, 6), (40, 50), (900, 24), (900, 96), (3100, usize::MAX)] {
+    for (tokens, units) in [(1, ALL), (40, 6), (40, 50), (900, 24), (900, 96), (3100, ALL)] {
         model.spec.router.tokens = tokens;
-        let shape = [tokens, HIDDEN];
-        let input = Placed::input(rig, &model.spec.states(), DType::Bf16, &shape, Margins::NONE)?;
+        let (shape, states) = ([tokens, HIDDEN], model.spec.states());
+        let reversed: Vec<_> = states.iter().rev().copied().collect();
+        let upload = |states| Placed::input(rig, states, DType::Bf16, &shape, Margins::NONE);
+        let batches = [upload(&states)?, upload(&reversed)?];
         let options = PlanOptions::new().max_compute_units(units);
         rig.each_kernel_with(model.spec.op(tokens), &options, |plan| {
-            let mut out = rig.output(DType::Bf16, &shape)?;
+            let outs = (0..8).map(|_| rig.output(DType::Bf16, &shape));
+            let mut outs = outs.collect::<Outcome<Vec<_>>>()?;
             let mut workspace = rig.stream.workspace(plan.workspace_bytes())?;
-            let args = MoeLayerArgs::new(input.view(), weights.view(), out.view_mut());
-            plan.profile(&rig.stream, args, workspace.view_mut())?;
-            let apart = out.read_bytes(rig)?;
-            for _ in 0..4 {
-                rig.run(plan, MoeLayerArgs::new(input.view(), weights.view(), out.view_mut()))?;
-                ensure!(out.read_bytes(rig)? == apart, "{tokens} tokens on {units} units differ");
+            for (turn, out) in outs.iter_mut().enumerate() {
+                let args =
+                    MoeLayerArgs::new(batches[turn % 2].view(), weights.view(), out.view_mut());
+                match turn {
+                    0 | 1 => drop(plan.profile(&rig.stream, args, workspace.view_mut())?),
+                    _ => plan.run(&rig.stream, args, workspace.view_mut())?,
+                }
             }
+            let outs = outs.iter().map(|out| out.read_bytes(rig)).collect::<Outcome<Vec<_>>>()?;
+            let same = outs.chunks(2).all(|pair| pair == &outs[..2]);
+            ensure!(same && outs[0] != outs[1], "{tokens} tokens on {units} units differ");
             Ok(())
         })?;
     }
