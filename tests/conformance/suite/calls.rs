@@ -67,13 +67,31 @@ impl Call {
     }
 }
 
-/// Plans the calls, and runs none of them.
+#[derive(Clone, Copy, Debug)]
+pub enum Family {
+    RowWise,
+    Routing,
+    Gemms,
+    Layers,
+}
+
+pub const FAMILIES: [Family; 4] = [Family::RowWise, Family::Routing, Family::Gemms, Family::Layers];
+
 pub fn all(rig: &Rig) -> Outcome<Vec<Call>> {
+    of(rig, &FAMILIES)
+}
+
+/// Plans the calls, and runs none of them.
+pub fn of(rig: &Rig, families: &[Family]) -> Outcome<Vec<Call>> {
     let mut list = List { rig, inputs: Arc::new(Inputs::new(rig)?), calls: Vec::new() };
-    list.row_wise_ops()?;
-    list.routing_ops()?;
-    list.gemms()?;
-    list.layers()?;
+    for family in families {
+        match family {
+            Family::RowWise => list.row_wise_ops()?,
+            Family::Routing => list.routing_ops()?,
+            Family::Gemms => list.gemms()?,
+            Family::Layers => list.layers()?,
+        }
+    }
     Ok(list.calls)
 }
 

@@ -7,17 +7,23 @@ use moekit::{BackendKind, DType, PlanOptions};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
+use super::calls::{FAMILIES, Family};
 use super::numbers::rng;
 use super::{Case, Outcome, Rig, calls};
 
 pub fn cases() -> Vec<Case> {
-    vec![
-        Case::small("indices::garbage", |rig| garbage(rig, 6)),
-        Case::model_sized("indices::much_garbage", |rig| garbage(rig, 100)),
+    // In parts, since racecheck takes minutes for them.
+    let of_family = |family: Family| {
+        let name = format!("indices::garbage::{family:?}").to_lowercase();
+        Case::small(name, move |rig| garbage(rig, &[family], 6))
+    };
+    let others = [
+        Case::model_sized("indices::much_garbage", |rig| garbage(rig, &FAMILIES, 100)),
         Case::small("indices::narrowed", narrowed),
         Case::small("indices::written_late", written_late)
             .skipped_on(BackendKind::Rocm, "launches do not overlap on this backend"),
-    ]
+    ];
+    FAMILIES.map(of_family).into_iter().chain(others).collect()
 }
 
 /// Often near a limit, where a sum, a product or a rounding overflows.
@@ -38,9 +44,9 @@ pub fn wild(rng: &mut SmallRng) -> i32 {
 
 /// The guards show stray writes nearby. A sanitizer, or the wave model, shows every stray access.
 /// What the garbage leaves in a workspace must not matter to the next run either.
-fn garbage(rig: &Rig, rounds: usize) -> Outcome {
+fn garbage(rig: &Rig, families: &[Family], rounds: usize) -> Outcome {
     let mut rng = rng(22);
-    for call in calls::all(rig)? {
+    for call in calls::of(rig, families)? {
         let expected = call.run(rig)?;
         for round in 0..rounds {
             let share = [1.0, 0.5, 0.2][round % 3];
