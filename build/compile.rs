@@ -39,9 +39,7 @@ impl Compiler {
         println!("cargo::rerun-if-changed={PORTABLE}");
         println!("cargo::rerun-if-changed={}", self.folder);
         let folders = [self.folder.into(), PORTABLE.into(), out.join("include")];
-        let portable = files_under(Path::new(PORTABLE))?.into_iter();
-        let sources: Vec<_> =
-            own.into_iter().chain(portable.filter(|file| is_source(file))).collect();
+        let sources = [own, sources_under(Path::new(PORTABLE))?].concat();
         let cache = setting("MOEKIT_KERNEL_CACHE").unwrap_or_else(|| out.join("objects"));
         fs::create_dir_all(&cache)?;
 
@@ -108,12 +106,18 @@ pub fn embed(out: &Path, file: &str, objects: &[(String, PathBuf)]) -> Result<()
     Ok(fs::write(out.join(file), format!("&[\n{rows}]\n"))?)
 }
 
-fn is_source(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension == "cu")
-}
-
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+/// The `.cu` files in a folder and those below it. Each one's stem names its module.
+pub fn sources_under(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            sources.extend(sources_under(&path)?);
+        } else if path.extension().is_some_and(|extension| extension == "cu") {
+            sources.push(path);
+        }
+    }
+    Ok(sources)
 }
 
 /// Follows every `#include "..."`, whether or not the preprocessor would.

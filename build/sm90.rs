@@ -33,8 +33,7 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
         sources.push(out.join(symbol).with_extension("cu"));
         fs::write(&sources[sources.len() - 1], text)?;
     }
-    let passes = ["direct_gemm", "direct_layer", "gemm_prepare", "layer_prepare", "mx_expand"];
-    sources.extend(passes.map(|stem| PathBuf::from(format!("kernels-cuda/sm90/{stem}.cu"))));
+    sources.extend(super::compile::sources_under(Path::new("kernels-cuda/sm90"))?);
     Ok(sources)
 }
 

@@ -8,7 +8,7 @@
 
 namespace sm90 {
 
-constexpr int DIRECT_WARPS = DIRECT_THREADS / WAVE;
+constexpr int GEMV_WARPS = GEMV_THREADS / WAVE;
 // The codes that a scale of block FP8 covers along k.
 constexpr int SCALED_K = 128;
 
@@ -27,12 +27,12 @@ DEVICE u32 e4m3_pair(u32 word, int pair) {
 
 // Adds up the warps' values in a fixed order. Each warp fills `of[warp]` before `total` is called.
 template <int COUNT> struct WarpSums {
-  float of[DIRECT_WARPS][COUNT];
+  float of[GEMV_WARPS][COUNT];
 
   DEVICE float total(int index) const {
     float sum = of[0][index];
 #pragma unroll
-    for (int warp = 1; warp < DIRECT_WARPS; ++warp) sum += of[warp][index];
+    for (int warp = 1; warp < GEMV_WARPS; ++warp) sum += of[warp][index];
     return sum;
   }
 };

@@ -67,7 +67,7 @@ template <class C> struct GemmBlock {
   // The lanes that copy what TMA does not, or the one that prefetches the addend.
   DEVICE int copying_lanes() const {
     if (C::GATHERS) return ceil_div(C::TILE_M, GROUP_ROWS) * WAVE;
-    return !p.scales_are_mapped ? WAVE : C::ROW_SCALES ? p.c.first != nullptr : C::TILE_N / SCALE_COLUMNS;
+    return !p.scales_use_tma ? WAVE : C::ROW_SCALES ? p.c.first != nullptr : C::TILE_N / SCALE_COLUMNS;
   }
 
   DEVICE int helpers() const { return !C::GATHERS + ceil_div(copying_lanes(), WAVE); }
@@ -78,7 +78,7 @@ template <class C> struct GemmBlock {
   DEVICE void prefetch_map_of(int warp) {
     const bool is_used = warp == 0 ? !C::GATHERS : warp == 2 ? !C::GATED && !C::SPLIT_K : warp == 1 || warp == 3 && C::GATED;
     if (is_used) prefetch_map(&p.a + warp);
-    if (warp >= 4 && warp <= 4 + C::ROW_SCALES && p.scales_are_mapped) prefetch_map(&p.scale_maps[warp - 4]);
+    if (warp >= 4 && warp <= 4 + C::ROW_SCALES && p.scales_use_tma) prefetch_map(&p.scale_descriptors[warp - 4]);
   }
 
   DEVICE Tile own_part(Tile tile) {
@@ -95,8 +95,8 @@ template <class C> struct GemmBlock {
   DEVICE void help(int helper) {
     if constexpr (C::GATHERS) gather_rows(p, shared, helper * GROUP_ROWS);
     else if (helper == 0) load_a(p, shared);
-    else if (p.scales_are_mapped && C::ROW_SCALES) prefetch_addend(p, shared);
-    else if (p.scales_are_mapped) copy_scales<true>(p, shared, copying_lanes());
+    else if (p.scales_use_tma && C::ROW_SCALES) prefetch_addend(p, shared);
+    else if (p.scales_use_tma) copy_scales<true>(p, shared, copying_lanes());
     else copy_scales<false>(p, shared, WAVE);
   }
 

@@ -13,9 +13,9 @@ template <class C> struct HalvesOfB {
 
   const GemmParams& p;
   const Tile& tile;
-  const TensorMap* whole;
+  const TmaDescriptor* whole;
 
-  DEVICE const TensorMap* map(int half) const { return C::GATED && half ? &p.gating.up : whole; }
+  DEVICE const TmaDescriptor* map(int half) const { return C::GATED && half ? &p.gating.up : whole; }
   DEVICE Box box(int half, int k) const {
     return {k, tile.first_column + (C::GATED ? 0 : half * ROWS), tile.group * p.b_per_group};
   }
@@ -23,12 +23,12 @@ template <class C> struct HalvesOfB {
 
 // Where a tile's codes of `a` or `b` are. A K-grouped GEMM may have maps for each group's part of k.
 struct Source {
-  const TensorMap* map;
+  const TmaDescriptor* map;
   int first_k;
 
   template <class C> static DEVICE Source of(const GemmParams& p, const Tile& tile, int side) {
-    if (!C::ROW_SCALES || !p.part_maps || tile.k_blocks == 0) return {&p.a + side, tile.first_k_block * TILE_K};
-    const TensorMap* map = p.part_maps + 2 * i64(tile.group) + side;
+    if (!C::ROW_SCALES || !p.group_descriptors || tile.k_blocks == 0) return {&p.a + side, tile.first_k_block * TILE_K};
+    const TmaDescriptor* map = p.group_descriptors + 2 * i64(tile.group) + side;
     acquire_map(map);
     return {map, 0};
   }
@@ -70,7 +70,7 @@ template <class C> DEVICE void load_b(const GemmParams& p, GemmShared<C>& shared
         const Box box = b.box(half, source.first_k + block * TILE_K);
         tma_load_for_pair(shared.codes[slot].b + half * HALF_BYTES, b.map(half), box, filled, policy);
       });
-    } else if (!C::GATED && !p.work.paired) {
+    } else if (!C::GATED && !p.work.multicast) {
       fill(2 * HALF_BYTES, [&](int block, int slot, Barrier& filled) {
         tma_load(shared.codes[slot].b, source.map, b.box(0, source.first_k + block * TILE_K), filled, policy);
       });
@@ -84,7 +84,7 @@ template <class C> DEVICE void load_b(const GemmParams& p, GemmShared<C>& shared
       fill(0, [](int, int, Barrier&) {});
     }
   }, p.work.early == EARLY_WEIGHTS);
-  if (p.work.paired) shared.stages.await_all_freed(stage);
+  if (p.work.multicast) shared.stages.await_all_freed(stage);
 }
 
 // With the scales that are mapped. Only the rows in use are loaded: the others multiply stale data,
@@ -102,11 +102,11 @@ template <class C> DEVICE void load_a(const GemmParams& p, GemmShared<C>& shared
     };
     const auto load_scales = [&](int block, int slot, Barrier& filled) {
       const int line = tile.first_k_block + block;
-      tma_load(shared.scales[slot].a, &p.scale_maps[0], {tile.first_row & -SCALE_SLACK, line, matrix}, filled, policy);
+      tma_load(shared.scales[slot].a, &p.scale_descriptors[0], {tile.first_row & -SCALE_SLACK, line, matrix}, filled, policy);
       if constexpr (C::ROW_SCALES)
-        tma_load(shared.scales[slot].b, &p.scale_maps[1], {tile.first_column, line, tile.group * p.b_per_group}, filled, policy);
+        tma_load(shared.scales[slot].b, &p.scale_descriptors[1], {tile.first_column, line, tile.group * p.b_per_group}, filled, policy);
     };
-    const bool with_scales = p.scales_are_mapped && rows > 0;
+    const bool with_scales = p.scales_use_tma && rows > 0;
     const int bytes = rows * TILE_K + (with_scales ? SCALE_BYTES : 0);
     if (with_scales && rows == p.a_box_rows) {
       fill_stages(shared, stage, 0, tile.k_blocks, bytes, [&](int block, int slot, Barrier& filled) {

@@ -140,7 +140,7 @@ template <class C> class Multiplier {
       start(partials[0], operands, chunk);
       if (FREES_LATE && chunk == 0) {
         shared.stages.free_in_cluster(owed.slot, owed.blocks);
-        owed = {stage.slot, 1 + p.work.paired};
+        owed = {stage.slot, 1 + p.work.multicast};
       }
       promote<false, 0>(partials[0], chunk, operands, last && !FREES_LATE, [&] {
         if (last && more) await_stage(next);
@@ -216,7 +216,7 @@ template <class C> class Multiplier {
   // A pair's loads land in both blocks, so each block's loaders wait for the warps of both.
   DEVICE void release_stage() {
     if constexpr (C::SPLIT_K) shared.stages.free(stage.slot);
-    else shared.stages.free_in_cluster(stage.slot, 1 + p.work.paired);
+    else shared.stages.free_in_cluster(stage.slot, 1 + p.work.multicast);
   }
 };
 

@@ -118,8 +118,8 @@ template <int PIECES> struct StagedStore {
     __syncwarp();
     if (tma_can && rows >= WARP_ROWS) {
       if (lane == 0 && box.column < p.work.n) {
-        if (WORD_COLUMNS == 4 && p.c.first) tma_add(&p.out_map, box, &piece);
-        else tma_store(&p.out_map, box, &piece);
+        if (WORD_COLUMNS == 4 && p.c.first) tma_add(&p.out_descriptor, box, &piece);
+        else tma_store(&p.out_descriptor, box, &piece);
       }
     } else if (const int column = box.column + lane % 8 * WORD_COLUMNS; column < p.work.n) {
 #pragma unroll 1

@@ -18,12 +18,12 @@ template <class C> struct MxBlock {
   const MxGemmParams& p;
   MxShared<C>& shared;
 
-  DEVICE int helpers() const { return C::GATED || C::RESCALED || !p.scales_are_mapped ? 2 : 0; }
+  DEVICE int helpers() const { return C::GATED || C::RESCALED || !p.scales_use_tma ? 2 : 0; }
   DEVICE int helper_arrivals() const { return helpers() * WAVE; }
   DEVICE void init_barriers() {}
 
   DEVICE void prefetch_map_of(int warp) {
-    if (warp >= C::GATED && warp < (p.scales_are_mapped ? 5 : 3)) prefetch_map(&p.a + warp);
+    if (warp >= C::GATED && warp < (p.scales_use_tma ? 5 : 3)) prefetch_map(&p.a + warp);
   }
 
   DEVICE Tile own_part(const Tile& tile) { return tile; }

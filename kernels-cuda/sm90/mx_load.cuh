@@ -55,13 +55,13 @@ template <class C> DEVICE void load_by_tma(const MxGemmParams& p, MxShared<C>& s
       if (elect_one()) {
         auto& codes = shared.codes[stage.slot];
         Barrier& filled = shared.stages.filled[stage.slot];
-        filled.arrive_expecting(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b) + (p.scales_are_mapped ? sizeof(shared.b_scales[0]) : 0));
+        filled.arrive_expecting(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b) + (p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           tma_load(codes.b[half], &p.b[half], weight_box<C>(p, tile, half, block), filled, b_policy);
           // Shuffled scales are mapped as rows of tiles, with a word for each of a tile's 32 rows.
           const Box scales = {block * 32, first_weight_row<C>(tile, half) / 32, tile.group};
-          if (p.scales_are_mapped) tma_load(shared.b_scales[stage.slot][half], &p.scale_maps[half], scales, filled, b_policy);
+          if (p.scales_use_tma) tma_load(shared.b_scales[stage.slot][half], &p.scale_descriptors[half], scales, filled, b_policy);
         }
 #pragma unroll 1
         for (int row = 0; row < a_rows; row += p.a_box_rows) {
@@ -93,7 +93,7 @@ template <class C> DEVICE void copy_scales_and_rows(const MxGemmParams& p, MxSha
 #pragma unroll
       for (int i = 0; i < HALF_N; i += WAVE) {
         const u32* word = reinterpret_cast<const u32*>(words + i * scales.row_stride);
-        if (!p.scales_are_mapped && weight_row + i < p.work.n) copy_async(&shared.b_scales[stage.slot][half][lane + i], word);
+        if (!p.scales_use_tma && weight_row + i < p.work.n) copy_async(&shared.b_scales[stage.slot][half][lane + i], word);
       }
       words += sizeof(u32) * scales.tile_rows;
       if constexpr (C::GATED) {

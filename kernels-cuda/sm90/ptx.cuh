@@ -172,14 +172,14 @@ DEVICE u64 cache_policy(bool evict_first) {
   return evict_first ? first : u64(1) << 60;
 }
 
-DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+DEVICE void prefetch_map(const TmaDescriptor* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // For a map that a kernel wrote.
-DEVICE void acquire_map(const TensorMap* map) {
+DEVICE void acquire_map(const TmaDescriptor* map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
-DEVICE void tma_load(void* to, const TensorMap* map, Box at, Barrier& landed, u64 policy) {
+DEVICE void tma_load(void* to, const TmaDescriptor* map, Box at, Barrier& landed, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(shared_address(to)), "l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix),
@@ -187,19 +187,19 @@ DEVICE void tma_load(void* to, const TensorMap* map, Box at, Barrier& landed, u6
 }
 
 // Lands at the same address, and on the same barrier, in blocks 0 and 1 of the cluster.
-DEVICE void tma_load_for_pair(void* to, const TensorMap* map, Box at, Barrier& landed, u64 policy) {
+DEVICE void tma_load_for_pair(void* to, const TmaDescriptor* map, Box at, Barrier& landed, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
                ::"r"(shared_address(to)), "l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix),
                  "r"(shared_address(&landed)), "h"(u16(0b11)), "l"(policy) : "memory");
 }
 
-DEVICE void tma_store(const TensorMap* map, Box at, const void* from) {
+DEVICE void tma_store(const TmaDescriptor* map, Box at, const void* from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                ::"l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(shared_address(from)) : "memory");
 }
 
-DEVICE void tma_add(const TensorMap* map, Box at, const void* from) {
+DEVICE void tma_add(const TmaDescriptor* map, Box at, const void* from) {
   asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
                ::"l"(map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(shared_address(from)) : "memory");
 }

@@ -39,7 +39,7 @@ template <class Block> DEVICE void run_roles(Block block, const Work& work) {
   const int warp = uniform(wave_index());
   // A warp takes about 60 clocks to set up a barrier, so all of them share that work.
   if (elect_one()) {
-    block.shared.stages.init(warp, 1 + block.helper_arrivals(), MATH_WARPS << work.paired);
+    block.shared.stages.init(warp, 1 + block.helper_arrivals(), MATH_WARPS << work.multicast);
     block.shared.queue.ring.init(warp, 1, MATH_WARPS + 1 + block.helpers());
     if (warp == TMA_WARP) block.shared.tickets.init();
     if (warp == SCHEDULER_WARP && Block::GATED) block.shared.head_start.stored.init(MATH_WARPS);

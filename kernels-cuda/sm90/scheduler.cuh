@@ -62,7 +62,7 @@ struct Tickets {
   // The warp that loads the weights calls `want` once for each tile, after this many blocks of k.
   static DEVICE int last_undrawn(const Tile& tile) { return larger(tile.k_blocks - LEAD, 0); }
   DEVICE void want(const Work& work) {
-    if (work.tickets && lane_index() == 0) wanted.arrive_in(0);
+    if (work.tile_counter && lane_index() == 0) wanted.arrive_in(0);
     __syncwarp();
   }
 
@@ -76,8 +76,8 @@ struct Tickets {
     wanted.wait(lap);
     u32 unit = 0;
     if (lane_index() == 0) {
-      unit = cluster_count() + atomicAdd(work.tickets, 1);
-      if (work.paired) send_to(1, &drawn, {float_of(unit)}, sent);
+      unit = cluster_count() + atomicAdd(work.tile_counter, 1);
+      if (work.multicast) send_to(1, &drawn, {float_of(unit)}, sent);
     }
     return uniform(unit);
   }
@@ -107,12 +107,12 @@ template <int TILE_M, int TILE_N, int ROW_STEP> struct SpanOrder {
 
   DEVICE int tile_rows() const { return ceil_div(rows, TILE_M); }
   DEVICE int tile_columns() const { return ceil_div(work.n, TILE_N); }
-  DEVICE int unit_rows() const { return tile_rows() >> work.paired; }
-  DEVICE int odd_row() const { return tile_rows() & work.paired; }
+  DEVICE int unit_rows() const { return tile_rows() >> work.multicast; }
+  DEVICE int odd_row() const { return tile_rows() & work.multicast; }
   DEVICE int units() const { return unit_rows() * tile_columns() + odd_row() * ceil_div(tile_columns(), 2); }
 
   DEVICE void place(u32 unit, Tile& tile) const {
-    const int side = work.paired ? cluster_rank() : 0;
+    const int side = work.multicast ? cluster_rank() : 0;
     const u32 band_units = work.band * tile_columns();
     u32 top = unit < band_units ? 0 : unit / band_units * work.band;
     if (top > 0 && top >= unit_rows()) top -= work.band;
@@ -121,14 +121,14 @@ template <int TILE_M, int TILE_N, int ROW_STEP> struct SpanOrder {
     const u32 odd = top + height == unit_rows() ? odd_row() : 0;
     const u32 per_two_columns = 2 * height + odd;
     u32 column = 2 * (unit / per_two_columns), row = unit % per_two_columns;
-    tile.shares_b = work.paired && row >= odd;
+    tile.shares_b = work.multicast && row >= odd;
     if (row < odd) {
       row = tile_rows() - 1;
       column += side;
     } else {
       row -= odd;
       if (row >= height) row -= height, ++column;
-      row = ((top + row) << work.paired) + side;
+      row = ((top + row) << work.multicast) + side;
     }
     const int each = ROW_STEP == TILE_M ? TILE_M : ceil_div<u32>(rows, tile_rows() * ROW_STEP) * ROW_STEP;
     tile.first_row += row * each;
@@ -161,7 +161,7 @@ template <class Order, class Take> DEVICE void for_each_dense_tile(const Work& w
     Tile tile = {.k_blocks = work.k_blocks};
     order.place(unit, tile);
     take(tile);
-    unit = work.tickets ? tickets.draw(work, lap) : unit + cluster_count();
+    unit = work.tile_counter ? tickets.draw(work, lap) : unit + cluster_count();
   }
 }
 
@@ -198,7 +198,7 @@ template <class Order, class Take> DEVICE void for_each_tile(const Work& work, T
       tile.k_blocks = wave_read(depth.k_blocks, owner);
       Order{work, wave_read(span.rows, owner)}.place(wave_read(next - end + units, owner), tile);
       take(tile);
-      next = work.tickets ? tickets.draw(work, lap) - passed : next + cluster_count();
+      next = work.tile_counter ? tickets.draw(work, lap) - passed : next + cluster_count();
     }
     next -= all_units, passed += all_units;
   }

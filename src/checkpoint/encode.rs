@@ -7,6 +7,7 @@ use safetensors::Dtype;
 use super::layout::Expert;
 use super::matrix::{Codes, MX_RUN, Matrix, TILE, grid};
 use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
+use crate::ops::layer::Scaling;
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, WeightFormat};
 use crate::{BackendKind, DType, Device, Result, Stream, Tensor};
 
@@ -133,8 +134,8 @@ impl<'a> Encoder<'a> {
             Codes::Float(dtype) => upload_floats(stream, &matrix.bytes()?, dtype, &extent)?,
             _ => stream.upload(&matrix.values()?, &extent)?,
         };
-        Ok(match format {
-            WeightFormat::Fp8 => {
+        Ok(match format.scaling() {
+            Scaling::Tile => {
                 // Under a power of two, codes that had such a scale mostly keep their exact values.
                 let rule = match matrix.has_exponent_scales() {
                     true => Fp8Scales::PowerOfTwo,
@@ -146,8 +147,7 @@ impl<'a> Encoder<'a> {
                 stream.device().plan(op.scales(rule))?.run(stream, args, None)?;
                 Band { codes: out.codes, scales: out.scales }
             }
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
-                let rule = format.mx_scale_rule();
+            Scaling::Mx(rule) => {
                 let op =
                     MxQuantize::new(format.codes(), rows, columns).input(input.dtype()).rule(rule);
                 let mut out = Mx::zeros(stream, format.codes(), &extent, MxLayout::RowMajor)?;

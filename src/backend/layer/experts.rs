@@ -4,9 +4,8 @@ use super::Parts;
 use super::buffers::{Buffer, Scratch};
 use super::timeline::{Load, Timeline};
 use crate::backend::ranking::Ranked;
-use crate::format::{BLOCK, MX_BLOCK, MX_STEP};
 use crate::ops::{ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, WeightFormat};
-use crate::{DType, Result, View};
+use crate::{Result, View};
 
 /// Sorts the slots, and runs gate and up, the activation and down. The shared expert has a row for
 /// each token and nothing to sort.
@@ -93,16 +92,7 @@ impl ExpertsShape {
 
     /// One expert's codes and scales for one projection.
     pub fn weight_bytes(&self, outputs: usize, inputs: usize) -> usize {
-        match self.format {
-            WeightFormat::Fp8 => {
-                outputs * inputs
-                    + DType::F32.bytes(outputs.div_ceil(BLOCK) * inputs.div_ceil(BLOCK))
-            }
-            format => {
-                let padded = outputs * inputs.next_multiple_of(MX_STEP);
-                format.codes().bytes(padded) + padded / MX_BLOCK
-            }
-        }
+        self.format.matrix_bytes(outputs, inputs)
     }
 }
 

@@ -1,45 +1,9 @@
 //! What a model says about its layers.
 
-use crate::error::require;
-use crate::format::{Fp8Scales, MX_BLOCK, MxScaleRule};
-use crate::ops::{Activation, MAX_SIZE, Routing, check_sizes};
-use crate::{DType, Result};
-
-/// How an expert's weights are stored. Its inputs are quantized to match as the layer runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum WeightFormat {
-    /// E4M3 with 128x128 scales, fed E4M3 with 1x128 scales. Widths are multiples of 16.
-    #[default]
-    Fp8,
-    /// E4M3 with a scale for every 32, fed MXFP8. Widths are multiples of 32.
-    Mxfp8,
-    /// E2M1 with a scale for every 32, fed MXFP8. Widths are multiples of 32.
-    Mxfp4,
-}
-
-impl WeightFormat {
-    pub(crate) fn codes(self) -> DType {
-        if self == Self::Mxfp4 { DType::E2M1 } else { DType::E4M3 }
-    }
-
-    /// For weights that start as floats. With only eight magnitudes, clipping the largest a little
-    /// costs less than halving all.
-    pub(crate) fn mx_scale_rule(self) -> MxScaleRule {
-        if self == Self::Mxfp4 { MxScaleRule::Even } else { MxScaleRule::RoundUp }
-    }
-
-    fn check_width(self, op: &'static str, name: &'static str, width: usize) -> Result<()> {
-        let multiple = match self {
-            Self::Fp8 => 16,
-            Self::Mxfp8 | Self::Mxfp4 => MX_BLOCK,
-        };
-        let most = MAX_SIZE / 2;
-        require!((1..=most).contains(&width), op, name, "be in 1..={most}", width);
-        require!(width.is_multiple_of(multiple), op, name, "be a multiple of {multiple}", width);
-        Ok(())
-    }
-}
+use super::WeightFormat;
+use crate::Result;
+use crate::format::Fp8Scales;
+use crate::ops::{Activation, Routing, check_sizes};
 
 /// The expert that every token passes through, with weight 1. Several are one of their total width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,13 +1,16 @@
 //! The whole Mixture-of-Experts layer.
 
 mod config;
+mod format;
 pub(crate) mod quantize;
 mod weights;
 
 use std::ops::Range;
 use std::time::Duration;
 
-pub use config::{MoeConfig, SharedExpert, WeightFormat};
+pub use config::{MoeConfig, SharedExpert};
+pub(crate) use format::Scaling;
+pub use format::WeightFormat;
 pub use weights::{ExpertBiases, ExpertWeights, MoeWeights, Weight};
 
 use super::batch::FLOATS;

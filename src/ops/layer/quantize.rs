@@ -1,6 +1,6 @@
 //! Turning floats into a layer's weights.
 
-use super::{Weight, WeightFormat};
+use super::{Scaling, Weight, WeightFormat};
 use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::batch::FLOATS;
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, check_dtype};
@@ -49,14 +49,14 @@ impl Quantizer {
             [experts, rows, columns] => (Some(experts), rows, columns),
             _ => return Err(Error::invalid(OP, "x", "have 2 or 3 axes", shape)),
         };
-        match format {
-            WeightFormat::Fp8 => {
+        match format.scaling() {
+            Scaling::Tile => {
                 let op = Quantize::new(rows, columns, ScaleBlock::Tile).input(input);
                 device.plan(batch.map_or(op, |experts| op.batch(experts))).map(Self::Fp8)
             }
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+            Scaling::Mx(rule) => {
                 let op = MxQuantize::new(format.codes(), rows, columns).input(input);
-                let op = op.layout(MxLayout::ShuffledB).rule(format.mx_scale_rule());
+                let op = op.layout(MxLayout::ShuffledB).rule(rule);
                 device.plan(batch.map_or(op, |experts| op.batch(experts))).map(Self::Mx)
             }
         }

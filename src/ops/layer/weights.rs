@@ -1,12 +1,12 @@
 //! A layer's parameters. In every type `T` is [`Frozen`] for owned ones, or [`View`].
 
-use super::{MoeConfig, WeightFormat};
+use super::{MoeConfig, Scaling, WeightFormat};
 use crate::bind::{Binder, Expected};
 use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::RouterWeights;
 use crate::ops::mx::MxSpec;
 use crate::tensor::Operand;
-use crate::{DType, Error, Frozen, Result, View};
+use crate::{Error, Frozen, Result, View};
 
 /// One quantized projection, stored as `[outputs, inputs]`. [`Weight::quantize`] makes one from
 /// floats, and `into` from codes and scales.
@@ -49,12 +49,16 @@ impl Weight<View<'_>> {
         shape: &[usize],
         binder: &mut Binder<'_>,
     ) -> Result<Weight<Operand>> {
-        match (format, self) {
-            (WeightFormat::Fp8, Self::Fp8(given)) => {
-                let codes = Expected::rows(DType::E4M3, shape, 16);
+        let refuse = |seen| {
+            let rule = format_args!("be in the planned format, {format:?}");
+            Err(Error::invalid(binder.op, name, rule, format_args!("{seen} weights")))
+        };
+        match (format.scaling(), self) {
+            (Scaling::Tile, Self::Fp8(given)) => {
+                let codes = Expected::rows(format.codes(), shape, 16);
                 binder.read_fp8(name, given, ScaleBlock::Tile, codes).map(Weight::Fp8)
             }
-            (WeightFormat::Mxfp8 | WeightFormat::Mxfp4, Self::Mx(given)) => {
+            (Scaling::Mx(_), Self::Mx(given)) => {
                 let (leading, matrix) = shape.split_at(shape.len() - 2);
                 let (matrices, codes) = (leading.first().copied(), format.codes());
                 let spec = MxSpec {
@@ -67,11 +71,8 @@ impl Weight<View<'_>> {
                 spec.read(name, given, binder)?;
                 Ok(self.map(|view| view.operand))
             }
-            _ => {
-                let seen = if matches!(self, Self::Fp8(_)) { "block FP8" } else { "MX" };
-                let rule = format_args!("be in the planned format, {format:?}");
-                Err(Error::invalid(binder.op, name, rule, format_args!("{seen} weights")))
-            }
+            (Scaling::Mx(_), Self::Fp8(_)) => refuse("block FP8"),
+            (Scaling::Tile, Self::Mx(_)) => refuse("MX"),
         }
     }
 }

@@ -29,10 +29,10 @@ impl Work {
             m: m as i32,
             n: n as i32,
             k_blocks: k.div_ceil(BLOCK) as i32,
-            paired: paired.into(),
+            multicast: paired.into(),
             band: BAND_TILES >> i32::from(paired),
             early: EARLY_GROUPS,
-            tickets: ptr::null_mut(),
+            tile_counter: ptr::null_mut(),
             finished_rows: ptr::null_mut(),
         }
     }

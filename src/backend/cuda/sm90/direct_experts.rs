@@ -22,8 +22,8 @@ const SORTING_CLOCKS: f64 = 11_000.0;
 
 pub(super) struct DirectExperts {
     shape: ExpertsShape,
-    gated: Entry<DirectLayerParams>,
-    down: Entry<DirectLayerParams>,
+    gated: Entry<GemvExpertsParams>,
+    down: Entry<GemvExpertsParams>,
     compute_units: usize,
     activated: Buffer,
     /// Empty for routed experts, which write the layer's output.
@@ -54,7 +54,7 @@ impl DirectExperts {
 
     pub fn plan(hopper: &Hopper, shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         let load = |half| {
-            Entry::load(&hopper.driver, "direct_layer", &format!("{}_{half}", Self::name(shape)))
+            Entry::load(&hopper.driver, "gemv_experts", &format!("{}_{half}", Self::name(shape)))
         };
         let results = shape.groups.map_or(shape.rows, |_| 0);
         Ok(Self {
@@ -69,10 +69,10 @@ impl DirectExperts {
 }
 
 fn blocks(rows: usize, columns: usize) -> usize {
-    rows * (columns / DIRECT_COLUMNS as usize)
+    rows * (columns / GEMV_COLUMNS as usize)
 }
 
-impl DirectWeights {
+impl GemvWeights {
     fn of(weight: Weight<View<'_>>) -> Self {
         let rows = |view: View<'_>| Rows::of(&view.operand.with_rank(3));
         match weight {
@@ -111,8 +111,8 @@ impl Experts for DirectExperts {
         let out = routed.map_or(scratch.read(&self.results), |routed| routed.out).operand;
         let optional =
             |view: Option<View<'_>>| Matrices::optional(view.map(|v| v.operand).as_ref());
-        let gated = DirectLayerParams {
-            weights: [weights.gate, weights.up].map(DirectWeights::of),
+        let gated = GemvExpertsParams {
+            weights: [weights.gate, weights.up].map(GemvWeights::of),
             biases: gate_and_up_biases(routed),
             input: Matrices::of(&hidden_states.operand),
             out: activated,
@@ -132,10 +132,10 @@ impl Experts for DirectExperts {
                 WeightFormat::Fp8 => (layer.config.input_scales == Fp8Scales::PowerOfTwo).into(),
                 _ => mx_block::scale_offset(DType::E4M3, MxScaleRule::default()),
             },
-            early_blocks: DIRECT_RESIDENT * self.compute_units as i32,
+            early_blocks: GEMV_RESIDENT * self.compute_units as i32,
         };
-        let down = DirectLayerParams {
-            weights: [DirectWeights::of(weights.down); 2],
+        let down = GemvExpertsParams {
+            weights: [GemvWeights::of(weights.down); 2],
             biases: [optional(routed.and_then(|routed| routed.biases).map(|b| b.down)); 2],
             input: activated,
             out: Matrices::of(&out),
@@ -160,7 +160,7 @@ impl Experts for DirectExperts {
             ),
         ];
         for (name, cost, entry, blocks, params) in stages {
-            let launch = Launch::new(blocks as u32, DIRECT_THREADS);
+            let launch = Launch::new(blocks as u32, GEMV_THREADS);
             // SAFETY: `bind` checked the operands against the layer that the grids and the buffers
             // were planned for, and the kernels drop ids of experts that are not held.
             unsafe { entry.launch(scratch.stream, &launch, &params) }?;

@@ -17,7 +17,7 @@ const UNIT_RATE: f64 = 24.0;
 
 pub(super) struct DirectGemm {
     problem: Problem,
-    entry: Entry<DirectGemmParams>,
+    entry: Entry<GemvParams>,
 }
 
 impl DirectGemm {
@@ -30,7 +30,7 @@ impl DirectGemm {
         (suits && machine.may_go_direct()).then(|| {
             let tiles = blocks(problem);
             let waves = tiles.div_ceil(machine.clusters[1]);
-            let rows = DIRECT_COLUMNS as usize + m.min(DIRECT_ROWS as usize);
+            let rows = GEMV_COLUMNS as usize + m.min(GEMV_ROWS as usize);
             let loading = (waves * rows) as f64 * k as f64 / UNIT_RATE;
             let memory = n as f64 * k as f64 / MEMORY_RATE;
             let limit = if memory > loading { "memory" } else { "L2" };
@@ -39,16 +39,13 @@ impl DirectGemm {
     }
 
     pub fn new(hopper: &Hopper, problem: &Problem) -> Result<Self> {
-        Ok(Self {
-            problem: *problem,
-            entry: Entry::load(&hopper.driver, "direct_gemm", Self::NAME)?,
-        })
+        Ok(Self { problem: *problem, entry: Entry::load(&hopper.driver, "gemv", Self::NAME)? })
     }
 
     /// # Safety
     /// `args` were bound for the planned problem, have `k` last, and may be used on `stream`.
     pub unsafe fn launch(&self, stream: &Stream, args: &BoundGemm) -> Result<()> {
-        let params = DirectGemmParams {
+        let params = GemvParams {
             a: Rows::of(&args.a.codes),
             b: Rows::of(&args.b.codes),
             a_scales: Scales::of(&args.a.scales),
@@ -59,12 +56,12 @@ impl DirectGemm {
             k: self.problem.k as i32,
             out_is_f32: (args.out.dtype == DType::F32).into(),
         };
-        let launch = Launch::new(blocks(&self.problem) as u32, DIRECT_THREADS);
+        let launch = Launch::new(blocks(&self.problem) as u32, GEMV_THREADS);
         // SAFETY: the caller's promise; `n` is a whole number of tiles.
         unsafe { self.entry.launch(stream, &launch, &params) }
     }
 }
 
 fn blocks(&Problem { m, n, .. }: &Problem) -> usize {
-    m.div_ceil(DIRECT_ROWS as usize) * (n / DIRECT_COLUMNS as usize)
+    m.div_ceil(GEMV_ROWS as usize) * (n / GEMV_COLUMNS as usize)
 }

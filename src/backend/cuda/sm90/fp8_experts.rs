@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Hopper;
 use super::fused::{gate_and_up_biases, named};
 use super::launcher::Launcher;
-use super::params::{Gating, SCALE_SLACK, Scales, TensorMap};
+use super::params::{Gating, SCALE_SLACK, Scales, TmaDescriptor};
 use super::preparation::{Preparation, Tokens};
 use super::select::{self, Form, Machine, Rated};
 use crate::backend::layer::Parts;
@@ -91,7 +91,13 @@ impl Fp8Experts {
             tokens,
             activated: Quantized::new(activated, [rows, width], true, parts)?,
             results,
-            preparation: Preparation::plan(hopper, shape, "sm90_prepare_fp8", permutes, parts)?,
+            preparation: Preparation::plan(
+                hopper,
+                shape,
+                "sm90_sort_quantize_fp8",
+                permutes,
+                parts,
+            )?,
         })
     }
 }
@@ -142,7 +148,7 @@ impl Experts for Fp8Experts {
             let work = [self.gated.work(), self.down.work()];
             let [first, second] = self.preparation.link(work, table, self.gated_waves, scratch);
             let gating = Gating {
-                up: TensorMap::new(&up.codes, self.gated.b_boxes())?,
+                up: TmaDescriptor::new(&up.codes, self.gated.b_boxes())?,
                 up_scales: Scales::of(&up.scales),
                 gather,
                 activation: self.shape.activation(),

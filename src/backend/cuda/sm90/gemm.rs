@@ -7,7 +7,7 @@ use super::Hopper;
 use super::direct_gemm::DirectGemm;
 use super::launcher::Launcher;
 use super::params::Work;
-use super::prepare::{PartMaps, Transpose};
+use super::prepare::{GroupDescriptors, Transpose};
 use super::select::{self, Choice, Form};
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::ranking::Grounds;
@@ -22,7 +22,7 @@ pub(super) struct GemmKernel {
     multiplier: Multiplier,
     transposes: [Option<Transpose>; 2],
     groups: Option<GroupsPlan>,
-    part_maps: Option<PartMaps>,
+    group_descriptors: Option<GroupDescriptors>,
     workspace: WorkspaceLayout,
 }
 
@@ -72,8 +72,8 @@ impl GemmKernel {
             multiplier,
             transposes,
             groups: GroupsPlan::of(driver, problem, &mut workspace)?,
-            part_maps: parts_in_turn
-                .then(|| PartMaps::new(driver, groups, &mut workspace))
+            group_descriptors: parts_in_turn
+                .then(|| GroupDescriptors::new(driver, groups, &mut workspace))
                 .transpose()?,
             workspace,
         })
@@ -132,9 +132,10 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
             };
             let work = self.divide(launcher.work(), stream, &args.split, workspace)?;
             launcher.launch(stream, &args, work, |params| {
-                if let Some(part_maps) = &self.part_maps {
+                if let Some(group_descriptors) = &self.group_descriptors {
                     let codes = [&args.a.codes, &args.b.codes];
-                    params.part_maps = part_maps.enqueue(stream, params, codes, workspace)?;
+                    params.group_descriptors =
+                        group_descriptors.enqueue(stream, params, codes, workspace)?;
                 }
                 Ok(())
             })

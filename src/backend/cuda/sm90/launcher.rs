@@ -55,7 +55,7 @@ impl Launcher {
         Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
     }
 
-    /// `amend` fills in the `gating` or the `part_maps` of a GEMM that has them.
+    /// `amend` fills in the `gating` or the `group_descriptors` of a GEMM that has them.
     ///
     /// # Safety
     /// The context is current, and the operands have the planned shapes and may be used on `stream`.
@@ -72,30 +72,34 @@ impl Launcher {
         // Short boxes load few unused rows; tall ones take few instructions.
         let a_box_rows = self.expected_rows.next_power_of_two().clamp(STORE_ROWS, variant.tile_m);
         // A group's rows may be more than expected, and then a pair's load is not the only one.
-        let sharing = work.paired == 1 && self.problem.split == Split::None;
+        let sharing = work.multicast == 1 && self.problem.split == Split::None;
         let rows_per_load = variant.tile_m << usize::from(sharing);
-        let scale_maps = self.scale_maps(args)?;
+        let scale_descriptors = self.scale_descriptors(args)?;
         let mut params = GemmParams {
             a: match variant.gathers {
-                true => TensorMap::UNUSED,
-                false => TensorMap::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
+                true => TmaDescriptor::UNUSED,
+                false => TmaDescriptor::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
             },
-            b: TensorMap::new(&args.b.codes, self.b_boxes())?,
-            out_map: match variant.gated || variant.split_k {
-                true => TensorMap::UNUSED,
-                false => TensorMap::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
+            b: TmaDescriptor::new(&args.b.codes, self.b_boxes())?,
+            out_descriptor: match variant.gated || variant.split_k {
+                true => TmaDescriptor::UNUSED,
+                false => TmaDescriptor::new(&args.out, Boxes::swizzled(STORE_ROWS))?,
             },
             // SAFETY: it has only numbers and raw pointers.
             gating: unsafe { std::mem::zeroed() },
-            scale_maps: scale_maps.unwrap_or([TensorMap::UNUSED; 2]),
-            scales_are_mapped: scale_maps.is_some().into(),
+            scale_descriptors: scale_descriptors.unwrap_or([TmaDescriptor::UNUSED; 2]),
+            scales_use_tma: scale_descriptors.is_some().into(),
             a_scales: Scales::of(&args.a.scales),
             b_scales: Scales::of(&args.b.scales),
             out: Rows::of(&args.out),
             c: args.c.as_ref().map_or(Rows::NONE, Rows::of),
             // Blocks that divide `k` take their tiles in turn.
-            work: if variant.split_k { Work { tickets: ptr::null_mut(), ..work } } else { work },
-            part_maps: ptr::null(),
+            work: if variant.split_k {
+                Work { tile_counter: ptr::null_mut(), ..work }
+            } else {
+                work
+            },
+            group_descriptors: ptr::null(),
             a_per_group,
             b_per_group,
             out_per_group,
@@ -109,15 +113,15 @@ impl Launcher {
     }
 
     /// TMA loads the scales that there is one of for each row, if it can read them all.
-    fn scale_maps(&self, args: &BoundGemm) -> Result<Option<[TensorMap; 2]>> {
+    fn scale_descriptors(&self, args: &BoundGemm) -> Result<Option<[TmaDescriptor; 2]>> {
         let variant = self.choice.variant;
         if variant.gathers {
             return Ok(None);
         }
-        let a = TensorMap::of_scales(&args.a.scales, variant.tile_m + SCALE_SLACK as usize)?;
+        let a = TmaDescriptor::of_scales(&args.a.scales, variant.tile_m + SCALE_SLACK as usize)?;
         let b = match variant.row_scales {
-            true => TensorMap::of_scales(&args.b.scales, variant.tile_n)?,
-            false => Some(TensorMap::UNUSED),
+            true => TmaDescriptor::of_scales(&args.b.scales, variant.tile_n)?,
+            false => Some(TmaDescriptor::UNUSED),
         };
         Ok(a.zip(b).map(Into::into))
     }

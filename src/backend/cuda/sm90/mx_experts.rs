@@ -58,7 +58,7 @@ impl MxExperts {
             tokens: parts.buffer(DType::Bf16, &[shape.layer.tokens, padded(first.k)])?,
             activated: parts.buffer(DType::Bf16, &[shape.rows, padded(first.n)])?,
             results: parts.buffer(DType::Bf16, &[shape.rows, second.n])?,
-            preparation: Preparation::plan(hopper, shape, "sm90_prepare_mx", false, parts)?,
+            preparation: Preparation::plan(hopper, shape, "sm90_sort_quantize_mx", false, parts)?,
         })
     }
 }

@@ -110,15 +110,15 @@ impl MxLauncher {
         // Short boxes load few unused rows where tiles are often partial.
         let tallest = if self.expected_rows >= 4 * tile_m { tile_m } else { tile_m.min(32) };
         let a_box_rows = self.expected_rows.next_power_of_two().clamp(8, tallest);
-        let scale_maps = self.scale_map(&b[0].scales)?.zip(self.scale_map(&b[1].scales)?);
+        let scale_descriptors = self.scale_map(&b[0].scales)?.zip(self.scale_map(&b[1].scales)?);
         Ok(MxGemmParams {
             a: match self.variant.role {
-                MxRole::Gated => TensorMap::UNUSED,
-                _ => TensorMap::new(a, Boxes::swizzled(a_box_rows))?,
+                MxRole::Gated => TmaDescriptor::UNUSED,
+                _ => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
             },
             b: [self.weight_map(b[0])?, self.weight_map(b[1])?],
-            scale_maps: scale_maps.map_or([TensorMap::UNUSED; 2], Into::into),
-            scales_are_mapped: scale_maps.is_some().into(),
+            scale_descriptors: scale_descriptors.map_or([TmaDescriptor::UNUSED; 2], Into::into),
+            scales_use_tma: scale_descriptors.is_some().into(),
             b_scales: b.map(|b| MxPlane::of(&b.scales)),
             out: Rows::of(out),
             work,
@@ -132,7 +132,7 @@ impl MxLauncher {
     }
 
     /// Each box is 128 of `k` in half of a tile's rows.
-    fn weight_map(&self, weights: &Mx<Plane>) -> Result<TensorMap> {
+    fn weight_map(&self, weights: &Mx<Plane>) -> Result<TmaDescriptor> {
         let (codes, half, fp4) = (&weights.codes, MX_TILE_N / 2, self.variant.fp4);
         // A row of shuffled tiles is one run of bytes. Wide elements keep its box within TMA's 256.
         let (dtype, boxes) = match (weights.layout, fp4) {
@@ -150,7 +150,7 @@ impl MxLauncher {
     }
 
     /// The same part of shuffled scales, if they are aligned for TMA.
-    fn scale_map(&self, scales: &Plane) -> Result<Option<TensorMap>> {
+    fn scale_map(&self, scales: &Plane) -> Result<Option<TmaDescriptor>> {
         let tile = scales.tile;
         let boxes = Boxes::plain(MX_TILE_N / 2 / tile.rows, tile.rows * tile.bytes);
         let suits = tile.rows > 1 && scales.address.is_multiple_of(16);
@@ -158,11 +158,14 @@ impl MxLauncher {
     }
 
     /// Each row of the map is a row of the layout's tiles, as elements of `dtype`.
-    fn map_of_tiles(&self, plane: &Plane, dtype: DType, boxes: Boxes) -> Result<TensorMap> {
+    fn map_of_tiles(&self, plane: &Plane, dtype: DType, boxes: Boxes) -> Result<TmaDescriptor> {
         let (tall, width) = (plane.tile.rows, dtype.bytes(1));
         let shape = [self.problem.groups, plane.rows / tall, tall * plane.row_bytes / width];
         let strides = [plane.matrix_stride / width, tall * plane.row_stride / width, 1];
-        TensorMap::new(&Operand::strided("mx_gemm", plane.address, dtype, &shape, &strides)?, boxes)
+        TmaDescriptor::new(
+            &Operand::strided("mx_gemm", plane.address, dtype, &shape, &strides)?,
+            boxes,
+        )
     }
 
     /// # Safety

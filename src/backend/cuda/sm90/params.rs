@@ -6,7 +6,7 @@ use super::{GroupTable, Integers, Matrices, MxPlane, Tiling};
 kernel_params! {
     /// A `CUtensorMap`, whose alignment differs between versions of the bindings.
     #[repr(align(128))]
-    struct TensorMap {
+    struct TmaDescriptor {
         opaque: [u64; 16],
     }
 
@@ -43,12 +43,12 @@ kernel_params! {
         n: i32,
         k_blocks: i32,
         /// Whether each cluster is two blocks that share their loads of `b`.
-        paired: i32,
+        multicast: i32,
         /// The tiles, or pairs of them, down one band of rows.
         band: i32,
         early: i32,
         /// Null to deal the tiles in turn, or a counter that starts at 0.
-        tickets: *mut u32,
+        tile_counter: *mut u32,
         /// Null, or a count that starts at 0, which a gated GEMM writes and the next reads: see `head_start.cuh`.
         finished_rows: *mut u32,
     }
@@ -71,7 +71,7 @@ kernel_params! {
 
     /// What a gated GEMM has besides. Its `b` is the gate, and its `a_scales` are dense.
     struct Gating {
-        up: TensorMap,
+        up: TmaDescriptor,
         up_scales: Scales,
         gather: Gather,
         activation: Activation,
@@ -87,12 +87,12 @@ kernel_params! {
     const SCALE_SLACK: i32 = 4;
 
     struct GemmParams {
-        a: TensorMap,
-        b: TensorMap,
-        out_map: TensorMap,
+        a: TmaDescriptor,
+        b: TmaDescriptor,
+        out_descriptor: TmaDescriptor,
         gating: Gating,
-        /// If `scales_are_mapped`: those of `a`, and of `b` if it has one for each row.
-        scale_maps: [TensorMap; 2],
+        /// If `scales_use_tma`: those of `a`, and of `b` if it has one for each row.
+        scale_descriptors: [TmaDescriptor; 2],
         a_scales: Scales,
         b_scales: Scales,
         out: Rows,
@@ -100,7 +100,7 @@ kernel_params! {
         c: Rows,
         work: Work,
         /// Null, or maps of `a` and `b` for each group, in place of the two above.
-        part_maps: *const TensorMap,
+        group_descriptors: *const TmaDescriptor,
         /// 1 where each group has a matrix of its own, or else 0.
         a_per_group: i32,
         b_per_group: i32,
@@ -110,19 +110,19 @@ kernel_params! {
         out_is_f32: i32,
         /// Whether `b` is read only once, so that it should not displace other data from L2.
         b_is_streamed: i32,
-        scales_are_mapped: i32,
+        scales_use_tma: i32,
     }
 
-    struct PartMapsParams {
+    struct GroupDescriptorsParams {
         /// Maps of all of `a` and `b`, to copy and narrow.
-        whole: [TensorMap; 2],
+        whole: [TmaDescriptor; 2],
         codes: [*const u8; 2],
         rows: [i32; 2],
         work: Work,
-        maps: *mut TensorMap,
+        descriptors: *mut TmaDescriptor,
     }
 
-    const PREPARE_THREADS: u32 = 256;
+    const SORT_QUANTIZE_THREADS: u32 = 256;
 
     /// A stable sort of the slots by expert.
     struct SortingParams {
@@ -142,7 +142,7 @@ kernel_params! {
     const LAYER_COUNTERS: i32 = 3;
 
     /// Sorts slots with a block for each expert, and quantizes tokens with a warp for each 256 columns.
-    struct PrepareParams {
+    struct SortQuantizeParams {
         sorting: SortingParams,
         /// 0, or one more than there are experts.
         sorting_blocks: i32,
@@ -179,11 +179,11 @@ kernel_params! {
     }
 
     struct MxGemmParams {
-        a: TensorMap,
+        a: TmaDescriptor,
         /// Of the two halves of a tile: the same weights, or gate and up.
-        b: [TensorMap; 2],
-        /// If `scales_are_mapped`.
-        scale_maps: [TensorMap; 2],
+        b: [TmaDescriptor; 2],
+        /// If `scales_use_tma`.
+        scale_descriptors: [TmaDescriptor; 2],
         b_scales: [MxPlane; 2],
         /// `[matrices, k / 128, m]`: what to multiply a row's sums by after each 128 of `k`.
         ratios: *const f32,
@@ -197,17 +197,17 @@ kernel_params! {
         a_box_rows: i32,
         b_is_streamed: i32,
         b_is_shuffled: i32,
-        scales_are_mapped: i32,
+        scales_use_tma: i32,
     }
 
-    const DIRECT_THREADS: u32 = 256;
+    const GEMV_THREADS: u32 = 256;
     /// The blocks that share a multiprocessor.
-    const DIRECT_RESIDENT: i32 = 2;
+    const GEMV_RESIDENT: i32 = 2;
     /// The outputs of one block of a direct kernel. Those of the layer have a single row.
-    const DIRECT_ROWS: i32 = 8;
-    const DIRECT_COLUMNS: i32 = 16;
+    const GEMV_ROWS: i32 = 8;
+    const GEMV_COLUMNS: i32 = 16;
 
-    struct DirectGemmParams {
+    struct GemvParams {
         a: Rows,
         b: Rows,
         a_scales: Scales,
@@ -221,15 +221,15 @@ kernel_params! {
     }
 
     /// Block FP8 with `scales`, or shuffled MX with `mx_scales`.
-    struct DirectWeights {
+    struct GemvWeights {
         codes: Rows,
         mx_scales: Rows,
         scales: Scales,
     }
 
     /// For either half of the experts. The second has one projection.
-    struct DirectLayerParams {
-        weights: [DirectWeights; 2],
+    struct GemvExpertsParams {
+        weights: [GemvWeights; 2],
         biases: [Matrices; 2],
         /// The activations, which one half writes and the other reads, are dense FP32.
         input: Matrices,
@@ -245,7 +245,7 @@ kernel_params! {
         first_expert: i32,
         experts: i32,
         k: i32,
-        /// As in `PrepareParams`.
+        /// As in `SortQuantizeParams`.
         scale_rule: u32,
         /// The blocks that may start before the first half has ended.
         early_blocks: i32,

@@ -22,7 +22,7 @@ const SCANNED_EXPERTS: usize = 512;
 
 pub(super) struct Preparation {
     shape: ExpertsShape,
-    entry: Entry<PrepareParams>,
+    entry: Entry<SortQuantizeParams>,
     first_rows: Buffer,
     row_counts: Buffer,
     row_slots: Buffer,
@@ -36,7 +36,7 @@ pub(super) struct Preparation {
     sort: Option<(SortPlan, Buffer)>,
 }
 
-/// Where the tokens go, as in [`PrepareParams`].
+/// Where the tokens go, as in [`SortQuantizeParams`].
 pub(super) struct Tokens<'a> {
     pub out: &'a Buffer,
     pub scales: Scales,
@@ -66,7 +66,7 @@ impl Preparation {
             permutes,
             scans,
             sort: sort.transpose()?,
-            entry: Entry::load(&hopper.driver, "layer_prepare", symbol)?,
+            entry: Entry::load(&hopper.driver, "sort_quantize", symbol)?,
             first_rows: parts.buffer(DType::I32, &[experts])?,
             row_counts: parts.buffer(DType::I32, &[experts])?,
             row_slots: parts.buffer(DType::I32, &[shape.rows])?,
@@ -89,8 +89,8 @@ impl Preparation {
         let finished_rows = if has_head_start { first.wrapping_add(2) } else { ptr::null_mut() };
         let [gated, down] = work.map(|work| Work { finished_rows, ..work.by_rows(table) });
         [
-            Work { tickets: first, ..gated },
-            Work { tickets: first.wrapping_add(1), early: EARLY_WEIGHTS, ..down },
+            Work { tile_counter: first, ..gated },
+            Work { tile_counter: first.wrapping_add(1), early: EARLY_WEIGHTS, ..down },
         ]
     }
 
@@ -118,7 +118,7 @@ impl Preparation {
             first_expert: layer.held().start as i32,
             experts: groups,
         });
-        let mut params = PrepareParams {
+        let mut params = SortQuantizeParams {
             // SAFETY: it has only numbers and raw pointers, and without sorting blocks it is not used.
             sorting: sorting.unwrap_or(unsafe { std::mem::zeroed() }),
             sorting_blocks: sorting.map_or(0, |_| groups + 1),
@@ -151,11 +151,12 @@ impl Preparation {
             params.copies = if self.permutes { layer.config.top_k as i32 } else { 0 };
         }
         let warps = layer.tokens * layer.config.hidden.div_ceil(WARP_COLUMNS);
-        let blocks = params.sorting_blocks as usize + warps.div_ceil(PREPARE_THREADS as usize / 32);
+        let blocks =
+            params.sorting_blocks as usize + warps.div_ceil(SORT_QUANTIZE_THREADS as usize / 32);
         let blocks = if rows == 0 { 0 } else { u32::try_from(blocks).unwrap_or(u32::MAX) };
         // SAFETY: the caller's promise; `plan` sized the vectors of the sort.
         unsafe {
-            self.entry.launch(scratch.stream, &Launch::new(blocks, PREPARE_THREADS), &params)
+            self.entry.launch(scratch.stream, &Launch::new(blocks, SORT_QUANTIZE_THREADS), &params)
         }?;
         let gather = Gather {
             rows: params.out,

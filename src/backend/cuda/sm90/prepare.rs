@@ -8,7 +8,7 @@ use crate::backend::gpu::{Entry, GpuDriver, Launch};
 use crate::tensor::Operand;
 use crate::{DType, Result, Stream};
 
-const MODULE: &str = "gemm_prepare";
+const MODULE: &str = "repack";
 
 /// Copies codes that are stored with `k` first into the workspace: FP8 WGMMA needs `k` last.
 pub(super) struct Transpose {
@@ -61,19 +61,19 @@ impl Transpose {
 }
 
 /// Writes maps of `a` and `b` for each group of a K-grouped GEMM whose parts are stored in turn.
-pub(super) struct PartMaps {
-    entry: Entry<PartMapsParams>,
+pub(super) struct GroupDescriptors {
+    entry: Entry<GroupDescriptorsParams>,
     offset: usize,
 }
 
-impl PartMaps {
+impl GroupDescriptors {
     pub fn new(
         driver: &Arc<dyn GpuDriver>,
         groups: usize,
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
-        let offset = workspace.reserve(2 * groups * size_of::<TensorMap>());
-        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_part_maps")?, offset })
+        let offset = workspace.reserve(2 * groups * size_of::<TmaDescriptor>());
+        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_group_descriptors")?, offset })
     }
 
     /// Returns the maps.
@@ -86,16 +86,16 @@ impl PartMaps {
         gemm: &GemmParams,
         codes: [&Operand; 2],
         workspace: usize,
-    ) -> Result<*const TensorMap> {
-        let params = PartMapsParams {
+    ) -> Result<*const TmaDescriptor> {
+        let params = GroupDescriptorsParams {
             whole: [gemm.a, gemm.b],
             codes: codes.map(|codes| codes.as_ptr::<u8>().cast_const()),
             rows: [gemm.work.m, gemm.work.n],
             work: gemm.work,
-            maps: (workspace + self.offset) as *mut TensorMap,
+            descriptors: (workspace + self.offset) as *mut TmaDescriptor,
         };
         // SAFETY: the caller's promise; `new` reserved two maps for each group.
         unsafe { self.entry.launch(stream, &Launch::new(1, 32), &params) }?;
-        Ok(params.maps)
+        Ok(params.descriptors)
     }
 }

@@ -5,7 +5,7 @@ use cudarc::driver::sys::{
     CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 
-use super::params::TensorMap;
+use super::params::TmaDescriptor;
 use crate::backend::cuda::context::call;
 use crate::tensor::Operand;
 use crate::{DType, Result};
@@ -35,7 +35,7 @@ impl Boxes {
     }
 }
 
-impl TensorMap {
+impl TmaDescriptor {
     /// Stands in where nothing will be loaded.
     pub const UNUSED: Self = Self { opaque: [0; 16] };
 

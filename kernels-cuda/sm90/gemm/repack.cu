@@ -5,7 +5,7 @@ using namespace sm90;
 
 // Gives each group of a K-grouped GEMM its own maps, since its rows are as long as its part of k.
 // They are all written before the GEMM starts, so none changes under a load in flight.
-KERNEL(WAVE) sm90_part_maps(const __grid_constant__ PartMapsParams p) {
+KERNEL(WAVE) sm90_group_descriptors(const __grid_constant__ GroupDescriptorsParams p) {
   await_predecessor();
   int dealt = 0;
   for (int first = 0; first < p.work.groups.groups; first += WAVE) {
@@ -14,7 +14,7 @@ KERNEL(WAVE) sm90_part_maps(const __grid_constant__ PartMapsParams p) {
     const u32 length = depth.k_blocks * TILE_K;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      TensorMap* map = p.maps + 2 * i64(first + lane_index()) + side;
+      TmaDescriptor* map = p.descriptors + 2 * i64(first + lane_index()) + side;
       const u8* codes = p.codes[side] + i64(p.rows[side]) * depth.first_k_block * TILE_K;
       *map = p.whole[side];
       asm volatile("tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;\n"

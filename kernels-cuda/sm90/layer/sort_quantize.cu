@@ -7,14 +7,14 @@
 
 namespace {
 
-constexpr int WARPS = PREPARE_THREADS / WAVE, WARP_COLUMNS = WAVE * PACK, BLOCK = 128;
+constexpr int WARPS = SORT_QUANTIZE_THREADS / WAVE, WARP_COLUMNS = WAVE * PACK, BLOCK = 128;
 
 // A block finds one expert's rows by looking at every slot, twice, so blocks need nothing of each other.
 // Dropped slots are one more expert, the last.
 template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) {
   constexpr int AT_ONCE = 32 / sizeof(Id);
   SHARED u32 all_lower[WARPS], all_same[WARPS];
-  const int lane = lane_index(), warp = wave_index(), each = ceil_div<int>(p.slots, PREPARE_THREADS) * WAVE;
+  const int lane = lane_index(), warp = wave_index(), each = ceil_div<int>(p.slots, SORT_QUANTIZE_THREADS) * WAVE;
   const int end = smaller((warp + 1) * each, p.slots);
   const auto scan = [&](auto visit) {
 #pragma unroll 1
@@ -54,7 +54,7 @@ template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) 
 }
 
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
-template <class Convert> DEVICE void prepare(const PrepareParams& p, Convert convert) {
+template <class Convert> DEVICE void prepare(const SortQuantizeParams& p, Convert convert) {
   await_predecessor();
   if (block_index() == 0 && thread_index() < LAYER_COUNTERS) p.counters[thread_index()] = 0;
   if (block_index() < p.sorting_blocks)
@@ -67,7 +67,7 @@ template <class Convert> DEVICE void prepare(const PrepareParams& p, Convert con
 
 }  // namespace
 
-RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_fp8(const PrepareParams p) {
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) {
   prepare(p, [&](i64 token, int column, Floats values) {
     const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
     const float scale = of_block.scale, inverse = of_block.inverse;
@@ -92,7 +92,7 @@ RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_fp8(const PrepareParams p) {
 }
 
 // Quantizes to MXFP8, as every backend does, and expands that again for the MX GEMM.
-RESIDENT_KERNEL(PREPARE_THREADS, 8) sm90_prepare_mx(const PrepareParams p) {
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) {
   SHARED uint4 scratch[WARPS][WAVE];
   prepare(p, [&](i64 token, int column, Floats values) {
     values = decode(encode(values, false, p.scale_rule), false);

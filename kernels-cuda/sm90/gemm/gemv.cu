@@ -15,7 +15,7 @@ struct Loaded {
   float b_scale = 0, a_scales[2] = {};
 
   DEVICE Loaded() {}
-  DEVICE Loaded(const DirectGemmParams& p, int first_row, int first_column, int block) {
+  DEVICE Loaded(const GemvParams& p, int first_row, int first_column, int block) {
     if (block * SCALED_K >= p.k) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -43,20 +43,20 @@ struct Loaded {
 
 }  // namespace
 
-RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct(const DirectGemmParams p) {
-  SHARED WarpSums<DIRECT_ROWS * DIRECT_COLUMNS> all;
-  const u32 down = ceil_div(p.m, DIRECT_ROWS);
-  const int first_row = block_index() % down * DIRECT_ROWS, first_column = block_index() / down * DIRECT_COLUMNS;
+RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct(const GemvParams p) {
+  SHARED WarpSums<GEMV_ROWS * GEMV_COLUMNS> all;
+  const u32 down = ceil_div(p.m, GEMV_ROWS);
+  const int first_row = block_index() % down * GEMV_ROWS, first_column = block_index() / down * GEMV_COLUMNS;
   // A warp's first weights can be on their way to L2 while the kernel before this one finishes.
 #pragma unroll
   for (int i = 0; i < AT_ONCE; ++i) {
-    const int k = (wave_index() * AT_ONCE + i) * SCALED_K + lane_index() / DIRECT_COLUMNS * 64;
-    if (k < p.k) prefetch_64_bytes(locate(p.b, 0, first_column + lane_index() % DIRECT_COLUMNS) + k);
+    const int k = (wave_index() * AT_ONCE + i) * SCALED_K + lane_index() / GEMV_COLUMNS * 64;
+    if (k < p.k) prefetch_64_bytes(locate(p.b, 0, first_column + lane_index() % GEMV_COLUMNS) + k);
   }
   await_predecessor();
 
   float sums[4] = {};
-  for (int first = wave_index() * AT_ONCE; first * SCALED_K < p.k; first += DIRECT_WARPS * AT_ONCE) {
+  for (int first = wave_index() * AT_ONCE; first * SCALED_K < p.k; first += GEMV_WARPS * AT_ONCE) {
     Loaded loaded[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) loaded[i] = Loaded(p, first_row, first_column, first + i);
@@ -64,9 +64,9 @@ RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct(const DirectGemmPar
     for (const Loaded& block : loaded) block.add_to(sums);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) all.of[wave_index()][(2 * lane_quarter() + i % 2) * DIRECT_COLUMNS + lane_row() + i / 2 * 8] = sums[i];
+  for (int i = 0; i < 4; ++i) all.of[wave_index()][(2 * lane_quarter() + i % 2) * GEMV_COLUMNS + lane_row() + i / 2 * 8] = sums[i];
   sync_block();
-  const int first = 4 * thread_index(), row = first_row + first / DIRECT_COLUMNS;
-  if (row >= smaller(first_row + DIRECT_ROWS, p.m)) return;
-  store_four(p, 0, row, first_column + first % DIRECT_COLUMNS, {all.total(first), all.total(first + 1), all.total(first + 2), all.total(first + 3)});
+  const int first = 4 * thread_index(), row = first_row + first / GEMV_COLUMNS;
+  if (row >= smaller(first_row + GEMV_ROWS, p.m)) return;
+  store_four(p, 0, row, first_column + first % GEMV_COLUMNS, {all.total(first), all.total(first + 1), all.total(first + 2), all.total(first + 3)});
 }

@@ -12,13 +12,13 @@ constexpr int DROPPED = -1;
 constexpr int PREFETCH_BYTES = 128 * 1024;
 
 // Among those that are held. The shared expert has no ids.
-DEVICE int expert_of(const DirectLayerParams& p, int slot) {
+DEVICE int expert_of(const GemvExpertsParams& p, int slot) {
   if (!p.ids.address) return 0;
   const u64 expert = u64(integer_at(p.ids, slot)) - p.first_expert;
   return expert < p.experts ? int(expert) : DROPPED;
 }
 
-DEVICE float weight_of(const DirectLayerParams& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
+DEVICE float weight_of(const GemvExpertsParams& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
 
 DEVICE void share(const float (&sums)[2], float* rows) {
 #pragma unroll
@@ -29,19 +29,19 @@ DEVICE void share(const float (&sums)[2], float* rows) {
 }
 
 // The start of 16 rows, by 16 lanes. In either layout, rows that are whole make one run of bytes.
-template <Format F> DEVICE void prefetch_rows(const DirectLayerParams& p, int expert, int first_row, int most) {
+template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int expert, int first_row, int most) {
   const Rows& codes = p.weights[0].codes;
   const int bytes = smaller(p.k >> (F == Format::MXFP4), most & -16);
   const i64 step = F == Format::FP8 ? codes.row_stride : bytes;
-  if (bytes > 0) prefetch_bytes(locate(codes, expert, first_row) + lane_index() % DIRECT_COLUMNS * step, bytes);
+  if (bytes > 0) prefetch_bytes(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
 }
 
 // A block makes 16 activations of one slot.
-template <Format F> DEVICE void gate_and_up(const DirectLayerParams& p) {
-  SHARED DotInput inputs[DIRECT_WARPS];
-  SHARED WarpSums<2 * DIRECT_COLUMNS> all;
+template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
+  SHARED DotInput inputs[GEMV_WARPS];
+  SHARED WarpSums<2 * GEMV_COLUMNS> all;
   const u32 slots = p.tokens * p.top_k, slot = block_index() % slots, token = slot / p.top_k;
-  const int first_row = block_index() / slots * DIRECT_COLUMNS, warp = wave_index();
+  const int first_row = block_index() / slots * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows[2] = {{p.weights[0], u32(first_row)}, {p.weights[1], u32(first_row)}};
   inputs[warp].init();
   // In this order, so that the ids are there when the next kernel starts.
@@ -52,7 +52,7 @@ template <Format F> DEVICE void gate_and_up(const DirectLayerParams& p) {
   if (expert == DROPPED) return;
 
   float sums[2][2] = {};
-  for (int k = warp * DOT_K; k < p.k; k += DIRECT_WARPS * DOT_K) {
+  for (int k = warp * DOT_K; k < p.k; k += GEMV_WARPS * DOT_K) {
     DotWeights<F> weights[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) weights[side].load(rows[side], expert, k, p.k - k);
@@ -61,41 +61,41 @@ template <Format F> DEVICE void gate_and_up(const DirectLayerParams& p) {
     for (int side = 0; side < 2; ++side) weights[side].add_product(sums[side], inputs[warp], scale);
   }
 #pragma unroll
-  for (int side = 0; side < 2; ++side) share(sums[side], all.of[warp] + side * DIRECT_COLUMNS);
+  for (int side = 0; side < 2; ++side) share(sums[side], all.of[warp] + side * GEMV_COLUMNS);
   sync_block();
-  if (thread_index() >= DIRECT_COLUMNS) return;
+  if (thread_index() >= GEMV_COLUMNS) return;
   const int row = first_row + thread_index();
   const auto total = [&](int side) {
-    return all.total(side * DIRECT_COLUMNS + thread_index()) + (p.biases[0].address ? bias_at(p.biases[side], expert, row) : 0);
+    return all.total(side * GEMV_COLUMNS + thread_index()) + (p.biases[0].address ? bias_at(p.biases[side], expert, row) : 0);
   };
   reinterpret_cast<float*>(row_of(p.out, slot))[row] = activate_quickly(p.activation, total(0), total(1));
 }
 
 // A block makes 16 outputs of one token, from all of its slots.
-template <Format F> DEVICE void down(const DirectLayerParams& p) {
+template <Format F> DEVICE void down(const GemvExpertsParams& p) {
   constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : 2;
-  SHARED DotInput inputs[DIRECT_WARPS];
-  SHARED WarpSums<DIRECT_COLUMNS> all;
+  SHARED DotInput inputs[GEMV_WARPS];
+  SHARED WarpSums<GEMV_COLUMNS> all;
   const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, pieces = ceil_div(p.k, DOT_K);
-  const int first_row = block_index() / u32(p.tokens) * DIRECT_COLUMNS, warp = wave_index();
+  const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows(p.weights[0], first_row);
   inputs[warp].init();
   // The first half has waited for the ids and the weights, so only the activations need a wait here.
-  if (const int choice = thread_index() / DIRECT_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
+  if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
     const int expert = expert_of(p, first_slot + choice);
-    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / DIRECT_COLUMNS / p.top_k);
+    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / GEMV_COLUMNS / p.top_k);
   }
   start_successor();
 
   float sums[2] = {};
-  for (u32 first = warp; first < p.top_k * pieces; first += AT_ONCE * DIRECT_WARPS) {
+  for (u32 first = warp; first < p.top_k * pieces; first += AT_ONCE * GEMV_WARPS) {
     DotWeights<F> weights[AT_ONCE];
     Pack<4> activations[AT_ONCE];
     float routing_weights[AT_ONCE];
     int ends[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const u32 index = first + i * DIRECT_WARPS, slot = first_slot + index / pieces, k = index % pieces * DOT_K;
+      const u32 index = first + i * GEMV_WARPS, slot = first_slot + index / pieces, k = index % pieces * DOT_K;
       const int expert = index < p.top_k * pieces ? expert_of(p, slot) : DROPPED;
       ends[i] = expert == DROPPED ? 0 : p.k;
       weights[i].load(rows, expert, k, ends[i] - int(k));
@@ -104,12 +104,12 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
     only_await_predecessor();
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const u32 index = first + i * DIRECT_WARPS;
+      const u32 index = first + i * GEMV_WARPS;
       activations[i] = load_pack<4, true>(row_of(p.input, first_slot + index / pieces), index % pieces * DOT_K + lane_index() * PACK, ends[i]);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      if (first + i * DIRECT_WARPS >= p.top_k * pieces) break;
+      if (first + i * GEMV_WARPS >= p.top_k * pieces) break;
       // As in the tiled kernels, only block FP8 quantizes its activations.
       const float scale = inputs[warp].fill<F, F == Format::FP8>(widen<KIND_F32>(activations[i]), p.scale_rule);
       weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
@@ -118,7 +118,7 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
   only_await_predecessor();
   share(sums, all.of[warp]);
   sync_block();
-  if (thread_index() >= DIRECT_COLUMNS) return;
+  if (thread_index() >= GEMV_COLUMNS) return;
   const int row = first_row + thread_index();
   float sum = all.total(thread_index());
   for (int slot = first_slot; p.biases[0].address && slot < first_slot + p.top_k; ++slot) {
@@ -132,10 +132,10 @@ template <Format F> DEVICE void down(const DirectLayerParams& p) {
 
 }  // namespace
 
-#define DIRECT_KERNELS(name, FORMAT)                                                                                           \
-  RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct_##name##_gated(const DirectLayerParams p) { gate_and_up<FORMAT>(p); } \
-  RESIDENT_KERNEL(DIRECT_THREADS, DIRECT_RESIDENT) sm90_direct_##name##_down(const DirectLayerParams p) { down<FORMAT>(p); }
+#define GEMV_KERNELS(name, FORMAT)                                                                                           \
+  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct_##name##_gated(const GemvExpertsParams p) { gate_and_up<FORMAT>(p); } \
+  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct_##name##_down(const GemvExpertsParams p) { down<FORMAT>(p); }
 
-DIRECT_KERNELS(fp8, Format::FP8)
-DIRECT_KERNELS(mxfp8, Format::MXFP8)
-DIRECT_KERNELS(mxfp4, Format::MXFP4)
+GEMV_KERNELS(fp8, Format::FP8)
+GEMV_KERNELS(mxfp8, Format::MXFP8)
+GEMV_KERNELS(mxfp4, Format::MXFP4)
