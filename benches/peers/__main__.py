@@ -1,23 +1,30 @@
 """Times moekit and each installed peer on the same inputs: python benches/peers [FILTER ...]
 
 Each output is checked first. The libraries then take turns, as CUDA graphs that rotate through more
-inputs than L2 holds, and the median counts. Ratios are the fastest peer's time over moekit's. A
-layer sets all of moekit's work, from hidden states and given routes, against the peers' two GEMMs.
+inputs than L2 holds, and the median counts. Ratios are the fastest peer's time over moekit's.
+
+A block is a model's router, shared expert and routed experts together. Its limit is the time that
+an H100 needs for its bytes or its FLOPs. A layer is the routed experts alone, from hidden states
+and given routes. The GEMM libraries run only a layer's two GEMMs.
 
 The exit status is 1 if anything failed or gave a wrong output.
 """
 
 import argparse
+import math
 import re
 import sys
 import time
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import supervisor
 from cases import CASES
 from results import Job, Report
+from summary import summarize
+from sweep import sweep
 
 # The module that each library needs, and the distributions that provide it.
 NEEDS = {
@@ -38,11 +45,22 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="rewritten after every case")
     add("--only", nargs="+", choices=NEEDS, metavar="LIBRARY", help=f"some of {', '.join(NEEDS)}")
     add("--alternatives", action="store_true", help="also time each moekit kernel of a case")
+    add("--skip", type=re.compile, metavar="REGEX", help="results to leave out, such as invariant")
+    add("--sweep", type=int, metavar="COUNT", help="random shapes instead, with --alternatives")
+    add("--seed", type=int, default=0, help="of the sweep")
+    add("--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long")
     add("--no-warm", action="store_true", help="the peers' kernels are compiled already")
     add("--patience", type=float, default=60, metavar="SECONDS", help="for any one step")
     add("--smoke", action="store_true", help="tiny sizes on the CPU, to test this program")
     add("--list", action="store_true", help="only print the names of the cases")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.sweep is not None:
+        if arguments.sweep < 1:
+            parser.error(f"--sweep must be at least 1, but got {arguments.sweep}")
+        arguments.alternatives = True
+        arguments.only = arguments.only or ["moekit"]
+        arguments.skip = arguments.skip or re.compile("invariant|router")
+    return arguments
 
 
 def installed(wanted: list[str]) -> list[str]:
@@ -60,7 +78,8 @@ def installed(wanted: list[str]) -> list[str]:
 def main() -> int:
     arguments = parse_arguments()
     patterns = arguments.filters or [re.compile("")]
-    cases = [case for case in CASES if any(pattern.search(case.name) for pattern in patterns)]
+    known = islice(sweep(arguments.seed), arguments.sweep) if arguments.sweep else CASES
+    cases = [case for case in known if any(pattern.search(case.name) for pattern in patterns)]
     if not cases:
         sys.exit("no case matches; --list prints their names")
     if arguments.list:
@@ -69,9 +88,8 @@ def main() -> int:
     if arguments.smoke:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
     wanted = arguments.only or (["moekit", "torch"] if arguments.smoke else list(NEEDS))
-    job = Job(
-        cases, installed(wanted), "cpu" if arguments.smoke else "cuda", arguments.alternatives
-    )
+    device = "cpu" if arguments.smoke else "cuda"
+    job = Job(cases, installed(wanted), device, arguments.alternatives, arguments.skip)
 
     report, start = Report(), time.monotonic()
     if arguments.json:
@@ -83,7 +101,10 @@ def main() -> int:
         report.add(case, results)
         if arguments.json:
             report.write_json(arguments.json)
-    print(f"\n{report.summary()}\n{time.monotonic() - start:.0f} s in all")
+        if time.monotonic() - start > arguments.budget:
+            print(f"the budget ran out after {len(report.cases)} of {len(cases)} cases")
+            break
+    print(f"\n{summarize(report)}\n{time.monotonic() - start:.0f} s in all")
     return any(not str(bad.problem).startswith("unsupported") for bad in report.problems())
 
 

@@ -104,7 +104,7 @@ def builders(case: Case) -> dict[str, Builder]:
     """Overlapped launches are kernels of their own, so only short cases, which gain, try them."""
     found: dict[str, Builder] = {}
     plain: dict[str, Builder] = {"dense": _dense, "contiguous": _contiguous, "masked": _masked}
-    if case.model:
+    if case.kind == "layer":
         found["Humming indexed"] = _indexed
         if case.sizes[0] <= 16:
             found["Humming indexed pdl"] = partial(_indexed, pdl=True)

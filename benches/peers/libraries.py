@@ -4,39 +4,63 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import torch
 from cases import Case
 from deep_gemm_calls import Calls, operand
-from operands import FP8, Weights
-from problems import Builder, Call, Layer, Product
+from operands import FP8
+from problems import LAYER_TOLERANCE, Block, Builder, Call, Layer, Product
+from results import ROUTER
 from torch import Tensor
 
 import moekit
 import moekit.deep_gemm
 
 
-def _our_experts(gate_up: Weights, down: Weights) -> moekit.Experts:
+def _our_experts(layer: Layer, which: int | slice = slice(None)) -> moekit.Experts:
+    """`which` is 0 for a shared expert, which has no axis of experts."""
+    gate_up, down = layer.up.b, layer.down.b
+    fused, back = ((b.codes[which], b.scales[which]) for b in (gate_up, down))
     if gate_up.format == "fp8":
-        return moekit.Experts.from_fused(*((b.codes.view(FP8), b.scales) for b in (gate_up, down)))
+        pairs = ((codes.view(FP8), scales) for codes, scales in (fused, back))
+        return moekit.Experts.from_fused(*pairs)
     if "moekit" not in gate_up.prepared:
-        halves = zip(gate_up.codes.chunk(2, 1), gate_up.scales.chunk(2, 1), strict=True)
-        plain = [moekit.Mx(*pair) for pair in (*halves, (down.codes, down.scales))]
+        halves = zip(*(part.chunk(2, -2) for part in fused), strict=True)
+        plain = [moekit.Mx(codes, scales) for codes, scales in (*halves, back)]
         gate_up.prepared["moekit"] = [moekit.mx_shuffle(b, "shuffled_b") for b in plain]
     return moekit.Experts(*gate_up.prepared["moekit"])
 
 
 def _our_layer(layer: Layer) -> list[Call]:
-    experts, out = _our_experts(layer.up.b, layer.down.b), torch.empty_like(layer.hidden_states)
+    x, experts = layer.hidden_states, _our_experts(layer)
+    out = torch.empty_like(x)
+    run = partial(moekit.moe_layer, x, experts, ids=layer.ids, weights=layer.weights, out=out)
+    return [Call(run, out, lambda: layer.expected, tolerance=LAYER_TOLERANCE)]
 
-    def run() -> None:
-        moekit.moe_layer(
-            layer.hidden_states, experts, ids=layer.ids, weights=layer.weights, out=out
-        )
 
-    # The expected result leaves out one rounding to E4M3: that of the activation.
-    return [Call(run, out, lambda: layer.expected, tolerance=2**-4)]
+def _our_router(block: Block) -> moekit.Router:
+    rule = block.model.routing._asdict()
+    return moekit.Router(
+        block.router, block.model.top_k, correction_bias=block.correction_bias, **rule
+    )
+
+
+def _our_block(block: Block) -> list[Call]:
+    x, experts = block.routed.hidden_states, _our_experts(block.routed)
+    shared, out = _our_experts(block.shared, 0) if block.shared else None, torch.empty_like(x)
+    run = partial(moekit.moe_layer, x, experts, _our_router(block), shared=shared, out=out)
+    return [Call(run, out, lambda: block.expected, tolerance=LAYER_TOLERANCE)]
+
+
+def _our_routes(block: Block) -> list[Call]:
+    def by_expert(routes: moekit.Routes | Layer) -> Tensor:
+        zeros = routes.weights.new_zeros(len(routes.ids), block.model.experts)
+        return zeros.scatter_(1, routes.ids.long(), routes.weights)
+
+    run = partial(moekit.route, block.routed.hidden_states, _our_router(block))
+    return [Call(run, by_expert, lambda: by_expert(block.routed), tolerance=1e-3)]
 
 
 def _our_copy(data: Tensor) -> list[Call]:
@@ -47,6 +71,8 @@ def _our_copy(data: Tensor) -> list[Call]:
 
 
 def _moekit(case: Case) -> dict[str, Builder]:
+    if case.kind == "block":
+        return {"moekit": _our_block, ROUTER: _our_routes}
     others: dict[str, Builder] = {"layer": _our_layer, "copy": _our_copy}
     builder = Calls(moekit.deep_gemm).builder(case.kind) or others.get(case.kind)
     return {"moekit": builder} if builder else {}
@@ -55,7 +81,7 @@ def _moekit(case: Case) -> dict[str, Builder]:
 def _deep_gemm(case: Case) -> dict[str, Builder]:
     library = import_module("deep_gemm")
     calls, builders = Calls(library), {}
-    if case.model and case.model.format == "fp8":
+    if case.kind == "layer" and case.model and case.model.format == "fp8":
         modes = calls.two_gemms(case.sizes[0])
         builders = {f"DeepGEMM {mode}": builder for mode, builder in modes.items()}
     elif builder := calls.builder(case.kind):

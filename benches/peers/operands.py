@@ -51,10 +51,11 @@ class Rows(NamedTuple):
 
     @staticmethod
     def quantized(x: Tensor) -> Rows:
-        blocks = x.float().unflatten(1, (-1, BLOCK))
+        k = x.shape[1]
+        blocks = torch.nn.functional.pad(x.float(), (0, -k % BLOCK)).unflatten(1, (-1, BLOCK))
         scales = blocks.abs().amax(2) / 448
-        codes = (blocks * (1 / scales[..., None])).flatten(1).to(FP8)
-        return Rows(codes.view(torch.uint8), scales)
+        codes = (blocks * (1 / scales[..., None])).flatten(1)[:, :k].to(FP8)
+        return Rows(codes.view(torch.uint8).contiguous(), scales)
 
     def take(self, rows: Tensor) -> Rows:
         return Rows(self.codes[rows], self.scales[rows])

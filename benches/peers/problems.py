@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from cases import Case, Model
 from operands import BLOCK, Rows, Weights, ceil_div, exact_in_fp8
+from routing import choose, is_clear, routing_weights
 from torch import Tensor
 
 # Several times any L2 cache, so that a set of inputs has left it before its turn comes again.
 ROTATED_BYTES = 300_000_000
 MOST_SETS = 64
+
+# The most that an H100 has been seen to read, and to multiply in block FP8.
+PEAK_BYTES_PER_US = 3.09e6
+PEAK_FLOPS_PER_US = 1450e6
 
 MASKED_CAPACITY = 4096
 ADDEND = 64.0
@@ -62,7 +68,7 @@ class Gradient:
 
 @dataclass
 class Layer:
-    """The peers run `up` and `down` alone, the latter on random rows."""
+    """The GEMM libraries run `up` and `down` alone, the latter on random rows."""
 
     hidden_states: Tensor
     quantized: Rows
@@ -82,7 +88,22 @@ class Layer:
         return rows.new_zeros(self.hidden_states.shape).index_add_(0, tokens, rows)
 
 
-Inputs = Product | Gradient | Layer | Tensor
+@dataclass
+class Block:
+    """A router, the layer that follows from its choices, and perhaps a shared expert."""
+
+    model: Model
+    router: Tensor
+    correction_bias: Tensor | None
+    routed: Layer
+    shared: Layer | None
+
+    @cached_property
+    def expected(self) -> Tensor:
+        return self.routed.expected + self.shared.expected if self.shared else self.routed.expected
+
+
+Inputs = Product | Gradient | Layer | Block | Tensor
 
 
 class Problem(NamedTuple):
@@ -90,27 +111,46 @@ class Problem(NamedTuple):
     flops: int
     bytes: int
 
+    @property
+    def limit_us(self) -> float:
+        return max(self.bytes / PEAK_BYTES_PER_US, self.flops / PEAK_FLOPS_PER_US)
+
 
 @dataclass
 class Call:
     """One library call, and how to check it."""
 
     run: Callable[[], object]
-    out: Tensor
+    out: Tensor | Callable[[Any], Tensor]
+    """The output, or how to get it from what `run` returns."""
     expected: Callable[[], Tensor]
     rows: Tensor | None = None
     """Where the expected rows lie in `out`, if not in order."""
-    initial: float = float("nan")
+    initial: float = math.nan
     tolerance: float = 0.01
     """For the relative L2 error of the worst row. Rounding to BF16 alone gives 0.002."""
+    _returned: object = field(default=None, init=False)
 
-    def error(self) -> float:
-        self.out.fill_(self.initial)
-        self.run()
-        got, expected = self.out.view(-1, self.out.shape[-1]), self.expected()
+    def __call__(self) -> None:
+        self._returned = self.run()
+
+    @property
+    def accumulates(self) -> bool:
+        return not math.isnan(self.initial)
+
+    def error(self, run: Callable[[], object]) -> float:
+        """Of the output after `run`, which makes this call or replays a graph that holds it."""
+        if isinstance(self.out, Tensor):
+            self.out.fill_(self.initial)
+        run()
+        out = self.out if isinstance(self.out, Tensor) else self.out(self._returned)
+        got, expected = out.view(-1, out.shape[-1]), self.expected()
         got = got if self.rows is None else got[self.rows]
         return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
+
+# A layer's expected result leaves out one rounding to E4M3: that of the activation.
+LAYER_TOLERANCE = 2**-4
 
 Builder = Callable[..., list[Call]]
 """Lays one set of inputs out for a library."""
@@ -124,29 +164,69 @@ def _popularity(groups: int) -> list[float]:
     return [weight / statistics.mean(weights) for weight in weights]
 
 
-def _layer(model: Model, tokens: int, skewed: bool, device: torch.device) -> tuple[Layer, int, int]:
-    up, down = _loaded[model]
+def _expert_weights(
+    model: Model, experts: int, width: int, device: torch.device
+) -> tuple[Weights, Weights]:
+    shapes = (2 * width, model.hidden), (model.hidden, width)
+    up, down = (Weights(experts, n, k, device, model.format) for n, k in shapes)
+    return up, down
+
+
+def _hidden_states(model: Model, tokens: int, device: torch.device) -> Tensor:
     x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device)
-    if model.format != "fp8":
-        x = exact_in_fp8(x)
+    return x if model.format == "fp8" else exact_in_fp8(x)
+
+
+def _routed(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Weights, down: Weights
+) -> tuple[Layer, int, int]:
+    """With its FLOPs, and the bytes of the experts that it touches."""
+    counts = ids.flatten().bincount(minlength=up.groups).tolist()
+    slots, quantized = ids.flatten().argsort(stable=True), Rows.quantized(x)
+    first = Product(quantized.take(slots // ids.shape[1]), up, counts)
+    second = Product(Rows.random(len(slots), down.k, x.device), down, counts)
+    each = 3 * down.n * down.k
+    stored = each if up.format == "fp8" else each * 17 // 32
+    layer = Layer(x, quantized, ids.int(), weights, slots, first, second)
+    return layer, 2 * each * len(slots), stored * sum(count > 0 for count in counts)
+
+
+def _layer(model: Model, tokens: int, skewed: bool, device: torch.device) -> tuple[Layer, int, int]:
+    x = _hidden_states(model, tokens, device)
     draws = torch.rand(tokens, model.experts, device=device)
     if skewed:
         # The largest of these powers are a weighted sample without replacement.
         draws **= 1 / draws.new_tensor(_popularity(model.experts))
     scores, ids = draws.topk(model.top_k)
-    counts = ids.flatten().bincount(minlength=model.experts).tolist()
-    slots, quantized = ids.flatten().argsort(stable=True), Rows.quantized(x)
-    first = Product(quantized.take(slots // model.top_k), up, counts)
-    second = Product(Rows.random(len(slots), model.intermediate, device), down, counts)
-    each = 3 * model.hidden * model.intermediate
-    stored = each if model.format == "fp8" else each * 17 // 32
-    moved = stored * sum(count > 0 for count in counts) + 2 * x.nbytes
-    layer = Layer(x, quantized, ids.int(), scores.softmax(1), slots, first, second)
-    return layer, 2 * each * len(slots), moved
+    layer, flops, touched = _routed(x, ids, scores.softmax(1), *_loaded[model])
+    return layer, flops, touched + 2 * x.nbytes
+
+
+def _block(model: Model, tokens: int, device: torch.device) -> tuple[Block, int, int]:
+    """Each set has a router and a shared expert of its own, as each of a model's layers does."""
+    router = torch.randn(model.experts, model.hidden, dtype=torch.bfloat16, device=device) / 64
+    x = router.new_empty(0, model.hidden)
+    while len(x) < tokens:
+        drawn = _hidden_states(model, tokens + 8, device)
+        x = torch.cat([x, drawn[is_clear(drawn.float() @ router.float().T, model)]])
+    x = x[:tokens].clone()
+    logits = x.float() @ router.float().T
+    ids, _ = choose(logits, model)
+    routed, flops, moved = _routed(x, ids, routing_weights(logits, ids, model), *_loaded[model])
+    shared = None
+    if model.shared:
+        weights = _expert_weights(model, 1, model.shared, device)
+        routes = ids.new_zeros(tokens, 1), logits.new_ones(tokens, 1)
+        shared, shared_flops, shared_bytes = _routed(x, *routes, *weights)
+        flops, moved = flops + shared_flops, moved + shared_bytes
+    bias = logits.new_zeros(model.experts) if model.routing.scoring == "sigmoid" else None
+    return Block(model, router, bias, routed, shared), flops, moved + router.nbytes + 2 * x.nbytes
 
 
 def _one_set(case: Case, device: torch.device) -> tuple[Inputs, int, int]:
     """With its FLOPs and the bytes that have to move."""
+    if case.model and case.kind == "block":
+        return _block(case.model, case.sizes[0], device)
     if case.model:
         return _layer(case.model, case.sizes[0], case.skewed, device)
     if case.kind in ("copy", "read"):
@@ -166,22 +246,24 @@ def _one_set(case: Case, device: torch.device) -> tuple[Inputs, int, int]:
     return product, 2 * m * n * k, (m + groups * n) * k + 2 * m * n
 
 
-def make_problem(case: Case, device: torch.device) -> Problem:
+def _set_count(case: Case, moved: int) -> int:
+    if case.kind == "block":
+        return 24 if case.sizes[0] <= 4 else 4
+    return min(MOST_SETS, 1 + ROTATED_BYTES // moved)
+
+
+def make_problem(case: Case, device: torch.device, rotated: bool = True) -> Problem:
     """The same for a case in every process, whichever other cases run."""
     model = case.model
     if model not in _loaded:
         _loaded.clear()
         if model:
             torch.manual_seed(0)
-            shapes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
-            up, down = (Weights(model.experts, n, k, device, model.format) for n, k in shapes)
-            _loaded[model] = up, down
+            _loaded[model] = _expert_weights(model, model.experts, model.intermediate, device)
     random.seed(case.name)
     torch.manual_seed(zlib.crc32(case.name.encode()))
     made = [_one_set(case, device)]
-    if device.type != "cpu":
-        made += [
-            _one_set(case, device) for _ in range(min(MOST_SETS - 1, ROTATED_BYTES // made[0][2]))
-        ]
+    if rotated:
+        made += [_one_set(case, device) for _ in range(_set_count(case, made[0][2]) - 1)]
     sets, flops, moved = zip(*made, strict=True)
     return Problem(list(sets), sum(flops) // len(made), sum(moved) // len(made))

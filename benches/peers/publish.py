@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
-from cases import CASES, TARGETS, UNTUNED
+from cases import CASES, GEMM_LIBRARIES, GEMM_TARGETS
 from matplotlib.figure import Figure
 from results import INVARIANT, Comparison, ratios_of
 
@@ -30,10 +30,11 @@ class Run:
         self.rows: dict[str, dict[str, dict[str, Any]]] = {}
         for row in json.loads(path.read_text()):
             self.rows.setdefault(row["case"], {})[row["impl"]] = row
-        every = [Comparison.of(case, self.times(case.name)) for case in CASES if case.target]
+        cases = [case for case in CASES if set(case.targets) & set(GEMM_TARGETS)]
+        every = [Comparison.of(case, self.times(case.name), GEMM_LIBRARIES) for case in cases]
         self.comparisons = [one for one in every if one.ratio]
         # A partial run could hide a loss. Only the untuned shapes may be left out, all together.
-        has_untuned = bool(ratios_of(UNTUNED, every))
+        has_untuned = any(one.case.untuned for one in self.comparisons)
         wanted = [one for one in every if has_untuned or not one.case.untuned]
         if missing := [one.case.name for one in wanted if not one.ratio]:
             raise ValueError(f"it lacks moekit's or a peer's time for {', '.join(missing)}")
@@ -42,7 +43,10 @@ class Run:
         return {impl: row["us"] for impl, row in self.rows.get(case, {}).items()}
 
     def headline(self) -> str:
-        found = [(target, ratios_of(target, self.comparisons)) for target in TARGETS]
+        found = [
+            (target, ratios_of([one for one in self.comparisons if target in one.case.targets]))
+            for target in GEMM_TARGETS
+        ]
         rows = [
             [
                 target.name[0].upper() + target.name[1:],

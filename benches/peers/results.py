@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import statistics
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from cases import TARGETS, Case, Target
+from cases import Case, Target
 
-# The others are limits: plain copies, and a GEMM without block scales.
-PEERS = ("DeepGEMM", "Humming", "cuBLASLt block")
 INVARIANT = "moekit batch-invariant"
+ROUTER = "moekit router"
 
 
 @dataclass
@@ -22,12 +21,15 @@ class Job:
     libraries: list[str]
     device: str
     alternatives: bool
+    skipped: re.Pattern[str] | None
     crashes: list[tuple[Case, str]] = field(default_factory=list)
 
     def is_dropped(self, case: Case, impl: str) -> bool:
-        """Each crash costs a restart, so the second in a family of cases is the last."""
+        """Each crash costs a restart, so a peer's second in a family of cases is its last."""
+        if self.skipped and self.skipped.search(impl):
+            return True
         counts = Counter((crashed.family, name) for crashed, name in self.crashes)
-        return (case, impl) in self.crashes or counts[case.family, impl] >= 2
+        return (case, impl) in self.crashes or (impl != "moekit" and counts[case.family, impl] >= 2)
 
 
 @dataclass
@@ -38,14 +40,17 @@ class Result:
     flops: int = 0
     bytes: int = 0
     kernel: str | None = None
+    explanation: str | None = None
     problem: str | None = None
 
     def line(self) -> str:
-        speed = " " * 35
-        if self.us:
+        time, rates = f"{self.us:9.1f} us" if self.us else "", ""
+        if self.us and self.bytes:
             tflops, tbs = (amount / self.us / 1e6 for amount in (self.flops, self.bytes))
-            speed = f"{self.us:9.1f} us {tflops:5.0f} TFLOPS {tbs:4.2f} TB/s"
-        return f"  {self.impl:24} {speed}  {self.problem or self.kernel or ''}".rstrip()
+            rates = f"{tflops:5.0f} TFLOPS {tbs:4.2f} TB/s"
+        return (
+            f"  {self.impl:24} {time:12} {rates:22}  {self.problem or self.kernel or ''}".rstrip()
+        )
 
 
 class Comparison(NamedTuple):
@@ -57,8 +62,8 @@ class Comparison(NamedTuple):
     theirs: float | None
 
     @staticmethod
-    def of(case: Case, times: dict[str, float]) -> Comparison:
-        peers = [impl for impl in times if impl.startswith(PEERS if case.target else "torch")]
+    def of(case: Case, times: dict[str, float], rivals: tuple[str, ...]) -> Comparison:
+        peers = [impl for impl in times if impl.startswith(rivals)]
         best = min(peers, key=times.__getitem__, default="")
         return Comparison(case, times.get("moekit"), best, times.get(best))
 
@@ -67,8 +72,17 @@ class Comparison(NamedTuple):
         return self.theirs / self.ours if self.ours and self.theirs else None
 
 
-def ratios_of(target: Target, comparisons: list[Comparison]) -> list[float]:
-    return [one.ratio for one in comparisons if one.case.target == target and one.ratio]
+Times = dict[Case, dict[str, float]]
+"""For each case, the time of everything that gave the right output."""
+
+
+def compare(target: Target, times: Times) -> list[Comparison]:
+    members = (case for case in times if target in case.targets)
+    return [Comparison.of(case, times[case], target.rivals) for case in members]
+
+
+def ratios_of(comparisons: list[Comparison]) -> list[float]:
+    return [one.ratio for one in comparisons if one.ratio]
 
 
 class Report:
@@ -82,13 +96,8 @@ class Report:
     def write_json(self, path: Path) -> None:
         """Only times whose output passed its check."""
         rows = [
-            {"case": result.case, "impl": result.impl, "us": round(result.us, 2)}
-            | {
-                "tflops": round(result.flops / result.us / 1e6),
-                "tbs": round(result.bytes / result.us / 1e6, 2),
-            }
-            | ({"kernel": result.kernel} if result.kernel else {})
-            for _, results in self.cases
+            _row(case, result, result.us)
+            for case, results in self.cases
             for result in results
             if result.us and not result.problem
         ]
@@ -99,27 +108,23 @@ class Report:
     def problems(self) -> list[Result]:
         return [result for _, results in self.cases for result in results if result.problem]
 
-    def summary(self) -> str:
-        lines = [f"{'case':40}{'moekit us':>10}{'peer us':>10}{'ratio':>7}  fastest peer"]
-        comparisons = [
-            Comparison.of(case, {one.impl: one.us for one in results if one.us and not one.problem})
+    def times(self) -> Times:
+        return {
+            case: {one.impl: one.us for one in results if one.us and not one.problem}
             for case, results in self.cases
-        ]
-        for one in comparisons:
-            cells = _cell(one.ours, 10, 1) + _cell(one.theirs, 10, 1) + _cell(one.ratio, 7, 2)
-            lines.append(f"{one.case.name:40}{cells}  {one.peer}".rstrip())
-        lines += ["", f"{'':40}{'cases':>7}{'mean':>7}{'floor':>7}{'least':>7}{'floor':>7}"]
-        for target in TARGETS:
-            members = [case for case, _ in self.cases if case.target == target]
-            found = ratios_of(target, comparisons)
-            mean = statistics.geometric_mean(found) if found else None
-            figures = mean, target.mean, min(found, default=None), target.least
-            if members:
-                cells = "".join(_cell(figure, 7, 2) for figure in figures)
-                lines.append(f"{target.name:40}{f'{len(found)}/{len(members)}':>7}{cells}")
-        lines += ["", *(f"{bad.case}: {bad.impl} {bad.problem}" for bad in self.problems())]
-        return "\n".join(lines)
+        }
+
+    def kernels(self) -> dict[Case, str]:
+        return {case: one.kernel for case, results in self.cases for one in results if one.kernel}
 
 
-def _cell(value: float | None, width: int, decimals: int) -> str:
-    return "-".rjust(width) if value is None else f"{value:{width}.{decimals}f}"
+def _row(case: Case, result: Result, us: float) -> dict[str, object]:
+    row: dict[str, object] = {"case": result.case, "impl": result.impl, "us": round(us, 2)}
+    row |= {"tflops": round(result.flops / us / 1e6), "tbs": round(result.bytes / us / 1e6, 2)}
+    if result.kernel:
+        row["kernel"] = result.kernel
+    # With the forced kernels' times, these are what a cost model is fitted to.
+    if result.explanation:
+        row |= {"explanation": result.explanation, "sizes": case.sizes, "skewed": case.skewed}
+        row |= {"bytes": result.bytes, "model": case.model and case.model._asdict()}
+    return row

@@ -31,8 +31,9 @@ def warm_peers(job: Job, seconds: float) -> None:
     """DeepGEMM's compiler is not made for threads, so it gets processes. Humming's is."""
     tasks: list[tuple[str, str | None, list[Case], int]] = []
     families: dict[str, list[Case]] = {}
-    for case in job.cases:
-        if case.target and (not case.model or case.model.format == "fp8"):
+    gemms = [case for case in job.cases if case.targets and case.kind != "block"]
+    for case in gemms:
+        if not case.model or case.model.format == "fp8":
             families.setdefault(case.family, []).append(case)
     for cases in families.values() if "DeepGEMM" in job.libraries else []:
         impls = ["DeepGEMM contiguous", "DeepGEMM masked"] if cases[0].model else ["DeepGEMM"]
@@ -40,7 +41,7 @@ def warm_peers(job: Job, seconds: float) -> None:
     if "Humming" in job.libraries:
         for layers in (False, True):
             tasks.append(
-                ("Humming", None, [case for case in job.cases if bool(case.model) == layers], 12)
+                ("Humming", None, [case for case in gemms if bool(case.model) == layers], 12)
             )
     children = [_SPAWN.Process(target=_warm, args=task, daemon=True) for task in tasks if task[2]]
     deadline = time.monotonic() + seconds

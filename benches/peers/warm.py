@@ -13,7 +13,7 @@ from problems import Call, make_problem
 
 def _first_calls(library: str, impl: str | None, case: Case) -> list[Call]:
     builders = [build for name, build in LIBRARIES[library](case).items() if impl in (None, name)]
-    inputs = make_problem(case, torch.device("cuda")).sets[0] if builders else None
+    inputs = make_problem(case, torch.device("cuda"), rotated=False).sets[0] if builders else None
     return [call for build in builders for call in build(inputs)]
 
 
