@@ -12,6 +12,7 @@ use super::{Result, setting};
 const PORTABLE: &str = "kernels-portable";
 
 /// A compiler that turns one source file into one code object.
+#[derive(Clone)]
 pub struct Compiler {
     pub program: PathBuf,
     /// What `--version` printed, and whatever else decides its output besides the flags.
@@ -94,16 +95,16 @@ impl Compiler {
     }
 }
 
-/// Writes `out/<file>`: an expression of type `&[(&str, &CodeObject)]`.
-pub fn embed(out: &Path, file: &str, objects: &[(String, PathBuf)]) -> Result<()> {
+/// Returns an expression of type `&[(&str, &CodeObject)]`, whose files start with `prefix`.
+pub fn embed(out: &Path, prefix: &str, objects: &[(String, PathBuf)]) -> Result<String> {
     let mut rows = String::new();
     for (stem, object) in objects {
         // A copy, so that clearing a shared cache cannot break a later compile of the crate.
-        let copy = out.join(file).with_extension(format!("{stem}.elf"));
+        let copy = out.join(format!("{prefix}.{stem}.elf"));
         fs::copy(object, &copy)?;
         rows += &format!("    ({stem:?}, &CodeObject(*include_bytes!({copy:?}))),\n");
     }
-    Ok(fs::write(out.join(file), format!("&[\n{rows}]\n"))?)
+    Ok(format!("&[\n{rows}]\n"))
 }
 
 /// The `.cu` files in a folder and those below it. Each one's stem names its module.

@@ -4,6 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::compile::{self, Compiler};
 use super::{Result, setting};
+use targets::{TARGETS, Target, TensorCores};
+
+#[path = "../src/backend/cuda/targets.rs"]
+mod targets;
 
 /// The first release that interleaves the scaling multiplies with the tensor-core work unaided.
 const OLDEST_NVCC: (u32, u32) = (12, 9);
@@ -16,15 +20,24 @@ nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 Without MOEKIT_NVCC, the build looks in $CUDA_HOME, $CUDA_PATH, $PATH and /usr/local/cuda.";
 
 pub fn build(out: &Path) -> Result<()> {
-    let (mut major, mut objects) = (0, Vec::new());
-    if !compile::only_documenting() {
-        let nvcc;
-        (nvcc, major) = find_nvcc()?;
-        objects = nvcc.compile_all(out, super::sm90::sources(out)?)?;
-    }
+    let (nvcc, major) = (!compile::only_documenting()).then(find_nvcc).transpose()?.unzip();
     // A cubin loads only on a driver of its compiler's major version or later.
-    println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={major}");
-    compile::embed(out, "cuda_modules.rs", &objects)
+    println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={}", major.unwrap_or(0));
+    let mut modules = Vec::new();
+    for target in TARGETS {
+        let objects = nvcc.clone().map_or(Ok(Vec::new()), |nvcc| compile_for(target, nvcc, out))?;
+        modules.push(compile::embed(out, &target.architecture(), &objects)?);
+    }
+    Ok(std::fs::write(out.join("cuda_modules.rs"), format!("&[{}]\n", modules.join(",")))?)
+}
+
+fn compile_for(target: &Target, mut nvcc: Compiler, out: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let Target { nvcc_name, tensor_cores, .. } = target;
+    nvcc.flags.push(format!("-gencode=arch=compute_{nvcc_name},code=sm_{nvcc_name}").into());
+    let own = match tensor_cores {
+        TensorCores::Wgmma => super::sm90::sources(out)?,
+    };
+    nvcc.compile_all(out, own)
 }
 
 fn find_nvcc() -> Result<(Compiler, u32)> {
@@ -42,9 +55,7 @@ fn find_nvcc() -> Result<(Compiler, u32)> {
         let version = compile::version_of(&program).unwrap_or_default();
         match release_of(&version) {
             Some(release) if release >= OLDEST_NVCC => {
-                let flags =
-                    ["-cubin", "-O3", "-std=c++20", "-gencode=arch=compute_90a,code=sm_90a"];
-                let flags = flags.map(Into::into).into();
+                let flags = ["-cubin", "-O3", "-std=c++20"].map(Into::into).into();
                 let version = version + &inherited_flags();
                 return Ok((
                     Compiler { program, version, flags, folder: "kernels-cuda" },

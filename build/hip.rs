@@ -36,7 +36,7 @@ pub fn build(out: &Path) -> Result<()> {
         let sources = variants::VARIANTS.iter().map(|variant| write_entry_point(out, variant));
         objects = clang.compile_all(out, sources.collect::<Result<_>>()?)?;
     }
-    compile::embed(out, "hip_modules.rs", &objects)
+    Ok(fs::write(out.join("hip_modules.rs"), compile::embed(out, "hip_modules", &objects)?)?)
 }
 
 /// A file of its own for each variant lets them compile in parallel, and load only when used.

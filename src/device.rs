@@ -59,7 +59,7 @@ impl Device {
         let info = backend::probe(id.backend)
             .and_then(|found| found.into_iter().nth(id.ordinal).unwrap_or(Err(Unusable::NoDevice)))
             .map_err(|reason| Error::Unavailable { device: id, reason })?;
-        let backend = backend::open(id)?;
+        let backend = backend::open(&info)?;
         let mut kernels = Registry::default();
         backend::layer::register(&mut kernels);
         Arc::clone(&backend).register(&mut kernels);

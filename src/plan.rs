@@ -38,6 +38,7 @@ pub struct PlanOptions {
     pub(crate) kernel: Option<String>,
     pub(crate) max_compute_units: Option<usize>,
     pub(crate) batch_invariant: bool,
+    pub(crate) without_pdl: bool,
 }
 
 impl PlanOptions {
@@ -68,6 +69,14 @@ impl PlanOptions {
         self.batch_invariant = invariant;
         self
     }
+
+    /// Whether a kernel may set itself up while the one before it on the stream still runs, which
+    /// NVIDIA calls programmatic dependent launch. It is on by default, and changes no result.
+    #[must_use]
+    pub fn pdl(mut self, allowed: bool) -> Self {
+        self.without_pdl = !allowed;
+        self
+    }
 }
 
 /// A checked descriptor and the kernel chosen for it. Immutable, so threads and streams can share
@@ -77,6 +86,7 @@ pub struct Plan<O: Op> {
     op: O,
     device: Device,
     kernel: Arc<dyn Kernel<O>>,
+    pdl: bool,
 }
 
 impl<O: Op> Plan<O> {
@@ -85,7 +95,7 @@ impl<O: Op> Plan<O> {
         let units = options.max_compute_units;
         require!(units != Some(0), O::NAME, "max_compute_units", "be at least 1", 0);
         let kernel = device.kernels().plan(&op, &Planning { device, options })?;
-        let plan = Self { op, device, kernel: kernel.into() };
+        let plan = Self { op, device, kernel: kernel.into(), pdl: !options.without_pdl };
         if let Some(forced) = options.kernel.as_ref().filter(|forced| *forced != plan.kernel()) {
             let reason = format!("kernel {forced:?} is none of {:?}", plan.alternatives());
             return Err(Error::unsupported(O::NAME, device.id(), reason));
@@ -148,6 +158,7 @@ impl<O: Op> Plan<O> {
     ) -> Result<T> {
         let device = self.device.id();
         require!(stream.device().id() == device, O::NAME, "stream", "be on {device}", stream);
+        stream.pdl.set(self.pdl);
         let mut binder = Binder::new(O::NAME, stream);
         // `?` would copy the operands, which take a kilobyte.
         match self.op.bind(args, &mut binder) {

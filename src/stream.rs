@@ -1,6 +1,6 @@
 //! Ordered queues of work, and the memory that belongs to them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
@@ -25,6 +25,8 @@ pub struct Stream {
     pub(crate) handle: Arc<Handle>,
     /// While a graph is being captured, the memory that it has to keep alive.
     pub(crate) captured: RefCell<Option<Vec<Arc<Allocation>>>>,
+    /// Whether the plan that is queueing its kernels allows programmatic dependent launch.
+    pub(crate) pdl: Cell<bool>,
 }
 
 /// The vendor's stream, which lives as long as any memory that will be freed on it.
@@ -63,7 +65,7 @@ impl Stream {
     }
 
     fn wrap(handle: Handle) -> Self {
-        Self { handle: Arc::new(handle), captured: RefCell::new(None) }
+        Self { handle: Arc::new(handle), captured: RefCell::new(None), pdl: Cell::new(true) }
     }
 
     /// The vendor's handle, for queueing another library's work in order with this one's.

@@ -21,7 +21,7 @@ pub(crate) use ranking::Ranking;
 use registry::WorkspaceLayout;
 pub(crate) use registry::{Kernel, Planning, Registry};
 
-use crate::{BackendKind, DeviceId, DeviceInfo, Result, Unusable};
+use crate::{BackendKind, DeviceInfo, Result, Unusable};
 
 /// The alignment of every allocation and every workspace.
 pub(crate) const ALLOCATION_ALIGNMENT: usize = 256;
@@ -112,11 +112,12 @@ pub(crate) fn probe(kind: BackendKind) -> Probe {
 }
 
 /// Opens a device that [`probe`] found usable.
-pub(crate) fn open(id: DeviceId) -> Result<Arc<dyn Backend>> {
+pub(crate) fn open(info: &DeviceInfo) -> Result<Arc<dyn Backend>> {
+    let id = info.id;
     match id.backend {
         BackendKind::Cpu => Ok(Arc::new(cpu::Cpu::new())),
         #[cfg(feature = "cuda")]
-        BackendKind::Cuda => Ok(Arc::new(cuda::Cuda::open(id)?)),
+        BackendKind::Cuda => Ok(Arc::new(cuda::Cuda::open(info)?)),
         #[cfg(feature = "rocm")]
         BackendKind::Rocm => Ok(Arc::new(rocm::Rocm::open(id)?)),
         #[cfg(not(all(feature = "cuda", feature = "rocm")))]

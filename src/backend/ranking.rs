@@ -1,4 +1,4 @@
-//! The kernels that can run a problem, and the grounds for preferring one.
+//! The candidates for running a problem, and the grounds for preferring one.
 
 use std::fmt;
 
@@ -19,7 +19,17 @@ pub(crate) struct Estimate {
 pub(crate) enum Grounds {
     #[cfg_attr(not(any(feature = "cuda", feature = "rocm")), expect(dead_code))]
     Estimate(Estimate),
+    /// It ranks after every estimate, in the order in which it was offered.
     Rule(&'static str),
+}
+
+impl Grounds {
+    fn clocks(&self) -> f64 {
+        match self {
+            Self::Estimate(estimate) => estimate.clocks,
+            Self::Rule(_) => f64::INFINITY,
+        }
+    }
 }
 
 impl fmt::Display for Grounds {
@@ -33,26 +43,29 @@ impl fmt::Display for Grounds {
     }
 }
 
-/// A kernel's name, and the grounds for its place.
-pub(crate) type Ranked = (String, Grounds);
+/// One way to run a problem: its name, the grounds for its rank, and what it is built from.
+pub(crate) type Candidate<T> = (String, Grounds, T);
 
-/// The kernels that can run one problem, the preferred one first, and the one that a plan takes.
+/// The names of the candidates, the preferred one first, and the one that a plan took.
 pub(crate) struct Ranking {
-    kernels: Vec<Ranked>,
+    kernels: Vec<(String, Grounds)>,
     chosen: usize,
     forced: bool,
 }
 
 impl Ranking {
-    /// Takes the kernel that the options force, or else the first. There is at least one.
-    pub fn new(kernels: impl IntoIterator<Item = Ranked>, planning: &Planning<'_>) -> Self {
-        let (kernels, wanted): (Vec<_>, _) = (Vec::from_iter(kernels), &planning.options.kernel);
-        let forced = kernels.iter().position(|(name, _)| Some(name) == wanted.as_ref());
-        Self { kernels, chosen: forced.unwrap_or(0), forced: forced.is_some() }
-    }
-
-    pub fn chosen(&self) -> usize {
-        self.chosen
+    /// Takes the candidate that the options force, or else the fastest. There is at least one.
+    pub fn pick<T>(
+        candidates: impl IntoIterator<Item = Candidate<T>>,
+        planning: &Planning<'_>,
+    ) -> (Self, T) {
+        let (mut candidates, wanted) = (Vec::from_iter(candidates), &planning.options.kernel);
+        candidates.sort_by(|(_, a, _), (_, b, _)| a.clocks().total_cmp(&b.clocks()));
+        let forced = candidates.iter().position(|(name, ..)| Some(name) == wanted.as_ref());
+        let (kernels, mut values): (_, Vec<_>) =
+            candidates.into_iter().map(|(name, grounds, value)| ((name, grounds), value)).unzip();
+        let chosen = forced.unwrap_or(0);
+        (Self { kernels, chosen, forced: forced.is_some() }, values.swap_remove(chosen))
     }
 
     pub fn name(&self) -> &str {

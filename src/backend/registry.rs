@@ -10,7 +10,9 @@ use crate::{Device, Error, Op, PlanOptions, Result, Stream};
 
 /// One way to run one validated descriptor.
 pub(crate) trait Kernel<O: Op>: Send + Sync {
-    fn name(&self) -> &str;
+    fn name(&self) -> &str {
+        self.ranking().map_or(O::NAME, Ranking::name)
+    }
 
     /// What it was chosen from, unless the op has only one kernel on this device.
     fn ranking(&self) -> Option<&Ranking> {
@@ -62,6 +64,17 @@ impl Registry {
         let planner: Planner<O> =
             Box::new(move |op, planning| Ok(Box::new(planner(op, planning)?)));
         self.0.insert(TypeId::of::<O>(), Box::new(planner));
+    }
+
+    /// The same for a planner that needs its backend.
+    #[cfg(any(feature = "cuda", feature = "rocm"))]
+    pub fn add_with<B: Clone + Send + Sync + 'static, O: Op, K: Kernel<O> + 'static>(
+        &mut self,
+        backend: &B,
+        planner: fn(&B, &O, &Planning<'_>) -> Result<K>,
+    ) {
+        let backend = backend.clone();
+        self.add(move |op, planning| planner(&backend, op, planning));
     }
 
     /// Makes planning `O` fail with this reason, which should name an alternative.

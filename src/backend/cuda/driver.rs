@@ -12,12 +12,14 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUresult};
 
 use super::context::{Context, call, check};
+use super::targets::{TARGETS, Target};
 use crate::backend::gpu::{GpuDriver, Launch, Modules};
 use crate::backend::{Backend, Raw, RawEvent, RawGraph, RawStream, Registry, Transfer};
-use crate::{DeviceId, Error, Result};
+use crate::{DeviceId, DeviceInfo, Error, Result};
 
 pub(crate) struct Cuda {
     id: DeviceId,
+    pub(super) target: &'static Target,
     context: Context,
     /// Whether it can allocate in stream order. Many virtual GPUs cannot.
     has_pools: bool,
@@ -25,7 +27,10 @@ pub(crate) struct Cuda {
 }
 
 impl Cuda {
-    pub fn open(id: DeviceId) -> Result<Self> {
+    pub fn open(info: &DeviceInfo) -> Result<Self> {
+        let mut targets = TARGETS.iter().zip(super::CUBINS);
+        let found = targets.find(|(target, _)| target.architecture() == info.architecture);
+        let ((target, cubins), id) = (found.expect("`probe` refuses other devices"), info.id);
         let (mut device, mut pools) = (0, 0);
         let which = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: `probe` initialized the driver, and both calls only write their first argument.
@@ -33,14 +38,14 @@ impl Cuda {
             call!(cuDeviceGet(&raw mut device, id.ordinal as i32))?;
             call!(cuDeviceGetAttribute(&raw mut pools, which, device))?;
         }
-        let (context, modules) = (Context::retain(device)?, Modules::new(super::CUBINS));
-        Ok(Self { id, context, has_pools: pools != 0, modules })
+        let (context, modules) = (Context::retain(device)?, Modules::new(cubins));
+        Ok(Self { id, target, context, has_pools: pools != 0, modules })
     }
 
     /// How many clusters of a launch run at once. A cluster cannot span two of the chip's GPCs, so
     /// this may be less than the multiprocessors allow, or none on a small part of a GPU.
     pub fn resident_clusters(&self, function: Raw, launch: &Launch) -> Result<usize> {
-        let (mut clusters, mut attributes) = (0, attributes(launch));
+        let (mut clusters, mut attributes) = (0, attributes(launch, false));
         let config = config(launch, RawStream(0), &mut attributes);
         // SAFETY: functions are never unloaded, and the call only writes the count.
         self.with(|| unsafe {
@@ -69,16 +74,16 @@ impl Cuda {
     }
 }
 
-fn attributes(launch: &Launch) -> [sys::CUlaunchAttribute; 2] {
+fn attributes(launch: &Launch, pdl: bool) -> [sys::CUlaunchAttribute; 2] {
     // SAFETY: these are C structs, for which zero is valid: attribute 0 is "ignore".
-    let [mut overlap, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
-    overlap.id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    overlap.value.programmaticStreamSerializationAllowed = 1;
+    let [mut dependent, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+    dependent.id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    dependent.value.programmaticStreamSerializationAllowed = pdl.into();
     cluster.id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim.x = launch.cluster[0];
     cluster.value.clusterDim.y = launch.cluster[1];
     cluster.value.clusterDim.z = launch.cluster[2];
-    [overlap, cluster]
+    [dependent, cluster]
 }
 
 /// The result points into `attributes`.
@@ -164,21 +169,13 @@ impl Backend for Cuda {
         self.with(|| unsafe {
             match transfer {
                 Transfer::Upload { from, to } => {
-                    call!(cuMemcpyHtoDAsync_v2(
-                        to as u64,
-                        from.as_ptr().cast(),
-                        from.len(),
-                        stream
-                    ))?;
+                    let (bytes, from) = (from.len(), from.as_ptr().cast());
+                    call!(cuMemcpyHtoDAsync_v2(to as u64, from, bytes, stream))?;
                     call!(cuStreamSynchronize(stream))
                 }
                 Transfer::Download { from, to } => {
-                    call!(cuMemcpyDtoHAsync_v2(
-                        to.as_mut_ptr().cast(),
-                        from as u64,
-                        to.len(),
-                        stream
-                    ))?;
+                    let (bytes, to) = (to.len(), to.as_mut_ptr().cast());
+                    call!(cuMemcpyDtoHAsync_v2(to, from as u64, bytes, stream))?;
                     call!(cuStreamSynchronize(stream))
                 }
                 Transfer::OnDevice { from, to, bytes } => {
@@ -280,7 +277,7 @@ impl GpuDriver for Cuda {
         params: *const c_void,
         _: usize,
     ) -> Result<()> {
-        let mut attributes = attributes(launch);
+        let mut attributes = attributes(launch, launch.pdl && self.target.pdl);
         let config = config(launch, on, &mut attributes);
         let mut arguments = [params.cast_mut()];
         // SAFETY: the caller's promise. The driver copies the argument before it returns.

@@ -4,6 +4,7 @@ use cudarc::driver::result::{self, DriverError, device};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
 use super::context::describe;
+use super::targets::{TARGETS, Target};
 use crate::backend::Probe;
 use crate::{BackendKind, DeviceId, DeviceInfo, Unusable};
 
@@ -57,8 +58,9 @@ fn inspect(ordinal: i32) -> Result<DeviceInfo, Unusable> {
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let (name, architecture) =
         (device::get_name(handle).map_err(failed)?, format!("sm_{major}{minor}"));
-    if (major, minor) != (9, 0) {
-        let (found, needed) = (format!("{name} is {architecture}"), "sm_90".to_owned());
+    if !TARGETS.iter().any(|target| target.capability == (major, minor)) {
+        let needed = Vec::from_iter(TARGETS.iter().map(Target::architecture)).join(" or ");
+        let found = format!("{name} is {architecture}");
         return Err(Unusable::UnsupportedArchitecture { found, needed });
     }
     Ok(DeviceInfo {

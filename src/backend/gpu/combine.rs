@@ -31,10 +31,6 @@ pub(super) fn plan(
 }
 
 impl Kernel<Combine> for CombineKernel {
-    fn name(&self) -> &str {
-        "combine"
-    }
-
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundCombine, _: usize) -> Result<()> {
         let (rows, out) = (Matrices::of(&args.rows), Matrices::of(&args.out));
         let addend = Matrices::optional(args.addend.as_ref());

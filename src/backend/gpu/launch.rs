@@ -30,19 +30,21 @@ pub(crate) trait GpuDriver: Backend {
     ) -> Result<()>;
 }
 
-/// The geometry of one launch. Where the hardware can, a kernel starts while its predecessor is
-/// still running, so every kernel calls `await_predecessor()` before it touches global memory.
+/// The geometry of one launch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Launch {
     pub grid: [u32; 3],
     pub threads: u32,
     pub cluster: [u32; 3],
     pub shared_bytes: u32,
+    /// Whether it may start while the kernel before it still runs, where the hardware has PDL. So
+    /// every kernel waits for its grid dependency before it touches global memory.
+    pub pdl: bool,
 }
 
 impl Launch {
     pub fn new(blocks: u32, threads: u32) -> Self {
-        Self { grid: [blocks, 1, 1], threads, cluster: [1; 3], shared_bytes: 0 }
+        Self { grid: [blocks, 1, 1], threads, cluster: [1; 3], shared_bytes: 0, pdl: true }
     }
 }
 
@@ -122,6 +124,7 @@ impl<P> Entry<P> {
         if launch.grid.contains(&0) {
             return Ok(());
         }
+        let launch = &Launch { pdl: launch.pdl && stream.pdl.get(), ..*launch };
         let params = std::ptr::from_ref(params).cast();
         // SAFETY: the caller's promise.
         unsafe { self.driver.launch(stream.raw(), self.function, launch, params, size_of::<P>()) }

@@ -41,28 +41,18 @@ use std::sync::Arc;
 
 pub(super) use launch::{CodeObject, Entry, GpuDriver, Launch, Modules};
 
-use super::{Kernel, Planning, Registry};
-use crate::{Op, Result};
+use super::Registry;
 
 /// Adds the planners of the portable kernels.
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
-    add(driver, kernels, combine::plan);
-    add(driver, kernels, mx_convert::plan_dequantize);
-    add(driver, kernels, mx_convert::plan_quantize);
-    add(driver, kernels, mx_convert::plan_shuffle);
-    add(driver, kernels, permute::plan);
-    add(driver, kernels, quantize::plan_dequantize);
-    add(driver, kernels, quantize::plan_quantize);
-    add(driver, kernels, router::plan);
-    add(driver, kernels, swiglu::plan);
-    add(driver, kernels, |driver, _, _| write_slice::WriteSliceKernel::new(driver));
-}
-
-fn add<O: Op, K: Kernel<O> + 'static>(
-    driver: &Arc<dyn GpuDriver>,
-    kernels: &mut Registry,
-    planner: fn(&Arc<dyn GpuDriver>, &O, &Planning<'_>) -> Result<K>,
-) {
-    let driver = Arc::clone(driver);
-    kernels.add(move |op, planning| planner(&driver, op, planning));
+    kernels.add_with(driver, combine::plan);
+    kernels.add_with(driver, mx_convert::plan_dequantize);
+    kernels.add_with(driver, mx_convert::plan_quantize);
+    kernels.add_with(driver, mx_convert::plan_shuffle);
+    kernels.add_with(driver, permute::plan);
+    kernels.add_with(driver, quantize::plan_dequantize);
+    kernels.add_with(driver, quantize::plan_quantize);
+    kernels.add_with(driver, router::plan);
+    kernels.add_with(driver, swiglu::plan);
+    kernels.add_with(driver, |driver, _, _| write_slice::WriteSliceKernel::new(driver));
 }

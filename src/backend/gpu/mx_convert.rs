@@ -109,10 +109,6 @@ impl MxConvertKernel {
 }
 
 impl<O: Op + Checked<Bound = BoundConversion>> Kernel<O> for MxConvertKernel {
-    fn name(&self) -> &str {
-        O::NAME
-    }
-
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundConversion, _: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream, [&args.mx; 2], Some(&args.floats), args.counts.as_ref()) }
@@ -122,10 +118,6 @@ impl<O: Op + Checked<Bound = BoundConversion>> Kernel<O> for MxConvertKernel {
 pub(super) struct MxShuffleKernel(MxConvertKernel);
 
 impl Kernel<MxShuffle> for MxShuffleKernel {
-    fn name(&self) -> &str {
-        MxShuffle::NAME
-    }
-
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundShuffle, _: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.0.launch(stream, [&args.x, &args.out], None, None) }

@@ -32,28 +32,17 @@ pub(super) fn plan(
     let (sort, mut workspace) = (op.sort, WorkspaceLayout::default());
     let padders = (sort.block_m - 1).div_ceil(ROWS_PER_PADDER);
     let batch = Batch::new(sort.tokens + sort.experts * padders, op.hidden);
-    let shape = TileShape::Wave(1, PERMUTE_COLUMNS);
+    let (names, shape) = (["permute"; 2], TileShape::Wave(1, PERMUTE_COLUMNS));
     Ok(PermuteKernel {
         op: sort,
         sort: SortPlan::new(driver, sort, &mut workspace)?,
-        copy: TiledKernel::new::<Permute>(
-            driver,
-            planning,
-            ["permute"; 2],
-            op.dtype,
-            batch,
-            shape,
-        )?,
+        copy: TiledKernel::new::<Permute>(driver, planning, names, op.dtype, batch, shape)?,
         padders,
         workspace,
     })
 }
 
 impl Kernel<Permute> for PermuteKernel {
-    fn name(&self) -> &str {
-        "permute"
-    }
-
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes()
     }

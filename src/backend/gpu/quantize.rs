@@ -44,14 +44,8 @@ pub(super) fn plan_dequantize(
     planning: &Planning<'_>,
 ) -> Result<ConversionKernel> {
     let (Conversion { batch, dtype, .. }, name) = (op.0, "dequantize");
-    let kernel = TiledKernel::new::<Dequantize>(
-        driver,
-        planning,
-        ["quantize", name],
-        dtype,
-        batch,
-        FEW_ROWS,
-    )?;
+    let names = ["quantize", name];
+    let kernel = TiledKernel::new::<Dequantize>(driver, planning, names, dtype, batch, FEW_ROWS)?;
     Ok(ConversionKernel { name, kernel, power_of_two: false })
 }
 

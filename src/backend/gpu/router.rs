@@ -71,9 +71,8 @@ pub(super) fn plan(
         }
         Ordering::Greater => "it would leave much of the device or of each tile idle",
     };
-    let ranking =
-        Ranking::new(tiles.map(|tile| (name_of(tile), Grounds::Rule(grounds(tile)))), planning);
-    let tile = tiles[ranking.chosen()];
+    let candidates = tiles.map(|tile| (name_of(tile), Grounds::Rule(grounds(tile)), tile));
+    let (ranking, tile) = Ranking::pick(candidates, planning);
     Ok(RouterKernel {
         op: *op,
         ranking,
@@ -111,10 +110,6 @@ impl RouterKernel {
 }
 
 impl Kernel<Router> for RouterKernel {
-    fn name(&self) -> &str {
-        self.ranking.name()
-    }
-
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
     }

@@ -30,10 +30,6 @@ pub(super) fn plan(
 }
 
 impl Kernel<SwiGlu> for SwiGluKernel {
-    fn name(&self) -> &str {
-        "swiglu"
-    }
-
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundSwiGlu, _: usize) -> Result<()> {
         let (gate_up, out) = (Matrices::of(&args.gate_up), Matrices::of(&args.out));
         let bias = |index: usize| args.biases.as_ref().map(|both| &both[index]);

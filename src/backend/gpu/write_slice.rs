@@ -29,10 +29,6 @@ impl WriteSliceKernel {
 }
 
 impl Kernel<WriteSlice> for WriteSliceKernel {
-    fn name(&self) -> &str {
-        "write_slice"
-    }
-
     unsafe fn enqueue(&self, stream: &Stream, slab: &Option<Slab>, _: usize) -> Result<()> {
         let Some(slab) = slab else { return Ok(()) };
         if let ([run], None) = (slab.axes(), slab.position) {

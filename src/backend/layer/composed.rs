@@ -1,22 +1,31 @@
-//! Experts as a sequence of other ops' plans, which any backend can run.
+//! The layer as a sequence of other ops' plans, which any backend can run.
 
-use super::Parts;
-use super::buffers::{Buffer, Scratch};
-use super::experts::{Experts, ExpertsShape, Routed};
-use super::projection::{Projection, Shape};
-use super::timeline::{Cost, Timeline};
-use crate::ops::{ExpertWeights, Permute, PermuteArgs, Permuted, SwiGlu, SwiGluArgs};
-use crate::{DType, Plan, Result, View};
+use super::combine::CombineStep;
+use super::experts::{ExpertRows, ExpertsArgs, ExpertsShape};
+use super::parts::{Buffer, Parts};
+use super::projection::{Projection, Shape, SortedRows};
+use super::route::RouteStep;
+use super::run::{LayerKernel, Run};
+use super::timeline::Cost;
+use crate::ops::{MoeLayer, Permute, PermuteArgs, Permuted, SwiGlu, SwiGluArgs};
+use crate::tensor::Operand;
+use crate::{DType, Plan, Result};
 
-/// What permute found out about the sorted rows.
-pub(super) struct SortedRows<'a> {
-    pub first: View<'a>,
-    pub counts: View<'a>,
-    /// The rows in use, which are the leading ones.
-    pub total: View<'a>,
+pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> {
+    let (route, combine) = (RouteStep::plan(op, parts)?, CombineStep::plan(op, parts)?);
+    let mut plan_experts = |shape| ComposedExperts::plan(&shape, parts);
+    let experts = plan_experts(ExpertsShape::routed(op))?;
+    let shared = ExpertsShape::shared(op).map(plan_experts).transpose()?;
+    Ok(Box::new(move |run| {
+        let routed = route.run(run)?;
+        shared.iter().try_for_each(|shared| shared.run(run, ExpertsArgs::shared(run.args)))?;
+        experts.run(run, ExpertsArgs::routed(run.args, &routed.ids))?;
+        let addend = shared.as_ref().map(|shared| &shared.rows.results);
+        combine.run(run, &routed, &experts.rows, addend).map(|()| routed.ids)
+    }))
 }
 
-pub(super) struct Composed {
+struct ComposedExperts {
     shape: ExpertsShape,
     sorting: Option<Sorting>,
     inward: Projection,
@@ -24,15 +33,20 @@ pub(super) struct Composed {
     outward: Projection,
     gate_up: Buffer,
     activated: Buffer,
-    results: Buffer,
+    rows: ExpertRows,
 }
 
-impl Composed {
-    pub fn plan(shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
+impl ComposedExperts {
+    fn plan(shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         let &ExpertsShape { layer, rows, intermediate, .. } = shape;
         let (hidden, activation) = (layer.config.hidden, layer.config.activation);
         let sorting = shape.groups.map(|held| Sorting::plan(shape, held, parts)).transpose()?;
         let project = |inputs, outputs| Shape { experts: *shape, inputs, outputs };
+        let results = match &sorting {
+            // The sorted rows have been quantized before the results are written.
+            Some(sorting) => sorting.rows.reused_as(0, DType::Bf16, &[rows, hidden])?,
+            None => parts.buffer(DType::Bf16, &[rows, hidden])?,
+        };
         Ok(Self {
             shape: *shape,
             inward: Projection::plan(project(hidden, intermediate), layer.dtype, parts)?,
@@ -40,63 +54,42 @@ impl Composed {
             outward: Projection::plan(project(intermediate, hidden), DType::Bf16, parts)?,
             gate_up: parts.buffer(DType::Bf16, &[rows, 2 * intermediate])?,
             activated: parts.buffer(DType::Bf16, &[rows, intermediate])?,
-            results: match &sorting {
-                // The sorted rows have been quantized before the results are written.
-                Some(sorting) => sorting.rows.reused_as(DType::Bf16, &[rows, hidden])?,
-                None => parts.buffer(DType::Bf16, &[rows, hidden])?,
-            },
+            rows: ExpertRows::new(shape, results, parts)?,
             sorting,
         })
     }
-}
 
-impl Experts for Composed {
-    fn results(&self) -> &Buffer {
-        &self.results
-    }
-
-    fn run(
-        &self,
-        hidden_states: View<'_>,
-        weights: &ExpertWeights<View<'_>>,
-        routed: Option<&Routed<'_>>,
-        scratch: &Scratch<'_>,
-        timeline: &mut Timeline,
-    ) -> Result<()> {
-        let mut end = |name, cost| timeline.end_stage(name, self.shape.shared_load(), cost);
-        let (mut input, mut sorted) = (hidden_states, None);
-        if let Some((sorting, routed)) = self.sorting.as_ref().zip(routed) {
-            sorted = Some(sorting.run(hidden_states, routed, scratch)?);
-            input = scratch.read(&sorting.rows);
-            end(
-                "permute",
-                Cost::moving_rows(&sorting.rows).plus_bytes(hidden_states.operand.bytes()),
-            )?;
+    fn run(&self, run: &Run<'_>, experts: ExpertsArgs<'_>) -> Result<()> {
+        let end = |name, cost| run.timeline.end(name, self.shape.shared_load(), cost);
+        let (mut input, mut sorted) = (run.view(&run.args.hidden_states), None);
+        if let Some((sorting, ids)) = self.sorting.as_ref().zip(experts.ids) {
+            sorted = Some(sorting.run(run, ids, &self.rows)?);
+            end("permute", Cost::moving_rows(&sorting.rows).plus_bytes(input.operand.bytes()))?;
+            input = run.read(&sorting.rows);
         }
-        let sorted = sorted.as_ref();
-        end("quantize input", self.inward.quantize(input, sorted, scratch)?)?;
+        let (sorted, weights) = (sorted.as_ref(), experts.weights);
+        end("quantize input", self.inward.quantize(run, input, sorted)?)?;
         let width = self.shape.intermediate;
-        for (name, weight, start) in [("gate", weights.gate, 0), ("up", weights.up, width)] {
-            let half = scratch.write(&self.gate_up).narrow(1, start..start + width)?;
-            end(name, self.inward.multiply(weight, sorted, half, scratch)?)?;
+        for (name, weight, start) in [("gate", &weights.gate, 0), ("up", &weights.up, width)] {
+            let half = run.write(&self.gate_up).narrow(1, start..start + width)?;
+            end(name, self.inward.multiply(run, weight, sorted, half)?)?;
         }
 
-        let mut args = SwiGluArgs::new(scratch.read(&self.gate_up), scratch.write(&self.activated));
-        if let Some((sorted, routed)) = sorted.zip(routed) {
+        let mut args = SwiGluArgs::new(run.read(&self.gate_up), run.write(&self.activated));
+        if let Some(sorted) = sorted {
             args = args.valid_rows(sorted.total);
-            if let Some(biases) = routed.biases {
-                args = args
-                    .biases(biases.gate, biases.up)
-                    .row_experts(scratch.read(routed.row_experts));
-            }
         }
-        scratch.run(&self.activation, args)?;
+        if let Some(biases) = experts.biases {
+            args = args.biases(run.view(&biases.gate), run.view(&biases.up));
+            args = args.row_experts(run.read(&self.rows.row_experts));
+        }
+        run.part(&self.activation, args)?;
         let cost = Cost::moving_rows(&self.gate_up).plus_row_bytes(self.activated.row_bytes());
         end("activation", cost)?;
 
-        let (activated, results) = (scratch.read(&self.activated), scratch.write(&self.results));
-        end("quantize activation", self.outward.quantize(activated, sorted, scratch)?)?;
-        end("down", self.outward.multiply(weights.down, sorted, results, scratch)?)
+        let (activated, results) = (run.read(&self.activated), run.write(&self.rows.results));
+        end("quantize activation", self.outward.quantize(run, activated, sorted)?)?;
+        end("down", self.outward.multiply(run, &weights.down, sorted, results)?)
     }
 }
 
@@ -111,16 +104,12 @@ struct Sorting {
 }
 
 impl Sorting {
-    fn plan(
-        &ExpertsShape { layer, rows, .. }: &ExpertsShape,
-        held: usize,
-        parts: &mut Parts<'_>,
-    ) -> Result<Self> {
-        let permute = Permute::new(layer.tokens, layer.config.top_k, held, layer.config.hidden);
+    fn plan(shape: &ExpertsShape, held: usize, parts: &mut Parts<'_>) -> Result<Self> {
+        let MoeLayer { tokens, config, dtype, .. } = shape.layer;
+        let permute = Permute::new(tokens, config.top_k, held, config.hidden).dtype(dtype);
         Ok(Self {
-            permute: parts
-                .plan(permute.first_expert(layer.held().start).block_m(1).dtype(layer.dtype))?,
-            rows: parts.buffer(layer.dtype, &[rows, layer.config.hidden])?,
+            permute: parts.plan(permute.first_expert(shape.layer.held().start).block_m(1))?,
+            rows: parts.buffer(dtype, &[shape.rows, config.hidden])?,
             first_rows: parts.buffer(DType::I32, &[held])?,
             row_counts: parts.buffer(DType::I32, &[held])?,
             offsets: parts.buffer(DType::I64, &[held + 1])?,
@@ -128,25 +117,20 @@ impl Sorting {
         })
     }
 
-    fn run<'a>(
-        &self,
-        hidden_states: View<'_>,
-        routed: &Routed<'_>,
-        scratch: &Scratch<'a>,
-    ) -> Result<SortedRows<'a>> {
+    fn run<'a>(&self, run: &Run<'a>, ids: &Operand, rows: &ExpertRows) -> Result<SortedRows<'a>> {
         let out = Permuted {
-            rows: scratch.write(&self.rows),
-            padded_offsets: scratch.write(&self.first_rows),
-            padded_sizes: scratch.write(&self.row_counts),
-            offsets: scratch.write(&self.offsets),
-            slot_rows: scratch.write(routed.slot_rows),
+            rows: run.write(&self.rows),
+            padded_offsets: run.write(&self.first_rows),
+            padded_sizes: run.write(&self.row_counts),
+            offsets: run.write(&self.offsets),
+            slot_rows: run.write(&rows.slot_rows),
         };
-        let args = PermuteArgs::new(hidden_states, routed.ids, out);
-        scratch.run(&self.permute, args.row_experts(scratch.write(routed.row_experts)))?;
+        let args = PermuteArgs::new(run.view(&run.args.hidden_states), run.view(ids), out);
+        run.part(&self.permute, args.row_experts(run.write(&rows.row_experts)))?;
         Ok(SortedRows {
-            first: scratch.read(&self.first_rows),
-            counts: scratch.read(&self.row_counts),
-            total: scratch.read(&self.offsets).narrow(0, self.held..self.held + 1)?,
+            first: run.read(&self.first_rows),
+            counts: run.read(&self.row_counts),
+            total: run.read(&self.offsets).narrow(0, self.held..self.held + 1)?,
         })
     }
 }

@@ -1,19 +1,28 @@
 //! Quantizing rows and multiplying them by weights: all of the layer that depends on their format.
 
-use super::Parts;
-use super::buffers::{Buffer, Scratch};
-use super::composed::SortedRows;
 use super::experts::ExpertsShape;
+use super::parts::{Buffer, Parts};
+use super::run::Run;
 use super::timeline::Cost;
 use crate::format::{BLOCK, Fp8, Mx, MxLayout, ScaleBlock};
+use crate::ops::layer::Scaling;
 use crate::ops::{
     Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MxGemm, MxGemmArgs,
-    MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightFormat,
+    MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight,
 };
+use crate::tensor::Operand;
 use crate::{DType, Plan, Result, View, ViewMut};
 
 /// Of MX rows. It pads their width as the weights' is padded.
 const MX_ROWS: MxLayout = MxLayout::ShuffledScales;
+
+/// What permute found out about the sorted rows.
+pub(super) struct SortedRows<'a> {
+    pub first: View<'a>,
+    pub counts: View<'a>,
+    /// The rows in use, which are the leading ones.
+    pub total: View<'a>,
+}
 
 /// `[rows, inputs]` times `[groups, outputs, inputs]`, with no group axis for the shared expert.
 #[derive(Clone, Copy)]
@@ -32,13 +41,13 @@ pub(super) struct Projection {
 }
 
 enum Plans {
-    Fp8(Plan<Quantize>, Product<Gemm, GroupedGemm>),
+    Fp8(Plan<Quantize>, Fp8Product),
     Mx(Plan<MxQuantize>, Plan<MxGemm>),
 }
 
-enum Product<Dense: crate::Op, Grouped: crate::Op> {
-    Dense(Plan<Dense>),
-    Grouped(Plan<Grouped>),
+enum Fp8Product {
+    Dense(Plan<Gemm>),
+    Grouped(Plan<GroupedGemm>),
 }
 
 impl Projection {
@@ -46,27 +55,25 @@ impl Projection {
         let Shape { experts, inputs: k, outputs: n } = shape;
         let ExpertsShape { layer, format, groups, rows: m, .. } = experts;
         let expected_rows = experts.expected_rows();
-        match format {
-            WeightFormat::Fp8 => {
+        match format.scaling() {
+            Scaling::Tile => {
                 let quantize = Quantize::new(m, k, ScaleBlock::Row).input(input);
                 let product = match groups {
-                    None => Product::Dense(parts.plan(Gemm::new(m, n, k))?),
+                    None => Fp8Product::Dense(parts.plan(Gemm::new(m, n, k))?),
                     Some(groups) => {
                         let gemm = GroupedGemm::new(Grouping::Spans, groups, m, n, k);
-                        Product::Grouped(parts.plan(gemm.expected_rows(expected_rows))?)
+                        Fp8Product::Grouped(parts.plan(gemm.expected_rows(expected_rows))?)
                     }
                 };
+                let quantize = parts.plan(quantize.scales(layer.config.input_scales))?;
                 Ok(Self {
-                    plans: Plans::Fp8(
-                        parts.plan(quantize.scales(layer.config.input_scales))?,
-                        product,
-                    ),
+                    plans: Plans::Fp8(quantize, product),
                     codes: parts.buffer(DType::E4M3, &[m, k])?,
                     scales: parts.buffer(DType::F32, &[m, k.div_ceil(BLOCK)])?,
                     shape,
                 })
             }
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+            Scaling::Mx(_) => {
                 let quantize = MxQuantize::new(DType::E4M3, m, k).input(input).layout(MX_ROWS);
                 let codes @ [_, padded] = MX_ROWS.code_matrix([m, k]);
                 let mut gemm = MxGemm::new(format.codes(), m, n, padded).a_layout(MX_ROWS);
@@ -85,25 +92,20 @@ impl Projection {
 
     pub fn quantize(
         &self,
+        run: &Run<'_>,
         input: View<'_>,
         sorted: Option<&SortedRows<'_>>,
-        scratch: &Scratch<'_>,
     ) -> Result<Cost> {
-        let (codes, scales) = (scratch.write(&self.codes), scratch.write(&self.scales));
+        let (codes, scales) = (run.write(&self.codes), run.write(&self.scales));
+        let valid = sorted.into_iter().map(|rows| rows.total);
         match &self.plans {
             Plans::Fp8(quantize, _) => {
-                let mut args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
-                if let Some(rows) = sorted {
-                    args = args.valid_rows(rows.total);
-                }
-                scratch.run(quantize, args)?;
+                let args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
+                run.part(quantize, valid.fold(args, QuantizeArgs::valid_rows))?;
             }
             Plans::Mx(quantize, _) => {
-                let mut args = MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS));
-                if let Some(rows) = sorted {
-                    args = args.valid_rows(rows.total);
-                }
-                scratch.run(quantize, args)?;
+                let args = MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS));
+                run.part(quantize, valid.fold(args, MxQuantizeArgs::valid_rows))?;
             }
         }
         Ok(self.moving_rows().plus_row_bytes(input.dtype().bytes(self.shape.inputs)))
@@ -112,25 +114,24 @@ impl Projection {
     /// Multiplies the rows that [`Projection::quantize`] left, into BF16.
     pub fn multiply(
         &self,
-        weight: Weight<View<'_>>,
+        run: &Run<'_>,
+        weight: &Weight<Operand>,
         sorted: Option<&SortedRows<'_>>,
         out: ViewMut<'_>,
-        scratch: &Scratch<'_>,
     ) -> Result<Cost> {
-        let (codes, scales) = (scratch.read(&self.codes), scratch.read(&self.scales));
+        let (codes, scales) = (run.read(&self.codes), run.read(&self.scales));
         let spans = sorted.map(|rows| GroupRows::Spans(rows.first, rows.counts));
-        match (&self.plans, weight, spans) {
-            (Plans::Fp8(_, Product::Dense(gemm)), Weight::Fp8(b), None) => {
-                scratch
-                    .run(gemm, GemmArgs::new(Fp8::new(codes, scales, ScaleBlock::Row), b, out))?;
+        match (&self.plans, weight.map(|operand| run.view(operand)), spans) {
+            (Plans::Fp8(_, Fp8Product::Dense(gemm)), Weight::Fp8(b), None) => {
+                run.part(gemm, GemmArgs::new(Fp8::new(codes, scales, ScaleBlock::Row), b, out))?;
             }
-            (Plans::Fp8(_, Product::Grouped(gemm)), Weight::Fp8(b), Some(spans)) => {
+            (Plans::Fp8(_, Fp8Product::Grouped(gemm)), Weight::Fp8(b), Some(spans)) => {
                 let a = Fp8::new(codes, scales, ScaleBlock::Row);
-                scratch.run(gemm, GroupedGemmArgs::new(a, b, spans, out))?;
+                run.part(gemm, GroupedGemmArgs::new(a, b, spans, out))?;
             }
             (Plans::Mx(_, gemm), Weight::Mx(b), spans) => {
                 let args = MxGemmArgs::new(Mx::new(codes, scales, MX_ROWS), b, out);
-                scratch.run(gemm, spans.into_iter().fold(args, MxGemmArgs::rows))?;
+                run.part(gemm, spans.into_iter().fold(args, MxGemmArgs::rows))?;
             }
             _ => unreachable!("`bind` checked the weights against the planned format"),
         }
@@ -138,7 +139,7 @@ impl Projection {
         let cost = self.moving_rows().plus_row_bytes(DType::Bf16.bytes(outputs));
         Ok(Cost {
             row_flops: 2 * inputs * outputs,
-            expert_bytes: self.shape.experts.weight_bytes(outputs, inputs),
+            expert_bytes: self.shape.experts.format.matrix_bytes(outputs, inputs),
             ..cost
         })
     }

@@ -1,27 +1,23 @@
-//! Timing the stages of a run, and counting their work.
+//! Timing the steps of a run, and counting their work.
 
-use super::buffers::Buffer;
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ops::Range;
+
+use super::parts::Buffer;
 use crate::ops::Stage;
 use crate::stream::Event;
-use crate::{Result, Stream};
+use crate::tensor::Operand;
+use crate::{DType, Result, Stream, View};
 
-/// The sorted rows and the experts that one routing used.
+/// The rows and the experts that one routing used.
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     pub rows: usize,
     pub experts: usize,
 }
 
-impl Load {
-    /// `row_experts` has -1 for the rows that are not in use.
-    pub fn of(row_experts: &[i32]) -> Self {
-        let mut used: Vec<_> = row_experts.iter().filter(|&&expert| expert >= 0).collect();
-        used.sort_unstable();
-        Self { rows: used.len(), experts: used.chunk_by(|a, b| a == b).count() }
-    }
-}
-
-/// A stage's work, as a function of its [`Load`].
+/// A step's work, as a function of its [`Load`].
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
     pub flops: usize,
@@ -45,7 +41,7 @@ impl Cost {
     }
 }
 
-pub(crate) struct Ended {
+struct Mark {
     name: &'static str,
     /// Set for the shared expert, whose load does not depend on the routing.
     shared: Option<Load>,
@@ -53,40 +49,51 @@ pub(crate) struct Ended {
     at: Event,
 }
 
-pub(crate) enum Timeline<'a> {
-    Off,
-    On { stream: &'a Stream, start: Event, stages: Vec<Ended> },
+/// It records nothing until it is started.
+pub(crate) struct Timeline<'a> {
+    stream: &'a Stream,
+    marks: RefCell<Vec<Mark>>,
 }
 
 impl<'a> Timeline<'a> {
-    pub fn start(stream: &'a Stream) -> Result<Self> {
-        Ok(Self::On { stream, start: Event::record(stream)?, stages: Vec::new() })
+    pub(super) fn new(stream: &'a Stream) -> Self {
+        Self { stream, marks: RefCell::default() }
     }
 
-    pub fn end_stage(
-        &mut self,
-        name: &'static str,
-        shared: Option<Load>,
-        cost: Cost,
-    ) -> Result<()> {
-        if let Self::On { stream, stages, .. } = self {
-            stages.push(Ended { name, shared, cost, at: Event::record(stream)? });
+    pub(super) fn start(&self) -> Result<()> {
+        let at = Event::record(self.stream)?;
+        self.marks.replace(vec![Mark { name: "", shared: None, cost: Cost::default(), at }]);
+        Ok(())
+    }
+
+    /// Ends a step.
+    pub fn end(&self, name: &'static str, shared: Option<Load>, cost: Cost) -> Result<()> {
+        let mut marks = self.marks.borrow_mut();
+        if !marks.is_empty() {
+            marks.push(Mark { name, shared, cost, at: Event::record(self.stream)? });
         }
         Ok(())
     }
 
-    pub fn finish(self, routed: Load) -> Result<Vec<Stage>> {
-        let Self::On { start, stages, .. } = self else { return Ok(Vec::new()) };
-        let starts = [&start].into_iter().chain(stages.iter().map(|stage| &stage.at));
-        let measure = |(Ended { name, shared, cost, at }, start): (&Ended, &Event)| {
+    /// The run routed by `ids`, and dropped the slots of experts that are not `held`.
+    pub(super) fn finish(self, ids: Operand, held: Range<usize>) -> Result<Vec<Stage>> {
+        let view = View { operand: ids, device: self.stream.device(), allocation: None };
+        let mut ids: Vec<i64> = match ids.dtype {
+            DType::I64 => self.stream.download(view)?,
+            _ => self.stream.download::<i32>(view)?.into_iter().map(i64::from).collect(),
+        };
+        ids.retain(|&id| usize::try_from(id).is_ok_and(|id| held.contains(&id)));
+        let routed = Load { rows: ids.len(), experts: ids.iter().collect::<HashSet<_>>().len() };
+        let measure = |(before, Mark { name, shared, cost, at }): (&Mark, &Mark)| {
             let Load { rows, experts } = shared.unwrap_or(routed);
             Ok(Stage {
                 name: format!("{}{name}", shared.map_or("", |_| "shared ")),
-                time: at.since(start)?,
+                time: at.since(&before.at)?,
                 flops: (cost.flops + rows * cost.row_flops) as u64,
                 bytes: (cost.bytes + rows * cost.row_bytes + experts * cost.expert_bytes) as u64,
             })
         };
-        stages.iter().zip(starts).map(measure).collect()
+        let marks = self.marks.take();
+        marks.iter().zip(marks.iter().skip(1)).map(measure).collect()
     }
 }

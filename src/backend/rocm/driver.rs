@@ -234,7 +234,7 @@ impl GpuDriver for Rocm {
             [buffer_follows, params.cast_mut(), size_follows, (&raw mut size).cast(), end];
         let (function, stream, packed) =
             (function.as_ptr().cast(), on.as_ptr().cast(), packed.as_mut_ptr());
-        let &Launch { grid, threads, cluster, shared_bytes } = launch;
+        let &Launch { grid, threads, cluster, shared_bytes, .. } = launch;
         // SAFETY: the caller's promise. The runtime copies the arguments before it returns.
         self.with(|hip| unsafe {
             if cluster == [1; 3] {

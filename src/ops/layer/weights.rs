@@ -33,7 +33,7 @@ impl<T> From<Mx<T>> for Weight<T> {
 }
 
 impl<T> Weight<T> {
-    fn map<'s, U>(&'s self, convert: impl Fn(&'s T) -> U) -> Weight<U> {
+    pub(crate) fn map<'s, U>(&'s self, convert: impl Fn(&'s T) -> U) -> Weight<U> {
         match self {
             Self::Fp8(fp8) => Fp8::new(convert(&fp8.codes), convert(&fp8.scales), fp8.block).into(),
             Self::Mx(mx) => Mx::new(convert(&mx.codes), convert(&mx.scales), mx.layout).into(),

@@ -1,49 +1,38 @@
 //! Planners of the kernels in `kernels-cuda/sm90`.
 
-mod cost;
-mod describe;
-mod direct_experts;
-mod direct_gemm;
-mod fp8_experts;
-mod fused;
 mod gemm;
-mod launcher;
-mod mx_experts;
-mod mx_gemm;
-mod mx_launcher;
+mod layer;
 mod params;
-mod preparation;
-mod prepare;
-mod select;
-mod tensor_map;
+mod pipeline;
 mod variants;
 
 use std::sync::{Arc, OnceLock};
 
+use self::gemm::{fp8::GemmKernel, mx::MxKernel};
 use self::params::GemmParams;
-use self::select::Machine;
+use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS};
+use self::pipeline::tma::Boxes;
 use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
 use super::Cuda;
 use crate::backend::gpu::params::groups::GroupTable;
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::params::rows::{Integers, Matrices, Tiling};
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
-use crate::backend::layer::Layer;
 use crate::backend::{Planning, Registry};
-use crate::ops::gemm::GemmOp;
 use crate::{Result, ops};
 
 pub(super) fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     let hopper = Arc::new(Hopper { driver: cuda.clone(), cuda, clusters: OnceLock::new() });
-    hopper.add_gemm::<ops::Gemm>(kernels);
-    hopper.add_gemm::<ops::GroupedGemm>(kernels);
-    hopper.add_gemm::<ops::KGroupedGemm>(kernels);
-    mx_gemm::register(&hopper, kernels);
-    kernels.add(move |op, planning| Layer::plan(op, planning, Some(&hopper)));
+    kernels.add_with(&hopper, GemmKernel::plan::<ops::Gemm>);
+    kernels.add_with(&hopper, GemmKernel::plan::<ops::GroupedGemm>);
+    kernels.add_with(&hopper, GemmKernel::plan::<ops::KGroupedGemm>);
+    kernels.add_with(&hopper, MxKernel::plan::<ops::MxGemm>);
+    kernels.add_with(&hopper, MxKernel::plan::<ops::Fp8Fp4Gemm>);
+    kernels.add(move |op, planning| layer::plan(&hopper, op, planning));
 }
 
 /// What the planners of one device share.
-struct Hopper {
+pub struct Hopper {
     cuda: Arc<Cuda>,
     driver: Arc<dyn GpuDriver>,
     /// How many clusters of each size run at once.
@@ -51,13 +40,6 @@ struct Hopper {
 }
 
 impl Hopper {
-    fn add_gemm<O: GemmOp>(self: &Arc<Self>, kernels: &mut Registry) {
-        let hopper = Arc::clone(self);
-        kernels.add(move |op: &O, planning| {
-            gemm::GemmKernel::plan::<O>(&hopper, op.problem(), planning)
-        });
-    }
-
     /// Each variant has a module of its own.
     fn load<P>(&self, symbol: &str, shared: SharedMemory) -> Result<Entry<P>> {
         Entry::load_with_shared(&self.driver, symbol, symbol, shared.bytes as u32)

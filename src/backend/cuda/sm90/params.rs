@@ -42,7 +42,7 @@ kernel_params! {
         m: i32,
         n: i32,
         k_blocks: i32,
-        /// Whether each cluster is two blocks that share their loads of `b`.
+        /// Whether each cluster is two blocks that multicast their loads of `b`.
         multicast: i32,
         /// The tiles, or pairs of them, down one band of rows.
         band: i32,
@@ -99,7 +99,7 @@ kernel_params! {
         /// Null, or what to add to the product.
         c: Rows,
         work: Work,
-        /// Null, or maps of `a` and `b` for each group, in place of the two above.
+        /// Null, or descriptors of `a` and `b` for each group, in place of the two above.
         group_descriptors: *const TmaDescriptor,
         /// 1 where each group has a matrix of its own, or else 0.
         a_per_group: i32,
@@ -114,7 +114,7 @@ kernel_params! {
     }
 
     struct GroupDescriptorsParams {
-        /// Maps of all of `a` and `b`, to copy and narrow.
+        /// Descriptors of all of `a` and `b`, to copy and narrow.
         whole: [TmaDescriptor; 2],
         codes: [*const u8; 2],
         rows: [i32; 2],
@@ -138,7 +138,7 @@ kernel_params! {
         experts: i32,
     }
 
-    /// The tickets of the two GEMMs, and the finished rows.
+    /// The tile counters of the two GEMMs, and the finished rows.
     const LAYER_COUNTERS: i32 = 3;
 
     /// Sorts slots with a block for each expert, and quantizes tokens with a warp for each 256 columns.
@@ -203,7 +203,7 @@ kernel_params! {
     const GEMV_THREADS: u32 = 256;
     /// The blocks that share a multiprocessor.
     const GEMV_RESIDENT: i32 = 2;
-    /// The outputs of one block of a direct kernel. Those of the layer have a single row.
+    /// The outputs of one block of a GEMV kernel. Those of the layer have a single row.
     const GEMV_ROWS: i32 = 8;
     const GEMV_COLUMNS: i32 = 16;
 

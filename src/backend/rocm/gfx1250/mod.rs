@@ -38,10 +38,10 @@ impl MxGemmKernel {
     ) -> Result<Self> {
         let present = planning.device.info().compute_units;
         let units = present.min(planning.options.max_compute_units.unwrap_or(present));
-        let variants = select::rank(op, units, clusters);
-        let ranked = variants.iter().map(|(variant, grounds)| (variant.symbol(), *grounds));
-        let ranking = Ranking::new(ranked, planning);
-        let ((variant, _), name) = (variants[ranking.chosen()], ranking.name());
+        let variants = select::rank(op, units, clusters).into_iter();
+        let candidates = variants.map(|(variant, grounds)| (variant.symbol(), grounds, variant));
+        let (ranking, variant) = Ranking::pick(candidates, planning);
+        let name = ranking.name();
         let mut workspace = WorkspaceLayout::default();
         let plan_groups = |grouping| GroupsPlan::new(driver, grouping, op.a.rows, &mut workspace);
         let groups = op.grouping.map(plan_groups).transpose()?;
@@ -61,10 +61,6 @@ fn geometry(op: &MxGemm, variant: &Variant, units: usize) -> Launch {
 }
 
 impl Kernel<MxGemm> for MxGemmKernel {
-    fn name(&self) -> &str {
-        self.ranking.name()
-    }
-
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
     }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::mx_launcher::{self, MxLauncher};
-use super::params::{ExpandParams, MxGemmParams, Scales};
-use super::variants::MxRole;
-use super::{Hopper, MxPlane};
+use super::mx_launcher::{self, MxLauncher, Rated};
+use crate::backend::cuda::sm90::Hopper;
+use crate::backend::cuda::sm90::params::{ExpandParams, MxGemmParams, Scales};
+use crate::backend::cuda::sm90::variants::MxRole;
 use crate::backend::gpu::Entry;
 use crate::backend::gpu::groups::GroupsPlan;
-use crate::backend::gpu::params::mx_convert::{MX_TILE_COLUMNS, MX_TILE_ROWS};
+use crate::backend::gpu::params::mx_convert::{MX_TILE_COLUMNS, MX_TILE_ROWS, MxPlane};
 use crate::backend::gpu::rows::{TileShape, TiledKernel};
-use crate::backend::{Kernel, Planning, Ranking, Registry, WorkspaceLayout};
+use crate::backend::ranking::Grounds;
+use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
 use crate::format::{BLOCK, Mx, Tile};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{Problem, Split};
@@ -20,18 +21,8 @@ use crate::ops::{Fp8Fp4Gemm, Grouping, MxGemm};
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, Stream};
 
-pub(super) fn register(hopper: &Arc<Hopper>, kernels: &mut Registry) {
-    add::<MxGemm>(hopper, kernels);
-    add::<Fp8Fp4Gemm>(hopper, kernels);
-}
-
-fn add<O: MxOp>(hopper: &Arc<Hopper>, kernels: &mut Registry) {
-    let hopper = Arc::clone(hopper);
-    kernels.add(move |op: &O, planning| MxKernel::plan(&hopper, op, planning));
-}
-
 /// What differs between the two ops: the scales of their activations.
-trait MxOp: Op {
+pub trait MxOp: Op {
     const ROLE: MxRole;
 
     /// The problem, and the type of the weights' codes.
@@ -40,7 +31,7 @@ trait MxOp: Op {
     fn operands(bound: &Self::Bound) -> Operands<'_>;
 }
 
-struct Operands<'a> {
+pub struct Operands<'a> {
     a_codes: Plane,
     mx_scales: Option<&'a Plane>,
     block_scales: Option<&'a Operand>,
@@ -86,7 +77,7 @@ impl MxOp for Fp8Fp4Gemm {
     }
 }
 
-struct MxKernel {
+pub struct MxKernel {
     hopper: Arc<Hopper>,
     ranking: Ranking,
     for_fp4: bool,
@@ -100,11 +91,11 @@ struct MxKernel {
 }
 
 impl MxKernel {
-    fn plan<O: MxOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
+    pub fn plan<O: MxOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
         let (problem, weights) = op.problem();
         let variants = mx_launcher::rank(&problem, weights, O::ROLE, &hopper.machine(planning)?);
-        let ranking = Ranking::new(variants.iter().map(mx_launcher::ranked), planning);
-        let (variant, _) = variants[ranking.chosen()];
+        let offer = |(variant, of): Rated| (variant.symbol(), Grounds::Estimate(of), variant);
+        let (ranking, variant) = Ranking::pick(variants.into_iter().map(offer), planning);
 
         let batch = Batch { matrices: problem.matrices()[0], rows: problem.m, columns: problem.k };
         let (mut workspace, mut expanded) =
@@ -128,10 +119,6 @@ impl MxKernel {
 }
 
 impl<O: MxOp> Kernel<O> for MxKernel {
-    fn name(&self) -> &str {
-        self.ranking.name()
-    }
-
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
     }

@@ -1,20 +1,13 @@
-//! Estimates the time of a tiled FP8 GEMM, in clocks of 1.75 GHz. The constants were fitted to the
-//! times of every kernel on an H100.
+//! Estimates the time of a tiled FP8 GEMM. The constants were fitted to every kernel on an H100.
 
-use super::select::{Choice, Machine, Teamwork};
-use super::variants::Variant;
+use super::fp8_select::{Choice, Cluster};
+use crate::backend::cuda::sm90::variants::Variant;
+use crate::backend::cuda::sm90::{
+    CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS,
+};
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
-use crate::ops::Grouping;
-use crate::ops::gemm::{Problem, Split};
 
-/// Bytes per clock out of L2, and out of memory, for all multiprocessors together.
-const L2_RATE: f64 = 5050.0;
-pub(super) const MEMORY_RATE: f64 = 1750.0;
-/// From the end of the kernel before to the first load.
-pub(super) const START_CLOCKS: f64 = 3300.0;
-/// More, where the next kernel finds too few idle multiprocessors to set itself up early.
-const CROWDED_CLOCKS: f64 = 1600.0;
 /// Drawing and finding a group's next tile, which a shorter one has to wait for.
 const GROUPED_TILE_CLOCKS: f64 = 2000.0;
 /// Copying the tokens to their sorted rows: the sort's own launches, and the bytes per clock.
@@ -23,48 +16,6 @@ const PERMUTE_RATE: f64 = 1250.0;
 
 /// The rows of one warpgroup.
 const GROUP_ROWS: usize = 64;
-
-/// The work that is expected: this many products of equal size.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Load {
-    pub matrices: usize,
-    pub rows: usize,
-    pub n: usize,
-    pub k_blocks: usize,
-    /// Whether `rows` is only a guess at the mean.
-    rows_vary: bool,
-    /// Of all matrices: `a` and the output, and `b`.
-    row_bytes: f64,
-    weight_bytes: f64,
-}
-
-impl Load {
-    pub fn expected(problem: &Problem) -> Self {
-        let &Problem { groups, m, n, k, expected_rows, .. } = problem;
-        let (matrices, rows, k) = match problem.split {
-            Split::None => (1, m, k),
-            Split::Depth => (groups, m, k / groups.max(1)),
-            Split::Rows(Grouping::Masked) => {
-                (groups, expected_rows.map_or(m, |rows| rows.min(m)), k)
-            }
-            Split::Rows(_) => {
-                let rows = expected_rows.unwrap_or(m.div_ceil(groups.max(1))).clamp(1, m.max(1));
-                (groups.min(m.div_ceil(rows)), rows, k)
-            }
-        };
-        let rows = rows.max(1);
-        let (all, out) = (matrices as f64, problem.output.bytes(n) as f64);
-        Self {
-            matrices,
-            rows,
-            n,
-            k_blocks: k.div_ceil(BLOCK),
-            rows_vary: matches!(problem.split, Split::Rows(_)),
-            row_bytes: all * rows as f64 * (k as f64 + out),
-            weight_bytes: all * n as f64 * k as f64,
-        }
-    }
-}
 
 impl Choice {
     /// The clocks that one tile takes for each 128 of `k`, if its loads keep up. What sets them is
@@ -89,14 +40,14 @@ impl Choice {
         let (size, rows, down) =
             (self.cluster_size(), all_rows.min(tile_m), all_rows.div_ceil(tile_m));
         let units = load.matrices.saturating_mul(self.units(all_rows, load.n));
-        let (k_blocks, finish) = match self.teamwork {
-            Teamwork::SplitK(parts) => {
+        let (k_blocks, finish) = match self.cluster {
+            Cluster::SplitK(parts) => {
                 (load.k_blocks.div_ceil(parts), 460 + 220 * parts + rows * tile_n / 3)
             }
             _ => (load.k_blocks, 460),
         };
-        let paired = self.teamwork == Teamwork::Paired;
-        let shared = if paired { (down / 2 * 2) as f64 / down as f64 } else { 0.0 };
+        let multicast = self.cluster == Cluster::Multicast;
+        let shared = if multicast { (down / 2 * 2) as f64 / down as f64 } else { 0.0 };
         let loaded = (rows as f64 + tile_n as f64 * (1.0 - shared / 2.0)) * (BLOCK * size) as f64;
         // Memory is faster when more of each row is asked for at a time.
         let depth = 1.0 + 0.26 / self.variant.shared().stages as f64;
@@ -121,8 +72,9 @@ impl Choice {
         let [cores, l2, memory] = limits(at_once).map(|(clocks, _)| clocks);
         let last_finish = (memory - cores.max(l2)).clamp(0.0, finish as f64);
         // Keeping a pair in step costs a little, and sharing saves power even when L2 keeps up.
-        let mut clocks =
-            START_CLOCKS + last_finish + waves * if paired { 1.005 - 0.02 * shared } else { 1.0 };
+        let mut clocks = START_CLOCKS
+            + last_finish
+            + waves * if multicast { 1.005 - 0.02 * shared } else { 1.0 };
         if 2 * at_once * size > machine.clusters[1] {
             clocks += CROWDED_CLOCKS;
         }
@@ -138,7 +90,7 @@ impl Choice {
         let slowest = limits(at_once).into_iter().max_by(|(a, _), (b, _)| a.total_cmp(b));
         Estimate {
             clocks,
-            tiles: units.saturating_mul(1 + usize::from(paired)),
+            tiles: units.saturating_mul(1 + usize::from(multicast)),
             waves: units.div_ceil(at_once),
             limit: slowest.map_or("", |(_, limit)| limit),
         }

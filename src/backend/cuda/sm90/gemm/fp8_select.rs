@@ -1,30 +1,13 @@
 //! Lists the ways to run an FP8 GEMM and ranks them by an estimate of their time.
 
-use super::cost::Load;
-use super::variants::{MAX_CLUSTER, VARIANTS, Variant};
-use crate::backend::ranking::{Estimate, Grounds, Ranked};
+use crate::backend::cuda::sm90::variants::{MAX_CLUSTER, VARIANTS, Variant};
+use crate::backend::cuda::sm90::{Load, Machine};
+use crate::backend::ranking::Estimate;
 use crate::ops::ScaleRecipe;
 use crate::ops::gemm::Problem;
 
-/// What a plan may use of the device.
-pub(super) struct Machine {
-    /// How many clusters of each size run at once.
-    pub clusters: [usize; MAX_CLUSTER + 1],
-    /// Splitting `k` changes the order of a sum. All other choices give the same bits.
-    pub may_split_k: bool,
-    /// Whether it has all of the multiprocessors.
-    pub is_whole: bool,
-}
-
-impl Machine {
-    /// The direct kernels divide `k` among warps, and have a block for every tile.
-    pub fn may_go_direct(&self) -> bool {
-        self.may_split_k && self.is_whole
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Form {
+pub enum Form {
     Plain,
     /// The first half of an expert, whose `n` is the width of the activation.
     Gated,
@@ -32,41 +15,37 @@ pub(super) enum Form {
 
 /// What the blocks of a cluster do together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Teamwork {
+pub enum Cluster {
     Solo,
     /// Two tiles, one above the other, share their loads of `b`.
-    Paired,
+    Multicast,
     /// This many blocks divide one tile's `k`.
     SplitK(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Choice {
+pub struct Choice {
     pub variant: &'static Variant,
-    pub teamwork: Teamwork,
+    pub cluster: Cluster,
 }
 
 /// A choice with its estimate.
-pub(super) type Rated = (Choice, Estimate);
-
-pub(super) fn ranked(&(choice, estimate): &Rated) -> Ranked {
-    (choice.name(), Grounds::Estimate(estimate))
-}
+pub type Rated = (Choice, Estimate);
 
 impl Choice {
     pub fn name(&self) -> String {
-        match self.teamwork {
-            Teamwork::Solo => self.variant.symbol(),
-            Teamwork::Paired => format!("{}_paired", self.variant.symbol()),
-            Teamwork::SplitK(parts) => format!("{}{parts}", self.variant.symbol()),
+        match self.cluster {
+            Cluster::Solo => self.variant.symbol(),
+            Cluster::Multicast => format!("{}_paired", self.variant.symbol()),
+            Cluster::SplitK(parts) => format!("{}{parts}", self.variant.symbol()),
         }
     }
 
     pub fn cluster_size(&self) -> usize {
-        match self.teamwork {
-            Teamwork::Solo => 1,
-            Teamwork::Paired => 2,
-            Teamwork::SplitK(parts) => parts,
+        match self.cluster {
+            Cluster::Solo => 1,
+            Cluster::Multicast => 2,
+            Cluster::SplitK(parts) => parts,
         }
     }
 
@@ -74,25 +53,25 @@ impl Choice {
     pub fn units(&self, rows: usize, n: usize) -> usize {
         let Variant { tile_m, tile_n, gated, .. } = *self.variant;
         let tiles = rows.div_ceil(tile_m) * n.div_ceil(tile_n >> usize::from(gated));
-        tiles.div_ceil(if self.teamwork == Teamwork::Paired { 2 } else { 1 })
+        tiles.div_ceil(if self.cluster == Cluster::Multicast { 2 } else { 1 })
     }
 }
 
 /// Every choice that can run the problem on this machine, the fastest first. A block on its own
 /// always can.
-pub(super) fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
+pub fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
     let wanted = (problem.recipe == ScaleRecipe::RowByRow, form == Form::Gated);
     let load = Load::expected(problem);
-    let teams = |variant: &Variant| match variant.split_k {
-        true => [2, 3, 4, 6, MAX_CLUSTER].map(Teamwork::SplitK).to_vec(),
-        false => vec![Teamwork::Solo, Teamwork::Paired],
+    let clusters = |variant: &Variant| match variant.split_k {
+        true => [2, 3, 4, 6, MAX_CLUSTER].map(Cluster::SplitK).to_vec(),
+        false => vec![Cluster::Solo, Cluster::Multicast],
     };
     let mut choices: Vec<_> = VARIANTS
         .iter()
         .filter(|variant| (variant.row_scales, variant.gated) == wanted)
         .filter(|variant| machine.may_split_k || !variant.split_k)
         .flat_map(|variant| {
-            teams(variant).into_iter().map(move |teamwork| Choice { variant, teamwork })
+            clusters(variant).into_iter().map(move |cluster| Choice { variant, cluster })
         })
         .filter(|choice| machine.clusters[choice.cluster_size()] > 0)
         .map(|choice| (choice, choice.estimate(&load, machine)))
@@ -121,7 +100,7 @@ mod tests {
 
     #[test]
     fn few_rows_split_k_unless_that_is_ruled_out() {
-        let splits = |(choice, _): &Rated| matches!(choice.teamwork, Teamwork::SplitK(_));
+        let splits = |(choice, _): &Rated| matches!(choice.cluster, Cluster::SplitK(_));
         assert!(splits(&dense(1, 2112, &h100(true))[0]));
         assert!(!splits(&dense(4096, 4096, &h100(true))[0]));
         for form in [Form::Plain, Form::Gated] {

@@ -1,14 +1,12 @@
 //! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
 
-use super::cost::Load;
-use super::params::*;
-use super::select::Machine;
-use super::tensor_map::Boxes;
-use super::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
-use super::{Hopper, MxPlane};
 use crate::backend::Planning;
+use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
+use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
+use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::{Entry, Launch};
-use crate::backend::ranking::{Estimate, Grounds, Ranked};
+use crate::backend::ranking::Estimate;
 use crate::format::{BLOCK, Mx, MxLayout};
 use crate::ops::gemm::Problem;
 use crate::ops::mx::Plane;
@@ -19,19 +17,10 @@ use crate::{DType, Op, Result, Stream};
 const BAND_TILES: i32 = 8;
 
 /// A variant with its estimate.
-pub(super) type Rated = (&'static MxVariant, Estimate);
-
-pub(super) fn ranked(&(variant, estimate): &Rated) -> Ranked {
-    (variant.symbol(), Grounds::Estimate(estimate))
-}
+pub type Rated = (&'static MxVariant, Estimate);
 
 /// The variants that can run the problem, the fastest first.
-pub(super) fn rank(
-    problem: &Problem,
-    weights: DType,
-    role: MxRole,
-    machine: &Machine,
-) -> Vec<Rated> {
+pub fn rank(problem: &Problem, weights: DType, role: MxRole, machine: &Machine) -> Vec<Rated> {
     let fits =
         |variant: &&MxVariant| variant.fp4 == (weights == DType::E2M1) && variant.role == role;
     let load = Load::expected(problem);
@@ -61,7 +50,7 @@ fn estimate(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
     Estimate { clocks: waves as f64 * (step * load.k_blocks.max(1)) as f64, tiles, waves, limit }
 }
 
-pub(super) struct MxLauncher {
+pub struct MxLauncher {
     problem: Problem,
     variant: &'static MxVariant,
     expected_rows: usize,
@@ -87,7 +76,7 @@ impl MxLauncher {
             variant,
             expected_rows: Load::expected(problem).rows,
             entry: hopper.load(&variant.symbol(), variant.shared())?,
-            launch: super::launch(variant.shared(), blocks, 1),
+            launch: launch(variant.shared(), blocks, 1),
         })
     }
 
@@ -110,13 +99,14 @@ impl MxLauncher {
         // Short boxes load few unused rows where tiles are often partial.
         let tallest = if self.expected_rows >= 4 * tile_m { tile_m } else { tile_m.min(32) };
         let a_box_rows = self.expected_rows.next_power_of_two().clamp(8, tallest);
-        let scale_descriptors = self.scale_map(&b[0].scales)?.zip(self.scale_map(&b[1].scales)?);
+        let scale_descriptors =
+            self.scale_descriptor(&b[0].scales)?.zip(self.scale_descriptor(&b[1].scales)?);
         Ok(MxGemmParams {
             a: match self.variant.role {
                 MxRole::Gated => TmaDescriptor::UNUSED,
                 _ => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
             },
-            b: [self.weight_map(b[0])?, self.weight_map(b[1])?],
+            b: [self.weight_descriptor(b[0])?, self.weight_descriptor(b[1])?],
             scale_descriptors: scale_descriptors.map_or([TmaDescriptor::UNUSED; 2], Into::into),
             scales_use_tma: scale_descriptors.is_some().into(),
             b_scales: b.map(|b| MxPlane::of(&b.scales)),
@@ -132,7 +122,7 @@ impl MxLauncher {
     }
 
     /// Each box is 128 of `k` in half of a tile's rows.
-    fn weight_map(&self, weights: &Mx<Plane>) -> Result<TmaDescriptor> {
+    fn weight_descriptor(&self, weights: &Mx<Plane>) -> Result<TmaDescriptor> {
         let (codes, half, fp4) = (&weights.codes, MX_TILE_N / 2, self.variant.fp4);
         // A row of shuffled tiles is one run of bytes. Wide elements keep its box within TMA's 256.
         let (dtype, boxes) = match (weights.layout, fp4) {
@@ -146,19 +136,19 @@ impl MxLauncher {
             (_, true) => (DType::U8, Boxes::half_swizzled(half)),
             (_, false) => (DType::U8, Boxes::swizzled(half)),
         };
-        self.map_of_tiles(codes, dtype, boxes)
+        self.describe_tiles(codes, dtype, boxes)
     }
 
     /// The same part of shuffled scales, if they are aligned for TMA.
-    fn scale_map(&self, scales: &Plane) -> Result<Option<TmaDescriptor>> {
+    fn scale_descriptor(&self, scales: &Plane) -> Result<Option<TmaDescriptor>> {
         let tile = scales.tile;
         let boxes = Boxes::plain(MX_TILE_N / 2 / tile.rows, tile.rows * tile.bytes);
         let suits = tile.rows > 1 && scales.address.is_multiple_of(16);
-        suits.then(|| self.map_of_tiles(scales, DType::F32, boxes)).transpose()
+        suits.then(|| self.describe_tiles(scales, DType::F32, boxes)).transpose()
     }
 
-    /// Each row of the map is a row of the layout's tiles, as elements of `dtype`.
-    fn map_of_tiles(&self, plane: &Plane, dtype: DType, boxes: Boxes) -> Result<TmaDescriptor> {
+    /// Each row that TMA sees is a row of the layout's tiles, as elements of `dtype`.
+    fn describe_tiles(&self, plane: &Plane, dtype: DType, boxes: Boxes) -> Result<TmaDescriptor> {
         let (tall, width) = (plane.tile.rows, dtype.bytes(1));
         let shape = [self.problem.groups, plane.rows / tall, tall * plane.row_bytes / width];
         let strides = [plane.matrix_stride / width, tall * plane.row_stride / width, 1];

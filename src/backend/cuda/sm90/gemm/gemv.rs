@@ -1,9 +1,7 @@
 //! The dense FP8 GEMM for a few rows, whose warps read the weights straight into registers.
 
-use super::Hopper;
-use super::cost::{MEMORY_RATE, START_CLOCKS};
-use super::params::*;
-use super::select::Machine;
+use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::{Hopper, MEMORY_RATE, Machine, START_CLOCKS};
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
 use crate::ops::ScaleRecipe;
@@ -11,23 +9,23 @@ use crate::ops::gemm::{BoundGemm, Problem, Split};
 use crate::{DType, Result, Stream};
 
 /// Beyond this it is never the fastest.
-pub(super) const MAX_ROWS: usize = 64;
+pub const MAX_ROWS: usize = 64;
 /// Bytes per clock that one multiprocessor loads and widens.
 const UNIT_RATE: f64 = 24.0;
 
-pub(super) struct DirectGemm {
+pub struct Gemv {
     problem: Problem,
     entry: Entry<GemvParams>,
 }
 
-impl DirectGemm {
+impl Gemv {
     pub const NAME: &str = "sm90_direct";
 
     /// `None` if it cannot run the problem.
     pub fn estimate(problem: &Problem, machine: &Machine) -> Option<Estimate> {
         let &Problem { split, recipe, m, n, k, .. } = problem;
         let suits = split == Split::None && recipe == ScaleRecipe::RowByTile && m <= MAX_ROWS;
-        (suits && machine.may_go_direct()).then(|| {
+        (suits && machine.may_use_gemv()).then(|| {
             let tiles = blocks(problem);
             let waves = tiles.div_ceil(machine.clusters[1]);
             let rows = GEMV_COLUMNS as usize + m.min(GEMV_ROWS as usize);

@@ -3,12 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::Hopper;
-use super::direct_gemm::DirectGemm;
-use super::launcher::Launcher;
-use super::params::Work;
-use super::prepare::{GroupDescriptors, Transpose};
-use super::select::{self, Choice, Form};
+use super::fp8_launcher::Launcher;
+use super::fp8_select::{self, Form};
+use super::gemv::Gemv;
+use super::repack::{GroupDescriptors, Transpose};
+use crate::backend::cuda::sm90::Hopper;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::ranking::Grounds;
 use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
@@ -16,44 +15,34 @@ use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem, Split};
 use crate::{Result, Stream};
 
-pub(super) struct GemmKernel {
+pub struct GemmKernel {
     hopper: Arc<Hopper>,
     ranking: Ranking,
-    multiplier: Multiplier,
+    main: Main,
     transposes: [Option<Transpose>; 2],
     groups: Option<GroupsPlan>,
     group_descriptors: Option<GroupDescriptors>,
     workspace: WorkspaceLayout,
 }
 
-enum Multiplier {
+enum Main {
     Tiled(Launcher),
-    Direct(DirectGemm),
+    Gemv(Gemv),
 }
 
 impl GemmKernel {
-    pub fn plan<O: GemmOp>(
-        hopper: &Arc<Hopper>,
-        problem: &Problem,
-        planning: &Planning<'_>,
-    ) -> Result<Self> {
+    pub fn plan<O: GemmOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
+        let problem = op.problem();
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
         let machine = hopper.machine(planning)?;
-        let tiled = select::rank(problem, Form::Plain, &machine).into_iter();
-        let direct = DirectGemm::estimate(problem, &machine).map(|estimate| (None, estimate));
-        let mut choices: Vec<_> =
-            tiled.map(|(choice, estimate)| (Some(choice), estimate)).chain(direct).collect();
-        choices.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
-        let ranked = |&(choice, estimate): &(Option<Choice>, _)| {
-            let name = choice.map_or_else(|| DirectGemm::NAME.to_owned(), |choice| choice.name());
-            (name, Grounds::Estimate(estimate))
-        };
-        let ranking = Ranking::new(choices.iter().map(ranked), planning);
-        let multiplier = match choices[ranking.chosen()].0 {
-            Some(choice) => {
-                Multiplier::Tiled(Launcher::new::<O>(hopper, problem, choice, planning)?)
-            }
-            None => Multiplier::Direct(DirectGemm::new(hopper, problem)?),
+        let tiled = fp8_select::rank(problem, Form::Plain, &machine).into_iter();
+        let tiled = tiled.map(|(choice, of)| (choice.name(), Grounds::Estimate(of), Some(choice)));
+        let gemv = Gemv::estimate(problem, &machine);
+        let gemv = gemv.map(|of| (Gemv::NAME.to_owned(), Grounds::Estimate(of), None));
+        let (ranking, choice) = Ranking::pick(tiled.chain(gemv), planning);
+        let main = match choice {
+            Some(choice) => Main::Tiled(Launcher::new::<O>(hopper, problem, choice, planning)?),
+            None => Main::Gemv(Gemv::new(hopper, problem)?),
         };
 
         let (driver, mut workspace) = (&hopper.driver, WorkspaceLayout::default());
@@ -69,7 +58,7 @@ impl GemmKernel {
         Ok(Self {
             hopper: Arc::clone(hopper),
             ranking,
-            multiplier,
+            main,
             transposes,
             groups: GroupsPlan::of(driver, problem, &mut workspace)?,
             group_descriptors: parts_in_turn
@@ -78,32 +67,9 @@ impl GemmKernel {
             workspace,
         })
     }
-
-    /// # Safety
-    /// As for [`Kernel::enqueue`].
-    unsafe fn divide(
-        &self,
-        work: Work,
-        stream: &Stream,
-        split: &BoundSplit,
-        workspace: usize,
-    ) -> Result<Work> {
-        Ok(match (split, &self.groups) {
-            (BoundSplit::Rows(rows), Some(plan)) => {
-                // SAFETY: the caller's promise.
-                work.by_rows(Some(unsafe { plan.table(stream, rows, workspace) }?))
-            }
-            (BoundSplit::Depth(parts), _) => work.by_depth(parts),
-            _ => work,
-        })
-    }
 }
 
 impl<O: GemmOp> Kernel<O> for GemmKernel {
-    fn name(&self) -> &str {
-        self.ranking.name()
-    }
-
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
     }
@@ -126,19 +92,23 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
             if let Some(transpose) = &self.transposes[1] {
                 args.to_mut().b.codes = transpose.enqueue(stream, &args.b.codes, workspace)?;
             }
-            let launcher = match &self.multiplier {
-                Multiplier::Tiled(launcher) => launcher,
-                Multiplier::Direct(direct) => return direct.launch(stream, &args),
+            let launcher = match &self.main {
+                Main::Tiled(launcher) => launcher,
+                Main::Gemv(gemv) => return gemv.launch(stream, &args),
             };
-            let work = self.divide(launcher.work(), stream, &args.split, workspace)?;
-            launcher.launch(stream, &args, work, |params| {
-                if let Some(group_descriptors) = &self.group_descriptors {
-                    let codes = [&args.a.codes, &args.b.codes];
-                    params.group_descriptors =
-                        group_descriptors.enqueue(stream, params, codes, workspace)?;
+            let work = match (&args.split, &self.groups) {
+                (BoundSplit::Rows(rows), Some(plan)) => {
+                    launcher.work().by_rows(Some(plan.table(stream, rows, workspace)?))
                 }
-                Ok(())
-            })
+                (BoundSplit::Depth(parts), _) => launcher.work().by_depth(parts),
+                _ => launcher.work(),
+            };
+            let mut params = launcher.params(&args, work)?;
+            if let Some(pass) = &self.group_descriptors {
+                let codes = [&args.a.codes, &args.b.codes];
+                params.group_descriptors = pass.enqueue(stream, &params, codes, workspace)?;
+            }
+            launcher.launch(stream, &params)
         })
     }
 }

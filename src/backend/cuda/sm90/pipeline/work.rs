@@ -3,10 +3,10 @@
 use std::ptr;
 use std::sync::Arc;
 
-use super::GroupTable;
-use super::params::*;
+use crate::backend::cuda::sm90::params::*;
 use crate::backend::gpu::GpuDriver;
 use crate::backend::gpu::groups::GroupsPlan;
+use crate::backend::gpu::params::groups::GroupTable;
 use crate::backend::{Planning, WorkspaceLayout};
 use crate::format::BLOCK;
 use crate::ops::Grouping;
@@ -21,7 +21,7 @@ const BAND_TILES: i32 = 16;
 const MAX_UNITS: usize = 1 << 26;
 
 impl Work {
-    pub(super) fn dense(&Problem { groups, m, n, k, .. }: &Problem, paired: bool) -> Self {
+    pub fn dense(&Problem { groups, m, n, k, .. }: &Problem, multicast: bool) -> Self {
         let (first, second, groups) = (ptr::null(), ptr::null(), groups as i32);
         Self {
             groups: GroupTable { first, second, kind: -1, groups, rows: 0, alignment: 1 },
@@ -29,15 +29,15 @@ impl Work {
             m: m as i32,
             n: n as i32,
             k_blocks: k.div_ceil(BLOCK) as i32,
-            multicast: paired.into(),
-            band: BAND_TILES >> i32::from(paired),
+            multicast: multicast.into(),
+            band: BAND_TILES >> i32::from(multicast),
             early: EARLY_GROUPS,
             tile_counter: ptr::null_mut(),
             finished_rows: ptr::null_mut(),
         }
     }
 
-    pub(super) fn by_rows(self, table: Option<GroupTable>) -> Self {
+    pub fn by_rows(self, table: Option<GroupTable>) -> Self {
         table.map_or(self, |groups| Self {
             groups,
             split: SPLIT_ROWS,
@@ -46,14 +46,14 @@ impl Work {
         })
     }
 
-    pub(super) fn by_depth(self, parts: &Operand) -> Self {
+    pub fn by_depth(self, parts: &Operand) -> Self {
         let groups = GroupTable { first: parts.as_ptr(), ..self.groups };
         Self { groups, split: SPLIT_DEPTH, early: EARLY_NOTHING, ..self }
     }
 
     /// The clusters that could have work, given the `units` of a span of so many rows. A smaller grid
     /// would still be right: blocks loop over any number of tiles.
-    pub(super) fn most_units<O: Op>(
+    pub fn most_units<O: Op>(
         &Problem { split, groups, m, .. }: &Problem,
         planning: &Planning<'_>,
         units: impl Fn(usize) -> usize,
@@ -72,7 +72,7 @@ impl Work {
 
 impl GroupsPlan {
     /// For a problem whose rows are grouped.
-    pub(super) fn of(
+    pub fn of(
         driver: &Arc<dyn GpuDriver>,
         problem: &Problem,
         workspace: &mut WorkspaceLayout,
@@ -88,10 +88,10 @@ fn group_stride(operand: &Operand) -> usize {
 }
 
 impl Scales {
-    pub(super) const NONE: Self =
+    pub const NONE: Self =
         Self { first: ptr::null(), group_stride: 0, row_stride: 0, block_stride: 0 };
 
-    pub(super) fn of(scales: &Operand) -> Self {
+    pub fn of(scales: &Operand) -> Self {
         Self {
             first: scales.as_ptr(),
             group_stride: group_stride(scales) as i64,
@@ -102,9 +102,9 @@ impl Scales {
 }
 
 impl Rows {
-    pub(super) const NONE: Self = Self { first: ptr::null_mut(), group_stride: 0, row_stride: 0 };
+    pub const NONE: Self = Self { first: ptr::null_mut(), group_stride: 0, row_stride: 0 };
 
-    pub(super) fn of(rows: &Operand) -> Self {
+    pub fn of(rows: &Operand) -> Self {
         let bytes = |elements| rows.dtype.bytes(elements) as i64;
         Self {
             first: rows.as_ptr(),

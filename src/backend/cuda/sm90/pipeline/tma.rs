@@ -5,14 +5,14 @@ use cudarc::driver::sys::{
     CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 
-use super::params::TmaDescriptor;
 use crate::backend::cuda::context::call;
+use crate::backend::cuda::sm90::params::TmaDescriptor;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
 /// What one TMA instruction copies.
 #[derive(Clone, Copy)]
-pub(super) struct Boxes {
+pub struct Boxes {
     rows: usize,
     bytes: usize,
     swizzle: CUtensorMapSwizzle,
@@ -39,9 +39,9 @@ impl TmaDescriptor {
     /// Stands in where nothing will be loaded.
     pub const UNUSED: Self = Self { opaque: [0; 16] };
 
-    /// A map of `[matrices, rows, blocks]` scales in boxes of `rows`, if they are column-major and
+    /// A descriptor of `[matrices, rows, blocks]` scales in boxes of `rows`, if they are column-major and
     /// aligned for TMA. The context must be current.
-    pub(super) fn of_scales(scales: &Operand, rows: usize) -> Result<Option<Self>> {
+    pub fn of_scales(scales: &Operand, rows: usize) -> Result<Option<Self>> {
         let lines = scales.matrices(true);
         let (&[matrices, blocks, length], &[matrix_stride, stride, 1]) =
             (lines.shape(), lines.strides())
@@ -57,9 +57,9 @@ impl TmaDescriptor {
         suits.then(|| Self::new(&lines, Boxes::plain(1, DType::F32.bytes(rows)))).transpose()
     }
 
-    /// A map of `[matrices, rows, columns]`. Loads outside
+    /// A descriptor of `[matrices, rows, columns]`. Loads outside
     /// the operand give zeros, and stores there are dropped. The context must be current.
-    pub(super) fn new(operand: &Operand, boxes: Boxes) -> Result<Self> {
+    pub fn new(operand: &Operand, boxes: Boxes) -> Result<Self> {
         let (&[matrices, rows, columns], &[matrix_stride, row_stride, _], false) =
             (operand.shape(), operand.strides(), operand.is_empty())
         else {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::params::*;
 use crate::backend::WorkspaceLayout;
+use crate::backend::cuda::sm90::params::*;
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
 use crate::tensor::Operand;
 use crate::{DType, Result, Stream};
@@ -11,7 +11,7 @@ use crate::{DType, Result, Stream};
 const MODULE: &str = "repack";
 
 /// Copies codes that are stored with `k` first into the workspace: FP8 WGMMA needs `k` last.
-pub(super) struct Transpose {
+pub struct Transpose {
     entry: Entry<TransposeParams>,
     /// The copy, with its offset in the workspace for an address.
     copy: Operand,
@@ -60,8 +60,8 @@ impl Transpose {
     }
 }
 
-/// Writes maps of `a` and `b` for each group of a K-grouped GEMM whose parts are stored in turn.
-pub(super) struct GroupDescriptors {
+/// Writes TMA descriptors of `a` and `b` for each group of a K-grouped GEMM whose parts are stored in turn.
+pub struct GroupDescriptors {
     entry: Entry<GroupDescriptorsParams>,
     offset: usize,
 }
@@ -76,7 +76,7 @@ impl GroupDescriptors {
         Ok(Self { entry: Entry::load(driver, MODULE, "sm90_group_descriptors")?, offset })
     }
 
-    /// Returns the maps.
+    /// Returns the descriptors.
     ///
     /// # Safety
     /// `gemm` describes these contiguous `codes` of `a` and `b`, and `workspace` is the plan's.
@@ -94,7 +94,7 @@ impl GroupDescriptors {
             work: gemm.work,
             descriptors: (workspace + self.offset) as *mut TmaDescriptor,
         };
-        // SAFETY: the caller's promise; `new` reserved two maps for each group.
+        // SAFETY: the caller's promise; `new` reserved two descriptors for each group.
         unsafe { self.entry.launch(stream, &Launch::new(1, 32), &params) }?;
         Ok(params.descriptors)
     }

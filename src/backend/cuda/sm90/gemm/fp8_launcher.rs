@@ -2,12 +2,10 @@
 
 use std::ptr;
 
-use super::Hopper;
-use super::cost::Load;
-use super::params::*;
-use super::select::{Choice, Teamwork};
-use super::tensor_map::Boxes;
+use super::fp8_select::{Choice, Cluster};
 use crate::backend::Planning;
+use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::{Boxes, Hopper, Load, launch};
 use crate::backend::gpu::{Entry, Launch};
 use crate::ops::gemm::{BoundGemm, Problem, Split};
 use crate::{DType, Op, Result, Stream};
@@ -15,7 +13,7 @@ use crate::{DType, Op, Result, Stream};
 /// The rows of one store: those of one warp.
 const STORE_ROWS: usize = 16;
 
-pub(super) struct Launcher {
+pub struct Launcher {
     problem: Problem,
     choice: Choice,
     expected_rows: usize,
@@ -39,33 +37,24 @@ impl Launcher {
             choice,
             expected_rows: Load::expected(problem).rows,
             entry: hopper.load(&variant.symbol(), variant.shared())?,
-            launch: super::launch(variant.shared(), clusters, size),
+            launch: launch(variant.shared(), clusters, size),
         })
     }
 
     /// As if there were no groups.
     pub fn work(&self) -> Work {
-        Work::dense(&self.problem, self.choice.teamwork == Teamwork::Paired)
+        Work::dense(&self.problem, self.choice.cluster == Cluster::Multicast)
     }
 
     /// The boxes in which `b`, or each of a gate and an up, is loaded.
     pub fn b_boxes(&self) -> Boxes {
-        let Choice { variant, teamwork } = self.choice;
-        let in_halves = variant.gated || teamwork == Teamwork::Paired;
+        let Choice { variant, cluster } = self.choice;
+        let in_halves = variant.gated || cluster == Cluster::Multicast;
         Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
     }
 
-    /// `amend` fills in the `gating` or the `group_descriptors` of a GEMM that has them.
-    ///
-    /// # Safety
-    /// The context is current, and the operands have the planned shapes and may be used on `stream`.
-    pub unsafe fn launch(
-        &self,
-        stream: &Stream,
-        args: &BoundGemm,
-        work: Work,
-        amend: impl FnOnce(&mut GemmParams) -> Result<()>,
-    ) -> Result<()> {
+    /// The context must be current. The caller fills in `gating` or `group_descriptors`.
+    pub fn params(&self, args: &BoundGemm, work: Work) -> Result<GemmParams> {
         let [a_per_group, b_per_group, out_per_group] =
             self.problem.matrices().map(|count| i32::from(count.is_some()));
         let variant = self.choice.variant;
@@ -75,7 +64,7 @@ impl Launcher {
         let sharing = work.multicast == 1 && self.problem.split == Split::None;
         let rows_per_load = variant.tile_m << usize::from(sharing);
         let scale_descriptors = self.scale_descriptors(args)?;
-        let mut params = GemmParams {
+        Ok(GemmParams {
             a: match variant.gathers {
                 true => TmaDescriptor::UNUSED,
                 false => TmaDescriptor::new(&args.a.codes, Boxes::swizzled(a_box_rows))?,
@@ -106,10 +95,14 @@ impl Launcher {
             a_box_rows: a_box_rows as i32,
             out_is_f32: (args.out.dtype == DType::F32).into(),
             b_is_streamed: (self.expected_rows <= rows_per_load).into(),
-        };
-        amend(&mut params)?;
+        })
+    }
+
+    /// # Safety
+    /// `params` are of operands that have the planned shapes and may be used on `stream`.
+    pub unsafe fn launch(&self, stream: &Stream, params: &GemmParams) -> Result<()> {
         // SAFETY: the caller's promise; the kernel cuts ids, counts and parts to those shapes.
-        unsafe { self.entry.launch(stream, &self.launch, &params) }
+        unsafe { self.entry.launch(stream, &self.launch, params) }
     }
 
     /// TMA loads the scales that there is one of for each row, if it can read them all.

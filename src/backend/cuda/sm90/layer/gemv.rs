@@ -1,0 +1,125 @@
+//! Experts for a few tokens, in two launches: each slot on its own, and then each token's sum.
+
+use std::ptr;
+
+use crate::backend::cuda::sm90::gemm::gemv::MAX_ROWS;
+use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::{CROWDED_CLOCKS, Hopper, MEMORY_RATE, Machine, START_CLOCKS};
+use crate::backend::gpu::params::rows::{Integers, Matrices};
+use crate::backend::gpu::{Entry, Launch};
+use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::backend::ranking::Estimate;
+use crate::ops::{Weight, WeightFormat};
+use crate::tensor::Operand;
+use crate::{DType, Result};
+
+pub struct GemvExperts {
+    shape: ExpertsShape,
+    gated: Entry<GemvExpertsParams>,
+    down: Entry<GemvExpertsParams>,
+    compute_units: usize,
+    activated: Buffer,
+}
+
+fn blocks(rows: usize, columns: usize) -> usize {
+    rows * (columns / GEMV_COLUMNS as usize)
+}
+
+impl GemvWeights {
+    fn of(weight: &Weight<Operand>) -> Self {
+        let rows = |operand: &Operand| Rows::of(&operand.with_rank(3));
+        let (codes, mx_scales, scales) = match weight {
+            Weight::Fp8(fp8) => (&fp8.codes, Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
+            Weight::Mx(mx) => (&mx.codes, rows(&mx.scales), Scales::NONE),
+        };
+        Self { codes: rows(codes), mx_scales, scales }
+    }
+}
+
+impl GemvExperts {
+    pub fn name(shape: &ExpertsShape) -> String {
+        format!("sm90_direct_{}", shape.format)
+    }
+
+    /// `None` if they cannot run.
+    pub fn estimate(shape: &ExpertsShape, machine: &Machine) -> Option<Estimate> {
+        let (hidden, width) = (shape.layer.config.hidden, shape.intermediate);
+        let fits = blocks(shape.rows, width.max(hidden)) <= i32::MAX as usize;
+        (fits && shape.layer.tokens <= MAX_ROWS && machine.may_use_gemv()).then(|| {
+            // Relative to the first. An expert's second read comes from L2, but is decoded again.
+            let reread = match shape.format {
+                WeightFormat::Fp8 | WeightFormat::Mxfp8 => 0.15,
+                WeightFormat::Mxfp4 => 0.45,
+            };
+            let [slots, experts] = shape.expected_use();
+            let bytes = 3.0 * shape.format.matrix_bytes(width, hidden) as f64;
+            let reading = 1.1 * (experts + reread * (slots - experts)) * bytes / MEMORY_RATE;
+            let tiles = blocks(shape.rows, width);
+            let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
+            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + reading;
+            Estimate { clocks, tiles, waves, limit: "memory" }
+        })
+    }
+
+    pub fn plan(hopper: &Hopper, shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
+        let load = |half| {
+            Entry::load(&hopper.driver, "gemv_experts", &format!("{}_{half}", Self::name(shape)))
+        };
+        Ok(Self {
+            shape: *shape,
+            gated: load("gated")?,
+            down: load("down")?,
+            compute_units: parts.planning.device.info().compute_units,
+            activated: parts.buffer(DType::F32, &[shape.rows, shape.intermediate])?,
+        })
+    }
+
+    /// Writes each token's weighted sum, plus `addend`, to `out`.
+    pub fn run(
+        &self,
+        run: &Run<'_>,
+        args: ExpertsArgs<'_>,
+        routing_weights: Option<&Operand>,
+        addend: Option<&Buffer>,
+        out: &Operand,
+    ) -> Result<()> {
+        let (shape, layer, states) = (&self.shape, &self.shape.layer, &run.args.hidden_states);
+        let (hidden, width) = (layer.config.hidden, shape.intermediate);
+        let gated = GemvExpertsParams {
+            weights: [&args.weights.gate, &args.weights.up].map(GemvWeights::of),
+            biases: args.gate_and_up_biases(),
+            input: Matrices::of(states),
+            out: Matrices::of(&run.at(&self.activated)),
+            addend: Matrices::optional(addend.map(|addend| run.at(addend)).as_ref()),
+            ids: Integers::optional(args.ids),
+            routing_weights: routing_weights.map_or(ptr::null(), |weights| weights.as_ptr()),
+            slot_experts: ptr::null_mut(),
+            activation: shape.activation(),
+            tokens: layer.tokens as i32,
+            top_k: shape.top_k() as i32,
+            first_expert: layer.held().start as i32,
+            experts: layer.held().len() as i32,
+            k: hidden as i32,
+            scale_rule: shape.scale_rule(),
+            early_blocks: GEMV_RESIDENT * self.compute_units as i32,
+        };
+        let down = GemvExpertsParams {
+            weights: [GemvWeights::of(&args.weights.down); 2],
+            biases: [Matrices::optional(args.biases.map(|biases| &biases.down)); 2],
+            input: gated.out,
+            out: Matrices::of(out),
+            k: width as i32,
+            ..gated
+        };
+        let launch = |entry: &Entry<_>, blocks: usize, params| {
+            // SAFETY: `bind` checked the operands against the layer that the grids and the buffers
+            // were planned for, and the kernels drop ids of experts that are not held.
+            unsafe { entry.launch(run.stream, &Launch::new(blocks as u32, GEMV_THREADS), params) }
+        };
+        let ([gated_cost, down_cost], load) = (shape.costs(&self.activated), shape.shared_load());
+        launch(&self.gated, blocks(shape.rows, width), &gated)?;
+        run.timeline.end("gate, up, activation", load, gated_cost.plus_bytes(states.bytes()))?;
+        launch(&self.down, blocks(layer.tokens, hidden), &down)?;
+        run.timeline.end("down, combine", load, down_cost.plus_bytes(out.bytes()))
+    }
+}

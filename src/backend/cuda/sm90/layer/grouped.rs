@@ -1,0 +1,113 @@
+//! Experts in three launches: sort and quantize; gather, gate, up and activation; down. No row is
+//! copied before the first GEMM, and no gate or up value reaches memory.
+
+use std::sync::Arc;
+
+use super::fp8_gemms::Fp8Gemms;
+use super::mx_gemms::MxGemms;
+use super::sort_quantize::{ExpertGemms, SortQuantize};
+use crate::backend::cuda::Cuda;
+use crate::backend::cuda::sm90::gemm::fp8_select::{self, Choice, Form};
+use crate::backend::cuda::sm90::gemm::mx_launcher;
+use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
+use crate::backend::cuda::sm90::{Hopper, Load, MEMORY_RATE, Machine};
+use crate::backend::layer::{Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::backend::ranking::Estimate;
+use crate::ops::layer::Scaling;
+use crate::{DType, Result};
+
+/// What the sort and the quantization take besides moving the tokens.
+const SORT_CLOCKS: f64 = 7700.0;
+
+/// The gated GEMM and the down GEMM.
+#[derive(Clone, Copy)]
+enum Kernels {
+    Fp8([Choice; 2]),
+    Mx([&'static MxVariant; 2]),
+}
+
+#[derive(Clone, Copy)]
+pub struct GroupedChoice {
+    shape: ExpertsShape,
+    kernels: Kernels,
+    /// The clocks are those of all three launches, and the rest is of the gated GEMM.
+    pub estimate: Estimate,
+}
+
+impl GroupedChoice {
+    /// Each gated GEMM that can run these experts, with the fastest down GEMM.
+    pub fn all(shape: &ExpertsShape, machine: &Machine) -> Vec<Self> {
+        let [first, second] = shape.problems();
+        // The GEMMs' model spreads the rows evenly, and so expects more experts than routing reaches.
+        let reached = shape.expected_use()[1] / Load::expected(&first).matrices.max(1) as f64;
+        let sort = SORT_CLOCKS + 3.0 * shape.layer.tokens as f64 * first.k as f64 / MEMORY_RATE;
+        let choice = |kernels, gated: Estimate, down: Estimate| {
+            let clocks = sort + (gated.clocks + down.clocks) * reached;
+            Self { shape: *shape, kernels, estimate: Estimate { clocks, ..gated } }
+        };
+        match shape.format.scaling() {
+            Scaling::Tile => {
+                let (down, of_down) = fp8_select::rank(&second, Form::Plain, machine)[0];
+                let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
+                gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)).collect()
+            }
+            Scaling::Mx(_) => {
+                let rank = |of, role| mx_launcher::rank(of, shape.format.codes(), role, machine);
+                let (down, of_down) = rank(&second, MxRole::Plain)[0];
+                let gated = rank(&first, MxRole::Gated).into_iter();
+                gated.map(|(one, of)| choice(Kernels::Mx([one, down]), of, of_down)).collect()
+            }
+        }
+    }
+
+    pub fn name(&self) -> String {
+        match self.kernels {
+            Kernels::Fp8([gated, _]) => gated.name(),
+            Kernels::Mx([gated, _]) => gated.symbol(),
+        }
+    }
+
+    pub fn plan(self, hopper: &Hopper, parts: &mut Parts<'_>) -> Result<GroupedExperts> {
+        let shape = &self.shape;
+        let results = parts.buffer(DType::Bf16, &[shape.rows, shape.layer.config.hidden])?;
+        let gemms: Box<dyn ExpertGemms> = match self.kernels {
+            Kernels::Fp8(both) => Box::new(Fp8Gemms::plan(hopper, shape, both, results, parts)?),
+            Kernels::Mx(both) => Box::new(MxGemms::plan(hopper, shape, both, parts)?),
+        };
+        Ok(GroupedExperts {
+            cuda: Arc::clone(&hopper.cuda),
+            shape: *shape,
+            sort: SortQuantize::plan(hopper, shape, &*gemms, self.estimate.waves, parts)?,
+            rows: ExpertRows::new(shape, results, parts)?,
+            gemms,
+        })
+    }
+}
+
+pub struct GroupedExperts {
+    cuda: Arc<Cuda>,
+    shape: ExpertsShape,
+    sort: SortQuantize,
+    gemms: Box<dyn ExpertGemms>,
+    rows: ExpertRows,
+}
+
+impl GroupedExperts {
+    pub fn run(&self, run: &Run<'_>, args: ExpertsArgs<'_>) -> Result<&ExpertRows> {
+        let end = |name, cost| run.timeline.end(name, self.shape.shared_load(), cost);
+        let ([tokens, activated], results) = (self.gemms.inputs(), &self.rows.results);
+        let [gated_cost, down_cost] = self.shape.costs(activated);
+        // SAFETY: `bind` checked the hidden states, the ids and the weights against the layer that
+        // the kernels and the buffers were planned for.
+        self.cuda.with(|| unsafe {
+            let sorted = self.sort.run(run, args, &*self.gemms, &self.rows)?;
+            let bytes = run.args.hidden_states.bytes() + tokens.bytes();
+            end("sort, quantize", Cost::default().plus_bytes(bytes))?;
+            self.gemms.gated(&sorted)?;
+            end("gate, up, activation", gated_cost.plus_bytes(tokens.bytes()))?;
+            self.gemms.down(&sorted, &run.at(results).with_rank(3))?;
+            end("down", down_cost.plus_row_bytes(results.row_bytes()))
+        })?;
+        Ok(&self.rows)
+    }
+}

@@ -1,0 +1,60 @@
+//! Hopper's candidates for the whole layer.
+
+mod fp8_gemms;
+mod front;
+mod gemv;
+mod grouped;
+mod mx_gemms;
+mod shape;
+mod sort_quantize;
+
+use self::{front::Front, gemv::GemvExperts, grouped::GroupedChoice};
+use super::{Hopper, MEMORY_RATE, START_CLOCKS};
+use crate::backend::Planning;
+use crate::backend::layer::{Builder, CombineStep, ExpertsArgs, ExpertsShape, Layer};
+use crate::backend::ranking::{Estimate, Grounds};
+use crate::ops::MoeLayer;
+use crate::{DType, Result};
+
+pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> Result<Layer> {
+    let (machine, shape) = (hopper.machine(planning)?, ExpertsShape::routed(op));
+    let front = Front::clocks(op, &machine);
+    let plus = |of: Estimate, more| Grounds::Estimate(Estimate { clocks: of.clocks + more, ..of });
+    let mut candidates = Vec::new();
+    if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
+        candidates.push((GemvExperts::name(&shape), plus(estimate, front), gemv(hopper, op)));
+    }
+    let rows = shape.expected_use()[0] + op.tokens as f64;
+    let combine = START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / MEMORY_RATE;
+    for choice in GroupedChoice::all(&shape, &machine) {
+        let grounds = plus(choice.estimate, front + combine);
+        candidates.push((choice.name(), grounds, grouped(hopper, op, choice)));
+    }
+    Layer::plan(op, planning, candidates)
+}
+
+/// For a few tokens: it sorts nothing, and its down kernel combines.
+fn gemv<'a>(hopper: &'a Hopper, op: &'a MoeLayer) -> Builder<'a> {
+    Box::new(move |parts| {
+        let front = Front::plan(hopper, op, parts)?;
+        let experts = GemvExperts::plan(hopper, &ExpertsShape::routed(op), parts)?;
+        Ok(Box::new(move |run| {
+            let (routed, shared) = front.run(run)?;
+            let args = ExpertsArgs::routed(run.args, &routed.ids);
+            experts.run(run, args, Some(&routed.weights), shared, &run.args.out)?;
+            Ok(routed.ids)
+        }))
+    })
+}
+
+fn grouped<'a>(hopper: &'a Hopper, op: &'a MoeLayer, choice: GroupedChoice) -> Builder<'a> {
+    Box::new(move |parts| {
+        let (front, combine) = (Front::plan(hopper, op, parts)?, CombineStep::plan(op, parts)?);
+        let experts = choice.plan(hopper, parts)?;
+        Ok(Box::new(move |run| {
+            let (routed, shared) = front.run(run)?;
+            let rows = experts.run(run, ExpertsArgs::routed(run.args, &routed.ids))?;
+            combine.run(run, &routed, rows, shared).map(|()| routed.ids)
+        }))
+    })
+}

@@ -1,0 +1,64 @@
+//! What every candidate works out from the shape of its experts.
+
+use crate::DType;
+use crate::backend::cuda::sm90::params::Activation;
+use crate::backend::gpu::params::rows::Matrices;
+use crate::backend::layer::{Buffer, Cost, ExpertsArgs, ExpertsShape};
+use crate::format::{Fp8Scales, MxScaleRule, mx_block};
+use crate::ops::Grouping;
+use crate::ops::gemm::{Problem, Split};
+use crate::ops::layer::Scaling;
+
+impl ExpertsShape {
+    /// The rows of each token.
+    pub(super) fn top_k(&self) -> usize {
+        self.groups.map_or(1, |_| self.layer.config.top_k)
+    }
+
+    /// How many slots and experts are expected to be in use here, if routing is uniform.
+    pub(super) fn expected_use(&self) -> [f64; 2] {
+        let (held, all) = self.groups.map_or((1, 1), |held| (held, self.layer.config.experts));
+        let chance = self.top_k() as f64 / all.max(1) as f64;
+        let tokens = self.layer.tokens as f64;
+        [tokens * chance, 1.0 - (1.0 - chance).powf(tokens)].map(|each| each * held as f64)
+    }
+
+    /// The gated GEMM, then the down GEMM.
+    pub(super) fn problems(&self) -> [Problem; 2] {
+        let (hidden, groups) = (self.layer.config.hidden, self.groups.unwrap_or(1));
+        let split = self.groups.map_or(Split::None, |_| Split::Rows(Grouping::Spans));
+        let expected_rows = Some(self.expected_rows());
+        [(self.intermediate, hidden), (hidden, self.intermediate)]
+            .map(|(n, k)| Problem { expected_rows, ..Problem::new(split, groups, self.rows, n, k) })
+    }
+
+    /// Of the same two, without what comes before and after `activated`.
+    pub(super) fn costs(&self, activated: &Buffer) -> [Cost; 2] {
+        let (hidden, width) = (self.layer.config.hidden, self.intermediate);
+        let cost = |projections, outputs, inputs| Cost {
+            row_flops: projections * 2 * outputs * inputs,
+            expert_bytes: projections * self.format.matrix_bytes(outputs, inputs),
+            ..Cost::moving_rows(activated)
+        };
+        [cost(2, width, hidden), cost(1, hidden, width)]
+    }
+
+    pub(super) fn activation(&self) -> Activation {
+        let given = self.layer.config.activation.coefficients();
+        Activation { limit: given.limit, alpha: given.alpha, up_offset: given.up_offset }
+    }
+
+    /// As the kernels' parameters have it.
+    pub(super) fn scale_rule(&self) -> u32 {
+        match self.format.scaling() {
+            Scaling::Tile => (self.layer.config.input_scales == Fp8Scales::PowerOfTwo).into(),
+            Scaling::Mx(_) => mx_block::scale_offset(DType::E4M3, MxScaleRule::default()),
+        }
+    }
+}
+
+impl ExpertsArgs<'_> {
+    pub(super) fn gate_and_up_biases(&self) -> [Matrices; 2] {
+        [self.biases.map(|b| &b.gate), self.biases.map(|b| &b.up)].map(Matrices::optional)
+    }
+}

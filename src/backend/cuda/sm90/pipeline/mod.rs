@@ -1,0 +1,5 @@
+//! What the planners of every pipelined kernel share.
+
+pub mod cost;
+pub mod tma;
+mod work;
