@@ -16,7 +16,7 @@ use super::portable_params::mx_convert::MxPlane;
 use super::portable_params::rows::{Integers, Matrices, Tiling};
 use super::{Result, write_header};
 
-/// The high word of every matrix descriptor: the 128-byte swizzle, and 1024 bytes to each 8 rows.
+/// The high word of every shared memory descriptor: the 128-byte swizzle, and 1024 bytes to each 8 rows.
 const LAYOUT: u32 = 1 << 30 | (1024 / 16);
 
 /// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
@@ -42,11 +42,11 @@ fn gemm(variant: &Variant) -> (String, String) {
         variant;
     let config = format!(
         "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n}, BURST = {burst};
-  static constexpr int PIECES = {pieces};
+  static constexpr int STORE_BUFFERS = {pieces};
   static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
   static constexpr bool GATHERS = {gathers};"
     );
-    entry_point(["gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
+    entry_point(["fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }
 
 fn mx_gemm(variant: &MxVariant) -> (String, String) {
@@ -70,7 +70,7 @@ fn entry_point(
 ) -> (String, String) {
     let SharedMemory { resident, stages, bytes } = shared;
     let source = format!(
-        r#"#include "sm90/{kernel}.cuh"
+        r#"#include "sm90/gemm/{kernel}.cuh"
 struct Config {{
   {config}
   static constexpr int RESIDENT = {resident}, STAGES = {stages}, SHARED_BYTES = {bytes};
@@ -90,15 +90,15 @@ fn list(count: usize, item: impl Fn(usize) -> String) -> String {
 /// Inline PTX has to list every accumulator: their number, their placeholders and their constraints.
 fn accumulators(width: usize) -> (usize, String, String) {
     let count = width / 2;
-    (count, list(count, |i| format!("%{i}")), list(count, |i| format!("\"+f\"(sums[{i}])")))
+    (count, list(count, |i| format!("%{i}")), list(count, |i| format!("\"+f\"(accum[{i}])")))
 }
 
-/// `sums (+)= a[64, 32] * b[width, 32]^T`, both in shared memory.
+/// `accum (+)= a[64, 32] * b[width, 32]^T`, both in shared memory.
 fn wgmma_e4m3(width: usize) -> String {
     let (count, registers, operands) = accumulators(width);
     let (a, b, add) = (count, count + 1, count + 2);
     format!(
-        r#"DEVICE void wgmma_e4m3(float (&sums)[{count}], u32 a, u32 b, bool add) {{
+        r#"DEVICE void wgmma_e4m3(float (&accum)[{count}], u32 a, u32 b, bool add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
       ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
       "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, add, 1, 1; }}"
@@ -108,12 +108,12 @@ fn wgmma_e4m3(width: usize) -> String {
     )
 }
 
-/// `sums += a[64, 16] * b[width, 16]^T`, with `a` in registers.
+/// `accum += a[64, 16] * b[width, 16]^T`, with `a` in registers.
 fn wgmma_bf16(width: usize) -> String {
     let (count, registers, operands) = accumulators(width);
     let a = list(4, |i| format!("%{}", count + 1 + i));
     format!(
-        r#"DEVICE void wgmma_bf16(float (&sums)[{count}], const u32 (&a)[4], u32 b) {{
+        r#"DEVICE void wgmma_bf16(float (&accum)[{count}], const u32 (&a)[4], u32 b) {{
   asm volatile("{{ .reg .b64 b; mov.b64 b, {{%{count}, {LAYOUT}}};\n"
       "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, b, 1, 1, 1, 0; }}"
       : {operands} : "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));

@@ -25,9 +25,9 @@ DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 
-// Every thread calls this before it touches global memory: the kernel may have been started while
-// the one before it on the stream was still running. It lets the next one start in the same way.
-DEVICE void await_predecessor() {
+// Every thread calls this before it touches global memory. Under programmatic dependent launch (PDL) a kernel
+// starts while the previous one is still running, so this waits for that one, and lets the next one start.
+DEVICE void pdl_launch_and_wait() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }

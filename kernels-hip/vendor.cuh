@@ -26,7 +26,7 @@ DEVICE void sync_block() {
 }
 
 // Kernels of a stream never overlap here, but this is the place before every first access.
-DEVICE void await_predecessor() { open_vector_memory(); }
+DEVICE void pdl_launch_and_wait() { open_vector_memory(); }
 
 DEVICE u32 wave_ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
 

@@ -49,7 +49,7 @@ DEVICE void add_slots(const CombineParams& p, const Tile& tile, int first, Float
 
 template <int KIND, bool WIDE, bool BIASED> DEVICE void combine_tiles(const CombineParams& p) {
   const int columns = p.tiling.columns;
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<1, COMBINE_COLUMNS>(p.tiling, [&](const Tile& tile) {
     Pack<BYTES_OF<KIND>> addend[PACKS] = {};
     if (p.addend.address) {

@@ -34,7 +34,7 @@ DEVICE void store_piece(const Params& p, int matrix, Place at, Piece piece) {
 
 // Issues all of a tile's loads before its first store.
 template <class Load, class Store> DEVICE void convert(const Params& p, Load load, Store store) {
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(p.tiling, [&](const Tile& tile) {
     decltype(load(0, Place{})) loaded[STEPS];
 #pragma unroll

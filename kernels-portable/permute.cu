@@ -42,7 +42,7 @@ template <int BYTES, bool WIDE> DEVICE void zero_padding(const PermuteParams& p,
 }
 
 template <int KIND, bool WIDE> DEVICE void permute(const PermuteParams& p) {
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<1, PERMUTE_COLUMNS>(p.tiling, [&](const Tile& tile) {
     if (tile.row < p.tokens)
       copy_token<BYTES_OF<KIND>, WIDE>(p, tile);

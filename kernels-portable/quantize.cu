@@ -46,7 +46,7 @@ template <bool WIDE> DEVICE void store_codes(const Params& p, const Tile& tile, 
 
 template <int KIND, bool WIDE> DEVICE void quantize_row(const Params& p) {
   constexpr int STEPS = CONVERSION_ROWS / 2;
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<CONVERSION_ROWS, SCALE_BLOCK>(p.tiling, [&](const Tile& tile) {
     Pack<BYTES_OF<KIND>> packs[STEPS];
 #pragma unroll
@@ -82,7 +82,7 @@ template <int KIND, bool WIDE, bool PER_COLUMN> DEVICE void quantize_square(cons
   constexpr int SCALES = PER_COLUMN ? SCALE_BLOCK : 1, OWN = PER_COLUMN ? PACK : 1;
   SHARED u32 largest_of_wave[ROW_WAVES][SCALES];
   SHARED float inverse_of[SCALES];
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_tile<SCALE_BLOCK, SCALE_BLOCK>(p.tiling, block_index(), block_count(), [&](const Tile& tile) {
     const int first_step = wave_index() * STEPS, first_scale = lane_index() * PACK % SCALES;
     Pack<BYTES_OF<KIND>> packs[STEPS];
@@ -155,7 +155,7 @@ template <int KIND, bool WIDE, bool PER_COLUMN> DEVICE void dequantize_tile(cons
 }
 
 template <int KIND, bool WIDE> DEVICE void dequantize(const Params& p) {
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<CONVERSION_ROWS, SCALE_BLOCK>(p.tiling, [&](const Tile& tile) {
     if (p.block_shifts[1] == 0)
       dequantize_tile<KIND, WIDE, true>(p, tile);

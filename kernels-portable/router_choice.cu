@@ -107,7 +107,7 @@ DEVICE int choose_experts(const ChoiceParams& p, int token, Normalizer all, u32*
 
 KERNEL(CHOICE_THREADS) router_choice(const ChoiceParams p) {
   SHARED u32 keys[WAVES][MAX_ROUTED_EXPERTS];
-  await_predecessor();
+  pdl_launch_and_wait();
   // Spare waves repeat the last token, for the sake of the barriers.
   const int own_token = block_index() * WAVES + wave_index(), token = smaller(own_token, p.tokens - 1);
   const int slot = token * p.top_k + smaller(lane_index(), p.top_k - 1);

@@ -97,7 +97,7 @@ template <int TILES> DEVICE void store_logits(const LogitsParams& p, Corner corn
 template <int TILES, int IN_FLIGHT> DEVICE void aligned_bf16_logits(const LogitsParams& p) {
   const Corner corner = corner_of_block<TILES>(p);
   float sums[TILES][TILES][SUMS] = {};
-  await_predecessor();
+  pdl_launch_and_wait();
 #pragma unroll 1
   for (int first = wave_index() * DEPTH; first < p.hidden; first += IN_FLIGHT * STRIDE) {
     Fragment states[IN_FLIGHT][TILES], weights[IN_FLIGHT][TILES];
@@ -130,7 +130,7 @@ RESIDENT_KERNEL(LOGITS_THREADS, 1) router_logits_general(const LogitsParams p) {
   constexpr int TILES = GENERAL_LOGITS_TILE / SIDE;
   const Corner corner = corner_of_block<TILES>(p);
   float sums[TILES][TILES][SUMS] = {};
-  await_predecessor();
+  pdl_launch_and_wait();
 #pragma unroll 1
   for (int column = wave_index() * DEPTH; column < p.hidden; column += STRIDE) {
     Fragment states[TILES][MAX_PIECES], weights[TILES][MAX_PIECES];

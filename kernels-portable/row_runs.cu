@@ -80,7 +80,7 @@ template <bool WRITE> DEVICE int scan_blocks(const RowRunsParams& p, int begin, 
 KERNEL(ROW_RUNS_THREADS) row_runs(const RowRunsParams p) {
   SHARED int runs_of_wave[WAVES];
   static_assert(WAVES == WAVE);
-  await_predecessor();
+  pdl_launch_and_wait();
   const int blocks = ceil_div(p.rows, PADDING_BLOCK), share = ceil_div(blocks, WAVES);
   const int begin = smaller(wave_index() * share, blocks), end = smaller(begin + share, blocks);
   const int own = scan_blocks<false>(p, begin, end, 0);

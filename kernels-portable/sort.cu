@@ -143,7 +143,7 @@ DEVICE void start_expert(const SortParams& p, Table& table, int window, int labe
 
 KERNEL(SORT_THREADS) sort_count(const SortParams p) {
   SHARED Table table;
-  await_predecessor();
+  pdl_launch_and_wait();
   for (int window = 0; window < p.experts; window += WINDOW) {
     count_window(p, table, window);
     for (int label = thread_index(); label < smaller(p.experts - window, WINDOW); label += SORT_THREADS)
@@ -154,7 +154,7 @@ KERNEL(SORT_THREADS) sort_count(const SortParams p) {
 
 KERNEL(SORT_THREADS) sort_place(const SortParams p) {
   SHARED Table table;
-  await_predecessor();
+  pdl_launch_and_wait();
   u64 totals = 0;
   // With no experts there is still one pass, which drops every slot.
   for (int window = 0; window < larger(p.experts, 1); window += WINDOW) {

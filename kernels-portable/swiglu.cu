@@ -28,7 +28,7 @@ DEVICE void add_biases(const SwiGluParams& p, int matrix, const Place& at, Float
 template <int KIND, bool WIDE, bool PLAIN> DEVICE void activate_tiles(const SwiGluParams& p) {
   constexpr int STEPS = SWIGLU_ROWS / 2, BYTES = BYTES_OF<KIND>;
   const bool interleaved = !PLAIN && p.interleaved;
-  await_predecessor();
+  pdl_launch_and_wait();
   for_each_wave_tile<SWIGLU_ROWS, SWIGLU_COLUMNS>(p.tiling, [&](const Tile& tile) {
     Pack<BYTES> first[STEPS], second[STEPS];
 #pragma unroll

@@ -11,7 +11,7 @@ constexpr int MAX_AXES = sizeof(WriteSliceParams::sizes) / sizeof(u64);
 using Unit16 = unsigned __int128;
 
 template <class Unit> DEVICE void write_slice(const WriteSliceParams& p) {
-  await_predecessor();
+  pdl_launch_and_wait();
   u8* window = p.to;
   if (p.position) {
     // A negative position becomes one that is too large.

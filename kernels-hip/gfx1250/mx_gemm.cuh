@@ -171,7 +171,7 @@ DEVICE void mx_gemm(const MxGemmParams& p) {
   SHARED Stage ring[STAGES];
   constexpr int STAGE_BYTES = sizeof(Stage), LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
 
-  await_predecessor();
+  pdl_launch_and_wait();
   keep_order();
   const u32 wave = uniform(wave_index());
   MxScheduler<Config> scheduler(p);

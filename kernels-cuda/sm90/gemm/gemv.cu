@@ -1,6 +1,6 @@
-// The dense FP8 GEMM for a few rows. The weights are the instruction's 16 rows, and `a` its 8 columns.
-#include "sm90/direct.cuh"
-#include "sm90/store_four.cuh"
+// The FP8 GEMV: a dense GEMM for a few rows. The weights are the instruction's 16 rows, and `a` its 8 columns.
+#include "sm90/gemm/epilogue.cuh"
+#include "sm90/gemm/gemv.cuh"
 
 using namespace sm90;
 
@@ -22,7 +22,7 @@ struct Loaded {
       const int k = block * SCALED_K + 64 * i + 16 * lane_quarter(), row = first_row + 2 * lane_quarter() + i;
       if (row < p.m) a_scales[i] = p.a_scales.first[row * p.a_scales.row_stride + block * p.a_scales.block_stride];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) load_once(b[half][i], locate(p.b, 0, first_column + lane_row() + 8 * half) + k, k < p.k);
+      for (int half = 0; half < 2; ++half) load_streaming(b[half][i], locate(p.b, 0, first_column + lane_row() + 8 * half) + k, k < p.k);
       if (k < p.k && first_row + lane_row() < p.m) a[i] = *reinterpret_cast<const uint4*>(locate(p.a, 0, first_row + lane_row()) + k);
     }
     b_scale = p.b_scales.first[first_column / SCALED_K * p.b_scales.row_stride + block * p.b_scales.block_stride];
@@ -51,9 +51,9 @@ RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct(const GemvParams p) {
 #pragma unroll
   for (int i = 0; i < AT_ONCE; ++i) {
     const int k = (wave_index() * AT_ONCE + i) * SCALED_K + lane_index() / GEMV_COLUMNS * 64;
-    if (k < p.k) prefetch_64_bytes(locate(p.b, 0, first_column + lane_index() % GEMV_COLUMNS) + k);
+    if (k < p.k) prefetch_l2(locate(p.b, 0, first_column + lane_index() % GEMV_COLUMNS) + k);
   }
-  await_predecessor();
+  pdl_launch_and_wait();
 
   float sums[4] = {};
   for (int first = wave_index() * AT_ONCE; first * SCALED_K < p.k; first += GEMV_WARPS * AT_ONCE) {

@@ -1,7 +1,7 @@
 // Expands FP8 activations to the BF16 rows that the MX GEMM reads, scaled and in its order of k.
 #include "mx_block.cuh"
-#include "sm90/mx_decode.cuh"
-#include "sm90/ptx.cuh"
+#include "sm90/gemm/mx_decode.cuh"
+#include "sm90/prelude.cuh"
 #include "tiles.cuh"
 
 namespace {
@@ -27,7 +27,7 @@ DEVICE SplitScale split_scale(const ExpandParams& p, int matrix, int row, int bl
 KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
   constexpr int STEPS = MX_TILE_ROWS / 2;
   SHARED uint4 scratch[ROW_WAVES][WAVE];
-  await_predecessor();
+  pdl_launch_and_wait();
   const Tiling& tiling = p.tiling;
   for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(tiling, [&](const Tile& tile) {
     Piece pieces[STEPS] = {};

@@ -1,17 +1,17 @@
-// The experts for a few tokens, in two kernels. Each slot reads its own expert's weights, so nothing is
-// sorted. Slots that share an expert run side by side, and meet in L2.
-#include "sm90/direct_dot.cuh"
-#include "sm90/gated.cuh"
+// The experts for a few tokens, as two GEMV kernels. A slot is one token's choice of one expert. Each slot reads
+// its own expert's weights, so nothing is sorted. Slots that share an expert run side by side, and meet in L2.
+#include "sm90/gemm/epilogue.cuh"
+#include "sm90/layer/gemv_dot.cuh"
 
 using namespace sm90;
 
 namespace {
 
 constexpr int DROPPED = -1;
-// Of each block's first weights: about what memory delivers while a kernel starts.
+// A block prefetches this much of its first weights, which is about what memory delivers while a kernel starts.
 constexpr int PREFETCH_BYTES = 128 * 1024;
 
-// Among those that are held. The shared expert has no ids.
+// Returns the index among the experts that this device holds. The shared expert has no ids.
 DEVICE int expert_of(const GemvExpertsParams& p, int slot) {
   if (!p.ids.address) return 0;
   const u64 expert = u64(integer_at(p.ids, slot)) - p.first_expert;
@@ -28,12 +28,12 @@ DEVICE void share(const float (&sums)[2], float* rows) {
   }
 }
 
-// The start of 16 rows, by 16 lanes. In either layout, rows that are whole make one run of bytes.
+// 16 lanes prefetch the start of 16 rows. In either layout, rows that are whole make one run of bytes.
 template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int expert, int first_row, int most) {
   const Rows& codes = p.weights[0].codes;
   const int bytes = smaller(p.k >> (F == Format::MXFP4), most & -16);
   const i64 step = F == Format::FP8 ? codes.row_stride : bytes;
-  if (bytes > 0) prefetch_bytes(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
+  if (bytes > 0) prefetch_l2_bulk(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
 }
 
 // A block makes 16 activations of one slot.
@@ -44,9 +44,9 @@ template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
   const int first_row = block_index() / slots * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows[2] = {{p.weights[0], u32(first_row)}, {p.weights[1], u32(first_row)}};
   inputs[warp].init();
-  // In this order, so that the ids are there when the next kernel starts.
-  only_await_predecessor();
-  start_successor();
+  // The wait comes first, so that the ids are complete when the next kernel starts.
+  pdl_wait();
+  pdl_launch_dependents();
   const int expert = expert_of(p, slot);
   if (p.slot_experts && first_row == 0 && thread_index() == 0) p.slot_experts[slot] = expert;
   if (expert == DROPPED) return;
@@ -76,46 +76,46 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
   constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : 2;
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<GEMV_COLUMNS> all;
-  const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, pieces = ceil_div(p.k, DOT_K);
+  const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, segments = ceil_div(p.k, DOT_K);
   const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows(p.weights[0], first_row);
   inputs[warp].init();
-  // The first half has waited for the ids and the weights, so only the activations need a wait here.
+  // The gated kernel has waited for the ids and the weights, so only the activations need a wait here.
   if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
     const int expert = expert_of(p, first_slot + choice);
     if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / GEMV_COLUMNS / p.top_k);
   }
-  start_successor();
+  pdl_launch_dependents();
 
   float sums[2] = {};
-  for (u32 first = warp; first < p.top_k * pieces; first += AT_ONCE * GEMV_WARPS) {
+  for (u32 first = warp; first < p.top_k * segments; first += AT_ONCE * GEMV_WARPS) {
     DotWeights<F> weights[AT_ONCE];
     Pack<4> activations[AT_ONCE];
     float routing_weights[AT_ONCE];
     int ends[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const u32 index = first + i * GEMV_WARPS, slot = first_slot + index / pieces, k = index % pieces * DOT_K;
-      const int expert = index < p.top_k * pieces ? expert_of(p, slot) : DROPPED;
+      const u32 index = first + i * GEMV_WARPS, slot = first_slot + index / segments, k = index % segments * DOT_K;
+      const int expert = index < p.top_k * segments ? expert_of(p, slot) : DROPPED;
       ends[i] = expert == DROPPED ? 0 : p.k;
       weights[i].load(rows, expert, k, ends[i] - int(k));
       routing_weights[i] = expert == DROPPED ? 0 : weight_of(p, slot);
     }
-    only_await_predecessor();
+    pdl_wait();
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const u32 index = first + i * GEMV_WARPS;
-      activations[i] = load_pack<4, true>(row_of(p.input, first_slot + index / pieces), index % pieces * DOT_K + lane_index() * PACK, ends[i]);
+      activations[i] = load_pack<4, true>(row_of(p.input, first_slot + index / segments), index % segments * DOT_K + lane_index() * PACK, ends[i]);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      if (first + i * GEMV_WARPS >= p.top_k * pieces) break;
+      if (first + i * GEMV_WARPS >= p.top_k * segments) break;
       // As in the tiled kernels, only block FP8 quantizes its activations.
       const float scale = inputs[warp].fill<F, F == Format::FP8>(widen<KIND_F32>(activations[i]), p.scale_rule);
       weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
     }
   }
-  only_await_predecessor();
+  pdl_wait();
   share(sums, all.of[warp]);
   sync_block();
   if (thread_index() >= GEMV_COLUMNS) return;

@@ -1,9 +1,9 @@
 // The fused layer's first kernel. Its first blocks sort the slots, and the others quantize the tokens,
 // so the first GEMM has only one kernel to wait for.
 #include "mx_block.cuh"
-#include "sm90/block_scale.cuh"
-#include "sm90/mx_decode.cuh"
-#include "sm90/ptx.cuh"
+#include "sm90/gemm/block_scale.cuh"
+#include "sm90/gemm/mx_decode.cuh"
+#include "sm90/prelude.cuh"
 
 namespace {
 
@@ -54,8 +54,8 @@ template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) 
 }
 
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
-template <class Convert> DEVICE void prepare(const SortQuantizeParams& p, Convert convert) {
-  await_predecessor();
+template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& p, Convert convert) {
+  pdl_launch_and_wait();
   if (block_index() == 0 && thread_index() < LAYER_COUNTERS) p.counters[thread_index()] = 0;
   if (block_index() < p.sorting_blocks)
     return p.sorting.ids.bytes_each == 8 ? place_slots<u64>(p.sorting, block_index()) : place_slots<u32>(p.sorting, block_index());
@@ -68,7 +68,7 @@ template <class Convert> DEVICE void prepare(const SortQuantizeParams& p, Conver
 }  // namespace
 
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) {
-  prepare(p, [&](i64 token, int column, Floats values) {
+  sort_or_quantize(p, [&](i64 token, int column, Floats values) {
     const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
     const float scale = of_block.scale, inverse = of_block.inverse;
     if (column >= p.columns) return;
@@ -94,7 +94,7 @@ RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuant
 // Quantizes to MXFP8, as every backend does, and expands that again for the MX GEMM.
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) {
   SHARED uint4 scratch[WARPS][WAVE];
-  prepare(p, [&](i64 token, int column, Floats values) {
+  sort_or_quantize(p, [&](i64 token, int column, Floats values) {
     values = decode(encode(values, false, p.scale_rule), false);
     const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);
     const int padded = ceil_div(p.columns, BLOCK) * BLOCK;

@@ -5,8 +5,8 @@
 // sums, and never to codes.
 #pragma once
 
-#include "sm90/block_scale.cuh"
-#include "sm90/direct.cuh"
+#include "sm90/gemm/block_scale.cuh"
+#include "sm90/gemm/gemv.cuh"
 
 namespace sm90 {
 
@@ -98,7 +98,7 @@ template <Format F> class DotWeights {
 #pragma unroll
     for (int i = 0; i < DOT_BLOCKS * LOADS * 2; ++i) {
       const int block = i / 2 / LOADS, run = i / 2 % LOADS, half = i % 2, k = block * SCALED_K + 64 * run;
-      load_once(codes[block][half][run], first + half * 8 * rows.row_stride() + k * rows.STEP, k < left - int(16 * place_of<F>(0)));
+      load_streaming(codes[block][half][run], first + half * 8 * rows.row_stride() + k * rows.STEP, k < left - int(16 * place_of<F>(0)));
     }
 #pragma unroll
     for (int block = 0; block < DOT_BLOCKS; ++block) {

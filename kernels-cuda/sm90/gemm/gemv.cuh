@@ -1,10 +1,10 @@
-// What the direct kernels share. They are for so few rows that only the reading of the weights counts.
-// A block takes 16 rows of weights, its warps divide k and load straight into registers, and so there
-// is nothing to set up. Codes are widened to F16, which is exact.
+// What the GEMV kernels share. They serve decoding, with so few rows that only the reading of the weights counts.
+// A block takes 16 rows of weights. Its warps divide k and load straight into registers, so there is no
+// pipeline to set up. Codes are widened to F16, which is exact.
 #pragma once
 
 #include "mx_block.cuh"
-#include "sm90/ptx.cuh"
+#include "sm90/prelude.cuh"
 
 namespace sm90 {
 

@@ -1,0 +1,22 @@
+// Programmatic dependent launch (PDL) lets a kernel start while the one before it on the stream is still
+// running. Most kernels need only `pdl_launch_and_wait` from vendor.cuh, which is the first two of these.
+#pragma once
+
+#include "vendor.cuh"
+
+namespace ptx {
+
+// The next kernel may start once every block of this one has called this or has exited.
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Waits for the grid dependency: the previous kernel has then ended, and its writes are visible.
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel start, and read before its own wait whatever was written before this call.
+DEVICE void pdl_release_dependents() {
+  pdl_wait();
+  __threadfence();
+  pdl_launch_dependents();
+}
+
+}  // namespace ptx
