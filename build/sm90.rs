@@ -38,11 +38,20 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn gemm(variant: &Variant) -> (String, String) {
-    let Variant { tile_m, tile_n, chunk_n, burst, pieces, row_scales, split_k, gated, gathers } =
-        variant;
+    let Variant {
+        tile_m,
+        tile_n,
+        chunk_n,
+        burst,
+        store_buffers,
+        row_scales,
+        split_k,
+        gated,
+        gathers,
+    } = variant;
     let config = format!(
         "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n}, BURST = {burst};
-  static constexpr int STORE_BUFFERS = {pieces};
+  static constexpr int STORE_BUFFERS = {store_buffers};
   static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
   static constexpr bool GATHERS = {gathers};"
     );

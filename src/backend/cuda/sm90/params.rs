@@ -49,7 +49,7 @@ kernel_params! {
         early: i32,
         /// Null to deal the tiles in turn, or a counter that starts at 0.
         tile_counter: *mut u32,
-        /// Null, or a count that starts at 0, which a gated GEMM writes and the next reads: see `head_start.cuh`.
+        /// Null, or a count that starts at 0, which a gated GEMM writes and the next reads: see `pdl_handover.cuh`.
         finished_rows: *mut u32,
     }
 

@@ -1,7 +1,7 @@
 //! Every compiled form of the Hopper GEMMs. The build script makes an entry point of each row, and
 //! the planner scores them. It compiles this file too, so it uses nothing of the crate.
 
-/// Two warpgroups that multiply, and one that schedules and loads.
+/// Two consumer warpgroups, and one of producers.
 pub const THREADS: u32 = 384;
 /// The largest cluster that every Hopper chip runs.
 pub const MAX_CLUSTER: usize = 8;
@@ -20,8 +20,8 @@ pub struct Variant {
     pub chunk_n: usize,
     /// The blocks of `k` whose WGMMAs and promotions overlap, in two sets of partial sums if over 1.
     pub burst: usize,
-    /// The 2 KB pieces through which each warp's results leave. More leave room for fewer stages.
-    pub pieces: usize,
+    /// The 2 KB buffers through which each warp's results leave. More leave room for fewer stages.
+    pub store_buffers: usize,
     /// Whether `b` has a scale for each row, and not for each 128.
     pub row_scales: bool,
     /// Whether the blocks of a cluster divide `k` and add up their sums.
@@ -39,7 +39,7 @@ const fn tile(tile_n: usize, chunk_n: usize) -> Variant {
         tile_n,
         chunk_n,
         burst: 1,
-        pieces: 2,
+        store_buffers: 2,
         row_scales,
         split_k,
         gated,
@@ -54,7 +54,7 @@ const fn short(tile_n: usize) -> Variant {
 
 pub const VARIANTS: &[Variant] = &[
     tile(256, 128),
-    Variant { pieces: 3, ..tile(192, 192) },
+    Variant { store_buffers: 3, ..tile(192, 192) },
     tile(128, 128),
     tile(64, 64),
     short(128),
@@ -63,7 +63,7 @@ pub const VARIANTS: &[Variant] = &[
     Variant { split_k: true, ..short(64) },
     Variant { split_k: true, ..tile(128, 128) },
     Variant { split_k: true, ..tile(64, 64) },
-    Variant { row_scales: true, pieces: 3, ..tile(192, 96) },
+    Variant { row_scales: true, store_buffers: 3, ..tile(192, 96) },
     Variant { row_scales: true, ..tile(128, 128) },
     Variant { gated: true, ..tile(256, 128) },
     Variant { gated: true, gathers: true, ..tile(256, 128) },
@@ -87,7 +87,7 @@ impl Variant {
     /// Sums on their way out, and the queue of tiles.
     const fn fixed_bytes(&self) -> usize {
         let partial_sums = (self.tile_m + MAX_CLUSTER - 1) * self.tile_n * 4;
-        (if self.split_k { partial_sums } else { self.pieces * self.tile_m * 128 }) + 448
+        (if self.split_k { partial_sums } else { self.store_buffers * self.tile_m * 128 }) + 448
     }
 
     pub const fn shared(&self) -> SharedMemory {

@@ -3,7 +3,9 @@
 use crate::backend::Planning;
 use crate::backend::cuda::sm90::params::*;
 use crate::backend::cuda::sm90::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
-use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
+use crate::backend::cuda::sm90::{
+    Boxes, CROWDED_CLOCKS, Hopper, Load, MEMORY_RATE, Machine, START_CLOCKS, launch,
+};
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
@@ -47,7 +49,11 @@ fn estimate(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
     let step = decoding + multiplying + 1600 / (shared.stages * shared.resident);
     let waves = tiles.div_ceil(machine.clusters[1]);
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
-    Estimate { clocks: waves as f64 * (step * load.k_blocks.max(1)) as f64, tiles, waves, limit }
+    let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
+    let matrices = if variant.role == MxRole::Gated { 2.0 } else { 1.0 };
+    let memory = matrices * load.weight_bytes * if variant.fp4 { 0.53 } else { 1.03 } / MEMORY_RATE;
+    let clocks = START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + 0.12 * on_chip.min(memory);
+    Estimate { clocks, tiles, waves, limit }
 }
 
 pub struct MxLauncher {

@@ -48,7 +48,7 @@ impl GemvExperts {
         (fits && shape.layer.tokens <= MAX_ROWS && machine.may_use_gemv()).then(|| {
             // Relative to the first. An expert's second read comes from L2, but is decoded again.
             let reread = match shape.format {
-                WeightFormat::Fp8 | WeightFormat::Mxfp8 => 0.15,
+                WeightFormat::Fp8 | WeightFormat::Mxfp8 => 0.17,
                 WeightFormat::Mxfp4 => 0.45,
             };
             let [slots, experts] = shape.expected_use();
