@@ -46,6 +46,9 @@ mod bind;
 pub mod candle;
 #[cfg(feature = "checkpoint")]
 pub mod checkpoint;
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub mod conformance;
 mod device;
 mod discovery;
 mod dtype;

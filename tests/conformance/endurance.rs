@@ -3,10 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
+use moekit::conformance::threads::SharedCalls;
+use moekit::conformance::{Case, Outcome, Rig};
 use moekit::{BackendKind, Error, Tensor};
-
-use crate::suite::threads::SharedCalls;
-use crate::suite::{Case, Outcome, Rig};
 
 const ROUNDS: usize = 4;
 const CALLS_IN_A_ROUND: usize = 2500;

@@ -5,17 +5,17 @@
 
 mod endurance;
 mod properties;
-mod suite;
 
 use std::env;
 use std::sync::{Arc, RwLock};
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use moekit::conformance::{self, Case, Verdict};
 use moekit::{BackendKind, Candidate, Device, DeviceId};
-use suite::{Case, Verdict};
 
 fn main() {
-    let sharing = suite::cases().into_iter().chain(properties::cases()).map(|case| (case, false));
+    let sharing =
+        conformance::cases().into_iter().chain(properties::cases()).map(|case| (case, false));
     let alone = endurance::cases().into_iter().map(|case| (case, true));
     let cases: Vec<_> = sharing.chain(alone).map(|(case, alone)| (Arc::new(case), alone)).collect();
     let survey = Device::survey();

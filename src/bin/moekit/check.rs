@@ -5,11 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use moekit::conformance::{self, Case, Verdict};
 use moekit::{BackendKind, DeviceInfo};
 
 use crate::options::DeviceOption;
 use crate::report::print;
-use crate::suite::{self, Case, Verdict};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +25,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
     let filter = args.filter.as_deref().unwrap_or_default();
-    let mut cases = suite::cases();
+    let mut cases = conformance::cases();
     cases.retain(|case| case.name.contains(filter));
     ensure!(!cases.is_empty(), "no case has {filter:?} in its name");
 

@@ -8,9 +8,6 @@ mod moe;
 mod options;
 mod quantize;
 mod report;
-#[path = "../../../tests/conformance/suite/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "some of it serves only the property tests")]
-mod suite;
 mod tensor_files;
 
 use std::process::ExitCode;

@@ -1,5 +1,10 @@
 //! Random shapes, layouts and routing for the FP8 GEMMs.
 
+use moekit::conformance::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, check};
+use moekit::conformance::indices::wild;
+use moekit::conformance::numbers::rng;
+use moekit::conformance::split::Split;
+use moekit::conformance::{Case, Rig};
 use moekit::ops::{GemmLayout, ScaleRecipe};
 use moekit::{BackendKind, DType};
 use proptest::collection::vec;
@@ -8,11 +13,6 @@ use proptest::sample::select;
 
 use super::mx::routing;
 use super::property;
-use crate::suite::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, check};
-use crate::suite::indices::wild;
-use crate::suite::numbers::rng;
-use crate::suite::split::Split;
-use crate::suite::{Case, Rig};
 
 pub fn cases() -> Vec<Case> {
     let run = |rig: &Rig, spec: Spec| check(rig, &spec, Kernels::Each);

@@ -1,6 +1,8 @@
 //! Random shapes, types and routing for the layer and its ops.
 
 use moekit::DType;
+use moekit::conformance::placed::{FLOATS, Integers, Margins, Rows};
+use moekit::conformance::{Case, Rig, combine, layer, permute, quantize, router, swiglu};
 use moekit::ops::Routing;
 use proptest::collection::vec;
 use proptest::option;
@@ -8,8 +10,6 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::property;
-use crate::suite::placed::{FLOATS, Integers, Margins, Rows};
-use crate::suite::{Case, Rig, combine, layer, permute, quantize, router, swiglu};
 
 pub fn cases() -> Vec<Case> {
     let layer_in = |format| {

@@ -5,10 +5,9 @@ mod layer;
 mod mx;
 mod write_slice;
 
+use moekit::conformance::{Case, Outcome, Rig};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestRng, TestRunner};
-
-use crate::suite::{Case, Outcome, Rig};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();

@@ -1,17 +1,17 @@
 //! Random shapes and routing for the MX ops.
 
 use moekit::BackendKind;
+use moekit::conformance::Case;
+use moekit::conformance::gemm::Spec;
+use moekit::conformance::mx::gemm::{A_LAYOUTS, check_random};
+use moekit::conformance::mx::{BLOCK, FORMATS, Shape, convert, fp8_fp4};
+use moekit::conformance::placed::FLOATS;
+use moekit::conformance::split::Split;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::property;
-use crate::suite::Case;
-use crate::suite::gemm::Spec;
-use crate::suite::mx::gemm::{A_LAYOUTS, check_random};
-use crate::suite::mx::{BLOCK, FORMATS, Shape, convert, fp8_fp4};
-use crate::suite::placed::FLOATS;
-use crate::suite::split::Split;
 
 pub fn cases() -> Vec<Case> {
     let conversions = || {

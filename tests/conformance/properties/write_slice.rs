@@ -1,13 +1,13 @@
 //! Random windows of random strided views.
 
 use moekit::DType;
+use moekit::conformance::Case;
+use moekit::conformance::write_slice::Problem;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::property;
-use crate::suite::Case;
-use crate::suite::write_slice::Problem;
 
 pub fn cases() -> Vec<Case> {
     vec![property("write_slice", 300, problems, |rig, problem| problem.check(rig))]

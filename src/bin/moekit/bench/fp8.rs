@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use moekit::conformance::gemm::operands::Quantized;
+use moekit::conformance::gemm::{self, Kernels, Spec};
+use moekit::conformance::{Outcome, Rig};
 use moekit::ops::{Gemm, GemmArgs};
 use moekit::{DType, Device, Plan, PlanOptions};
 use serde_json::{Value, json};
 
 use super::{ensure_none_failed, parse_shape, print_rows, rotation};
 use crate::options::{DeviceOption, KernelOptions};
-use crate::suite::gemm::operands::Quantized;
-use crate::suite::gemm::{self, Kernels, Spec};
-use crate::suite::{Outcome, Rig};
 
 const COLUMNS: [&str; 8] = ["M", "N", "K", "kernel", "us", "TFLOPS", "TB/s", "result"];
 

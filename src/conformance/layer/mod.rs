@@ -1,0 +1,275 @@
+//! The whole layer, against an `f64` oracle.
+
+mod behaviour;
+mod model;
+
+use std::ops::Range;
+
+use model::{Estimate, Model, Route};
+
+use super::numbers::rng;
+use super::placed::*;
+use super::swiglu::ACTIVATIONS;
+use super::{Case, Outcome, Rig, router};
+use crate::format::Fp8Scales;
+use crate::ops::{Activation, MoeConfig, MoeLayer, MoeLayerArgs, Routing, Scoring, WeightFormat};
+use crate::{BackendKind, DType, View};
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// Also the sizes, the type, the margins and any given ids.
+    pub router: router::Spec,
+    /// With given ids: whether their weights are given too.
+    pub given_weights: bool,
+    pub intermediate: usize,
+    pub activation: Activation,
+    pub input_scales: Fp8Scales,
+    pub shared: Option<usize>,
+    pub biases: Option<DType>,
+    pub held: Option<Range<usize>>,
+    /// The routed experts', then the shared one's.
+    pub formats: [WeightFormat; 2],
+}
+
+impl Spec {
+    pub fn new(router: router::Spec, intermediate: usize) -> Self {
+        let (given_weights, activation, input_scales, shared, biases, held) = Default::default();
+        let formats = [WeightFormat::Fp8; 2];
+        Self {
+            router,
+            given_weights,
+            intermediate,
+            activation,
+            input_scales,
+            shared,
+            biases,
+            held,
+            formats,
+        }
+    }
+
+    /// Rounds the widths up to what MX needs, if that is the format.
+    pub fn in_format(mut self, format: WeightFormat) -> Self {
+        let widths =
+            [&mut self.router.hidden, &mut self.intermediate].into_iter().chain(&mut self.shared);
+        let multiple = if format == WeightFormat::Fp8 { 16 } else { 32 };
+        widths.for_each(|width| *width = width.next_multiple_of(multiple));
+        Self { formats: [format; 2], ..self }
+    }
+
+    /// Tokens, top-k, experts, hidden and intermediate.
+    fn sized([tokens, top_k, experts, hidden, intermediate]: [usize; 5]) -> Self {
+        Self::new(router::Spec::new([tokens, top_k, experts, hidden]), intermediate)
+    }
+
+    fn config(&self) -> MoeConfig {
+        let router::Spec { experts, top_k, hidden, routing, .. } = self.router;
+        let config = MoeConfig::new(experts, top_k, hidden, self.intermediate).routing(routing);
+        let config = config.activation(self.activation).input_scales(self.input_scales);
+        self.shared
+            .map_or(config, |width| config.shared(width, self.formats[1]))
+            .format(self.formats[0])
+    }
+
+    fn held(&self) -> Range<usize> {
+        self.held.clone().unwrap_or(0..self.router.experts)
+    }
+
+    fn op(&self, tokens: usize) -> MoeLayer {
+        let op = MoeLayer::new(self.config(), tokens).dtype(self.router.dtype);
+        self.held.clone().map_or(op, |held| op.held_experts(held))
+    }
+
+    fn states(&self) -> Vec<f64> {
+        random(&mut rng(15), self.router.dtype, self.router.tokens * self.router.hidden, 1.0)
+    }
+
+    /// The caller's weights. Those of dropped slots are NaN.
+    fn weights_for(&self, ids: &Integers) -> Vec<f64> {
+        let weight = |slot| {
+            ids.below(slot, self.router.experts)
+                .map_or(f64::NAN, |_| (slot % 7) as f64 / 4.0 - 0.625)
+        };
+        (0..ids.1.len()).map(weight).collect()
+    }
+}
+
+pub const FORMATS: [WeightFormat; 3] =
+    [WeightFormat::Fp8, WeightFormat::Mxfp8, WeightFormat::Mxfp4];
+
+/// Adds the format to the case's name, and skips it where that format has no GEMM.
+pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
+    case.name = format!("{}::{format:?}", case.name).to_lowercase();
+    match format {
+        WeightFormat::Fp8 => {
+            case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
+        }
+        WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => case,
+    }
+}
+
+pub fn cases() -> Vec<Case> {
+    let [fp8, _, mxfp4] = FORMATS;
+    let mixed = Spec { shared: Some(64), formats: [mxfp4, fp8], ..Spec::sized([5, 2, 4, 160, 96]) };
+    let mixed =
+        Case::small("layer::shared_expert_in_another_format", move |rig| check(rig, &mixed));
+    let of_format = |format| cases_in(format).map(move |case| with_weights(format, case));
+    FORMATS
+        .into_iter()
+        .flat_map(of_format)
+        .chain([with_weights(mxfp4, with_weights(fp8, mixed))])
+        .collect()
+}
+
+fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
+    let small = || router::Spec::new([9, 2, 4, 144]);
+    let ids =
+        Integers::i32([0, -1, -1, -1, 3, 0, 2, 2, 4, 1, i32::MAX, i32::MIN, 1, 3, 0, 0, 3, 2]);
+    let given = || router::Spec { given_ids: Some(ids.clone()), ..small() };
+    let v3 =
+        Spec { shared: Some(96), ..Spec::new(router::Spec::deepseek_v3([13, 4, 16, 256]), 128) };
+    let v4 = router::Spec { routing: Routing::new(Scoring::SqrtSoftplus).scale(1.5), ..given() };
+    let v4 = Spec {
+        activation: ACTIVATIONS[1],
+        input_scales: Fp8Scales::PowerOfTwo,
+        shared: Some(48),
+        ..Spec::new(v4, 64)
+    };
+    let oss = router::Spec { logit_bias: Some(DType::Bf16), ..router::Spec::new([11, 4, 6, 320]) };
+    let oss = Spec { activation: ACTIVATIONS[2], biases: Some(DType::Bf16), ..Spec::new(oss, 192) };
+    let typed = |dtype, margins| Spec::new(router::Spec { dtype, margins, ..small() }, 80);
+    let specs = [
+        ("softmax", Spec::sized([37, 2, 4, 256, 128])),
+        ("one_token", Spec::sized([1, 2, 8, 128, 192])),
+        ("many_rows_for_each_expert", Spec::sized([300, 2, 3, 64, 32])),
+        ("no_tokens", Spec { shared: Some(32), ..Spec::sized([0, 2, 4, 128, 64]) }),
+        ("deepseek_v3", v3),
+        ("deepseek_v4_hashed", v4),
+        ("shard", Spec { held: Some(2..5), ..oss.clone() }),
+        ("empty_shard", Spec { held: Some(6..6), ..oss.clone() }),
+        ("gpt_oss", oss),
+        ("given_routes", Spec { given_weights: true, ..Spec::new(given(), 64) }),
+        ("strided", typed(DType::Bf16, Margins::ALIGNED)),
+        ("f16_odd", typed(DType::F16, Margins::ODD)),
+        ("f32", Spec { shared: Some(32), ..typed(DType::F32, Margins::NONE) }),
+    ];
+    let case = move |(name, spec): (&str, Spec)| {
+        let spec = spec.in_format(format);
+        Case::small(format!("layer::{name}"), move |rig| check(rig, &spec))
+    };
+    let larger = [
+        ("granite", [67, 8, 32, 1024, 512]),
+        ("few_tokens_of_a_wide_model", [3, 9, 10, 4384, 1312]),
+        ("many_slots", [2100, 8, 40, 288, 160]),
+    ];
+    let larger = larger.map(|(name, sizes)| {
+        let spec = Spec::sized(sizes).in_format(format);
+        Case::model_sized(format!("layer::{name}"), move |rig| check(rig, &spec))
+    });
+    specs.into_iter().map(case).chain(larger).chain(behaviour::cases(format))
+}
+
+pub fn check(rig: &Rig, spec: &Spec) -> Outcome {
+    let (model, states) = (Model::random(spec), spec.states());
+    rig.each_kernel(spec.op(spec.router.tokens), |plan| {
+        compare(&model, &states, &run(rig, plan, &model, &states)?)
+    })
+}
+
+/// Returns the output, having checked that it repeats its bits.
+fn run(
+    rig: &Rig,
+    plan: &crate::Plan<MoeLayer>,
+    model: &Model,
+    states: &[f64],
+) -> Outcome<Vec<f64>> {
+    let router::Spec { tokens, hidden, dtype, margins, .. } = model.spec.router;
+    let input = Placed::input(rig, states, dtype, &[tokens, hidden], margins)?;
+    let weights = model.upload(rig)?;
+    let routes = GivenRoutes::upload(rig, &model.spec)?;
+    let once = || -> Outcome<_> {
+        let mut out = Placed::output(rig, dtype, &[tokens, hidden], margins)?;
+        rig.run(
+            plan,
+            routes.add_to(MoeLayerArgs::new(input.view(), weights.view(), out.view_mut())),
+        )?;
+        out.read(rig)
+    };
+    let output = once()?;
+    expect_same("the second run", &once()?, &output)?;
+    Ok(output)
+}
+
+struct GivenRoutes {
+    ids: Option<crate::Tensor>,
+    weights: Option<Placed>,
+}
+
+impl GivenRoutes {
+    fn upload(rig: &Rig, spec: &Spec) -> Outcome<Self> {
+        let (ids, shape) =
+            (spec.router.given_ids.as_ref(), [spec.router.tokens, spec.router.top_k]);
+        let weights =
+            |ids| Placed::input(rig, &spec.weights_for(ids), DType::F32, &shape, Margins::NONE);
+        let weights = ids.filter(|_| spec.given_weights).map(weights).transpose()?;
+        Ok(Self { ids: ids.map(|ids| ids.upload(rig, &shape)).transpose()?, weights })
+    }
+
+    fn add_to<'a>(&'a self, args: MoeLayerArgs<'a>) -> MoeLayerArgs<'a> {
+        let weights: Option<View<'a>> = self.weights.as_ref().map(Placed::view);
+        match (&self.ids, weights) {
+            (Some(ids), Some(weights)) => args.routes(ids.view(), weights),
+            (Some(ids), None) => args.ids(ids.view()),
+            _ => args,
+        }
+    }
+}
+
+fn route(model: &Model, token: usize, state: &[f64]) -> Route {
+    let (spec, scores) = (&model.spec, model.router.scores(state));
+    let slots = token * spec.router.top_k..(token + 1) * spec.router.top_k;
+    let ids: Vec<_> = match &spec.router.given_ids {
+        Some(ids) => slots.clone().map(|slot| ids.below(slot, spec.router.experts)).collect(),
+        None => model.router.choose(&scores).into_iter().map(Some).collect(),
+    };
+    let weights = match &spec.router.given_ids {
+        Some(ids) if spec.given_weights => spec.weights_for(ids)[slots].to_vec(),
+        _ => model.router.weights(&scores, &ids),
+    };
+    ids.into_iter().zip(weights).collect()
+}
+
+/// Each element is within 6 deviations of the oracle, each token within 2 and the whole within 1.1,
+/// if it has enough terms for their errors to average out.
+fn compare(model: &Model, states: &[f64], output: &[f64]) -> Outcome {
+    let router::Spec { hidden, tokens, top_k, .. } = model.spec.router;
+    let (mut all_errors, mut all_variance) = (0.0, 0.0);
+    for (token, (state, got)) in states.chunks(hidden).zip(output.chunks(hidden)).enumerate() {
+        let (mut errors, mut token_variance) = (0.0, 0.0);
+        for (column, Estimate { value, variance }) in
+            model.token(state, &route(model, token, state)).into_iter().enumerate()
+        {
+            let squared = (got[column] - value).powi(2);
+            let got = shown(got[column]);
+            ensure!(
+                squared <= 36.0 * variance,
+                "out[{token}, {column}] is {got}, not {value:e} +- {:e}",
+                variance.sqrt()
+            );
+            (errors, token_variance) = (errors + squared, token_variance + variance);
+        }
+        ensure!(
+            errors <= 4.0 * token_variance,
+            "token {token} is off by {} deviations",
+            (errors / token_variance).sqrt()
+        );
+        (all_errors, all_variance) = (all_errors + errors, all_variance + token_variance);
+    }
+    let few_terms = tokens * top_k * model.spec.intermediate < 1000;
+    ensure!(
+        few_terms || all_errors <= 1.21 * all_variance,
+        "the output is off by {} deviations",
+        (all_errors / all_variance).sqrt()
+    );
+    Ok(())
+}

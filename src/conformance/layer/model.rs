@@ -1,0 +1,234 @@
+//! A layer's parameters on the host and on the device, and its oracle.
+
+use rand::Rng;
+use rand::rngs::SmallRng;
+
+use super::Spec;
+use crate::conformance::numbers::{E4M3, rng};
+use crate::conformance::placed::*;
+use crate::conformance::{Outcome, Rig, quantize, router, swiglu};
+use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
+use crate::ops::*;
+use crate::{DType, Tensor, View};
+
+/// `[experts, outputs, inputs]` as block FP8, with values that are exact in `format`.
+pub struct Matrices {
+    format: WeightFormat,
+    shape: [usize; 3],
+    pub codes: Vec<u8>,
+    pub scales: Vec<f32>,
+}
+
+impl Matrices {
+    /// Outputs have a deviation of about `gain` times that of the inputs.
+    fn random(rng: &mut SmallRng, format: WeightFormat, shape: [usize; 3], gain: f32) -> Self {
+        const ALSO_E2M1: [u8; 7] = [0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C];
+        let fp8 = format == WeightFormat::Fp8;
+        let code = |_| {
+            let bits: u8 = rng.random();
+            (bits & 0x80) | if fp8 { 0x28 + bits % 24 } else { ALSO_E2M1[usize::from(bits % 7)] }
+        };
+        let codes = (0..shape.iter().product()).map(code).collect();
+        let blocks = ScaleBlock::Tile.scale_shape(&shape).iter().product();
+        let scale = |_| {
+            let scale = rng.random_range(0.5..1.5) * gain / (shape[2] as f32).sqrt();
+            if fp8 { scale } else { 2f32.powi(scale.log2().round() as i32 - 2) }
+        };
+        Self { format, shape, codes, scales: (0..blocks).map(scale).collect() }
+    }
+
+    /// One row, counting through all experts.
+    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+        let ([_, outputs, inputs], values) = (self.shape, &*E4M3);
+        let block_row = row / outputs * outputs.div_ceil(128) + row % outputs / 128;
+        let scales = &self.scales[block_row * inputs.div_ceil(128)..];
+        let codes = self.codes[row * inputs..][..inputs].iter().enumerate();
+        codes.map(|(k, &code)| values[usize::from(code)] * f64::from(scales[k / 128]))
+    }
+
+    /// Each output, and the sum of the squares of its terms.
+    fn apply(&self, expert: usize, input: &[f64]) -> Vec<(f64, f64)> {
+        let output = |row| {
+            let terms = self.row(expert * self.shape[1] + row).zip(input).map(|(w, x)| w * x);
+            terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term))
+        };
+        (0..self.shape[1]).map(output).collect()
+    }
+
+    /// The values that the layer multiplies these weights by.
+    fn quantized_input(&self, state: &[f64], fp8_scales: Fp8Scales) -> Vec<f64> {
+        // MXFP8 is block FP8 on rows of 32, with powers of two for scales.
+        let (rows, scales) = match self.format {
+            WeightFormat::Fp8 => (Rows::matrix(1, state.len()), fp8_scales),
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+                (Rows::matrix(state.len() / 32, 32), Fp8Scales::PowerOfTwo)
+            }
+        };
+        let spec = quantize::Spec {
+            dtype: DType::F32,
+            scales,
+            ..quantize::Spec::new(rows, ScaleBlock::Row)
+        };
+        let (codes, scales) = quantize::oracle(&spec, state);
+        quantize::dequantized(&spec, &codes, &scales)
+    }
+
+    fn upload(&self, rig: &Rig, shared: bool) -> Outcome<Weight<Tensor>> {
+        let (stream, shape) = (&rig.stream, &self.shape[usize::from(shared)..]);
+        if self.format == WeightFormat::Fp8 {
+            let codes = stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
+            let scales = stream.upload(&self.scales, &ScaleBlock::Tile.scale_shape(shape))?;
+            return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
+        }
+        let ([experts, outputs, inputs], layout) = (self.shape, MxLayout::ShuffledB);
+        let values = (0..experts * outputs).flat_map(|row| self.row(row)).map(|value| value as f32);
+        let values = stream.upload(&values.collect::<Vec<_>>(), shape)?;
+        let codes = if self.format == WeightFormat::Mxfp4 { DType::E2M1 } else { DType::E4M3 };
+        let mut mx = Mx::zeros(stream, codes, shape, layout)?;
+        let op = MxQuantize::new(codes, outputs, inputs).input(DType::F32).layout(layout);
+        let plan = rig.device.plan(if shared { op } else { op.batch(experts) })?;
+        rig.run(&plan, MxQuantizeArgs::new(values.view(), mx.view_mut()))?;
+        Ok(mx.into())
+    }
+}
+
+/// Arrays are in the order gate, up, down.
+pub struct Model {
+    pub spec: Spec,
+    pub router: router::Parameters,
+    pub experts: [Matrices; 3],
+    pub shared: Option<[Matrices; 3]>,
+    pub biases: Option<[Vec<f64>; 3]>,
+}
+
+/// A token's experts and their weights.
+pub type Route = Vec<(Option<usize>, f64)>;
+
+/// The exact value of an output, and the variance that rounding gives it at most.
+#[derive(Clone, Copy, Default)]
+pub struct Estimate {
+    pub value: f64,
+    pub variance: f64,
+}
+
+impl Model {
+    /// Gate and up values reach the limits of the clamped activations.
+    pub fn random(spec: &Spec) -> Self {
+        let (rng, MoeConfig { experts, hidden, intermediate, format, shared, .. }) =
+            (&mut rng(14), spec.config());
+        let mut three = |format, count, width| {
+            let shapes = [
+                ([count, width, hidden], 6.0),
+                ([count, width, hidden], 6.0),
+                ([count, hidden, width], 0.1),
+            ];
+            shapes.map(|(shape, gain)| Matrices::random(rng, format, shape, gain))
+        };
+        let (routed, shared) = (
+            three(format, experts, intermediate),
+            shared.map(|s| three(s.format, 1, s.intermediate)),
+        );
+        let biases = |dtype| {
+            [intermediate, intermediate, hidden].map(|n| random(rng, dtype, experts * n, 2.0))
+        };
+        let router = router::Parameters::random(&spec.router);
+        Self {
+            spec: spec.clone(),
+            router,
+            experts: routed,
+            shared,
+            biases: spec.biases.map(biases),
+        }
+    }
+
+    pub fn upload(&self, rig: &Rig) -> Outcome<OnDevice> {
+        let three = |[gate, up, down]: &[Matrices; 3], shared| -> Outcome<_> {
+            Ok([gate.upload(rig, shared)?, up.upload(rig, shared)?, down.upload(rig, shared)?])
+        };
+        let (experts, margins) = (self.spec.router.experts, self.spec.router.margins);
+        let bias = |values: &Vec<f64>| {
+            let dtype = self.spec.biases.unwrap_or(DType::F32);
+            Placed::input(rig, values, dtype, &[experts, values.len() / experts], margins)
+        };
+        Ok(OnDevice {
+            router: self.router.upload(rig)?,
+            experts: three(&self.experts, false)?,
+            shared: self.shared.as_ref().map(|shared| three(shared, true)).transpose()?,
+            biases: self.biases.iter().flatten().map(bias).collect::<Outcome<_>>()?,
+            held: self.spec.held(),
+        })
+    }
+
+    /// It quantizes the input as the layer does. The activations' quantization would not come out
+    /// the same after any rounding difference, so it goes into the variance instead.
+    pub fn token(&self, state: &[f64], route: &Route) -> Vec<Estimate> {
+        let (config, held) = (self.spec.config(), self.spec.held());
+        let mut output = vec![Estimate::default(); state.len()];
+        let mut add =
+            |matrices: &[Matrices; 3], expert, biases: Option<&[Vec<f64>; 3]>, weight: f64| {
+                let project = |which: usize, input: &[f64]| {
+                    let mut outputs = matrices[which].apply(expert, input);
+                    let bias = biases
+                        .iter()
+                        .flat_map(|biases| &biases[which][expert * matrices[which].shape[1]..]);
+                    outputs.iter_mut().zip(bias).for_each(|((sum, _), bias)| *sum += bias);
+                    outputs
+                };
+                let input = matrices[0].quantized_input(state, config.input_scales);
+                let pairs = project(0, &input).into_iter().zip(project(1, &input));
+                let activated: Vec<_> =
+                    pairs.map(|(g, u)| swiglu::oracle(config.activation, g.0, u.0)).collect();
+                for (estimate, (sum, squares)) in output.iter_mut().zip(project(2, &activated)) {
+                    estimate.value += weight * sum;
+                    // E4M3 errs evenly within a step of at most 1/8 of a value, and BF16 within 1/128.
+                    estimate.variance +=
+                        weight * weight * (squares / 64.0 + sum * sum / 16384.0) / 12.0;
+                }
+            };
+        for &(expert, weight) in route {
+            if let Some(expert) = expert.filter(|expert| held.contains(expert)) {
+                add(&self.experts, expert, self.biases.as_ref(), weight);
+            }
+        }
+        self.shared.iter().for_each(|shared| add(shared, 0, None, 1.0));
+        output
+    }
+}
+
+pub struct OnDevice {
+    router: router::OnDevice,
+    experts: [Weight<Tensor>; 3],
+    shared: Option<[Weight<Tensor>; 3]>,
+    biases: Vec<Placed>,
+    held: std::ops::Range<usize>,
+}
+
+impl OnDevice {
+    pub fn view(&self) -> MoeWeights<View<'_>> {
+        let held = |all| View::narrow(all, 0, self.held.clone()).expect("experts that exist");
+        let shared = self.shared.as_ref().map(|shared| borrow(shared, |all| all));
+        let biases = match &self.biases[..] {
+            [g, u, d] => Some(ExpertBiases::new(held(g.view()), held(u.view()), held(d.view()))),
+            _ => None,
+        };
+        MoeWeights::new(borrow(&self.experts, held))
+            .router(self.router.view())
+            .shared(shared)
+            .biases(biases)
+    }
+}
+
+fn borrow<'a>(
+    three: &'a [Weight<Tensor>; 3],
+    part: impl Fn(View<'a>) -> View<'a>,
+) -> ExpertWeights<View<'a>> {
+    let [gate, up, down] = three.each_ref().map(|weight| match weight {
+        Weight::Fp8(w) => {
+            Weight::from(Fp8::new(part(w.codes.view()), part(w.scales.view()), w.block))
+        }
+        Weight::Mx(w) => {
+            Weight::from(Mx::new(part(w.codes.view()), part(w.scales.view()), w.layout))
+        }
+    });
+    ExpertWeights::new(gate, up, down)
+}
