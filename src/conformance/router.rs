@@ -61,6 +61,7 @@ impl Spec {
 }
 
 /// A router's parameters, and the oracle.
+#[derive(Clone)]
 pub struct Parameters {
     pub spec: Spec,
     weight: Vec<f64>,
@@ -120,7 +121,7 @@ impl Parameters {
         let score = |exponential: f64| match self.spec.routing.scoring {
             Scoring::Sigmoid => exponential / (1.0 + exponential),
             Scoring::SqrtSoftplus => exponential.ln_1p().sqrt(),
-            _ => exponential / total,
+            Scoring::Softmax => exponential / total,
         };
         exponentials.into_iter().map(score).collect()
     }

@@ -101,7 +101,7 @@ pub fn oracle(activation: Activation, gate: f64, up: f64) -> f64 {
         Activation::GptOss { limit, alpha } => {
             cut(limit).0 * sigmoid(f64::from(alpha) * cut(limit).0) * (cut(limit).1 + 1.0)
         }
-        _ => gate * sigmoid(gate) * up,
+        Activation::SwiGlu => gate * sigmoid(gate) * up,
     }
 }
 

@@ -1,6 +1,8 @@
 //! The whole layer, against an `f64` oracle.
 
 mod behaviour;
+pub mod exact;
+mod mistakes;
 mod model;
 
 use std::ops::Range;
@@ -166,7 +168,11 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
         let spec = Spec::sized(sizes).in_format(format);
         Case::model_sized(format!("layer::{name}"), move |rig| check(rig, &spec))
     });
-    specs.into_iter().map(case).chain(larger).chain(behaviour::cases(format))
+    let random = specs.into_iter().map(case).chain(larger);
+    random
+        .chain(exact::cases(format))
+        .chain(mistakes::cases(format))
+        .chain(behaviour::cases(format))
 }
 
 pub fn check(rig: &Rig, spec: &Spec) -> Outcome {
@@ -183,10 +189,19 @@ fn run(
     model: &Model,
     states: &[f64],
 ) -> Outcome<Vec<f64>> {
+    run_routed(rig, plan, model, states, &GivenRoutes::upload(rig, &model.spec)?)
+}
+
+fn run_routed(
+    rig: &Rig,
+    plan: &crate::Plan<MoeLayer>,
+    model: &Model,
+    states: &[f64],
+    routes: &GivenRoutes,
+) -> Outcome<Vec<f64>> {
     let router::Spec { tokens, hidden, dtype, margins, .. } = model.spec.router;
     let input = Placed::input(rig, states, dtype, &[tokens, hidden], margins)?;
     let weights = model.upload(rig)?;
-    let routes = GivenRoutes::upload(rig, &model.spec)?;
     let once = || -> Outcome<_> {
         let mut out = Placed::output(rig, dtype, &[tokens, hidden], margins)?;
         rig.run(

@@ -12,9 +12,10 @@ use crate::ops::*;
 use crate::{DType, Tensor, View};
 
 /// `[experts, outputs, inputs]` as block FP8, with values that are exact in `format`.
+#[derive(Clone)]
 pub struct Matrices {
     format: WeightFormat,
-    shape: [usize; 3],
+    pub shape: [usize; 3],
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
 }
@@ -46,17 +47,18 @@ impl Matrices {
         codes.map(|(k, &code)| values[usize::from(code)] * f64::from(scales[k / 128]))
     }
 
-    /// Each output, and the sum of the squares of its terms.
-    fn apply(&self, expert: usize, input: &[f64]) -> Vec<(f64, f64)> {
+    fn apply(&self, expert: usize, input: &[f64], biases: Option<&[f64]>) -> Vec<Projected> {
         let output = |row| {
-            let terms = self.row(expert * self.shape[1] + row).zip(input).map(|(w, x)| w * x);
-            terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term))
+            let terms = self.row(row).zip(input).map(|(w, x)| w * x);
+            let (product, squares) =
+                terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
+            Projected { product, squares, bias: biases.map_or(0.0, |biases| biases[row]) }
         };
-        (0..self.shape[1]).map(output).collect()
+        (expert * self.shape[1]..).take(self.shape[1]).map(output).collect()
     }
 
     /// The values that the layer multiplies these weights by.
-    fn quantized_input(&self, state: &[f64], fp8_scales: Fp8Scales) -> Vec<f64> {
+    pub fn quantized_input(&self, state: &[f64], fp8_scales: Fp8Scales) -> Vec<f64> {
         // MXFP8 is block FP8 on rows of 32, with powers of two for scales.
         let (rows, scales) = match self.format {
             WeightFormat::Fp8 => (Rows::matrix(1, state.len()), fp8_scales),
@@ -92,7 +94,30 @@ impl Matrices {
     }
 }
 
+/// One output of a projection.
+pub struct Projected {
+    pub product: f64,
+    /// The sum of the squares of the product's terms.
+    pub squares: f64,
+    bias: f64,
+}
+
+impl Projected {
+    pub fn value(&self) -> f64 {
+        self.product + self.bias
+    }
+}
+
+/// What one expert adds to one token's output.
+pub struct Term<'a> {
+    pub matrices: &'a [Matrices; 3],
+    pub weight: f64,
+    pub activated: Vec<f64>,
+    pub down: Vec<Projected>,
+}
+
 /// Arrays are in the order gate, up, down.
+#[derive(Clone)]
 pub struct Model {
     pub spec: Spec,
     pub router: router::Parameters,
@@ -159,38 +184,40 @@ impl Model {
         })
     }
 
-    /// It quantizes the input as the layer does. The activations' quantization would not come out
-    /// the same after any rounding difference, so it goes into the variance instead.
-    pub fn token(&self, state: &[f64], route: &Route) -> Vec<Estimate> {
+    /// The input is quantized as the layer does it, and nothing else is rounded.
+    pub fn terms<'a>(&'a self, state: &[f64], route: &Route) -> Vec<Term<'a>> {
         let (config, held) = (self.spec.config(), self.spec.held());
-        let mut output = vec![Estimate::default(); state.len()];
-        let mut add =
-            |matrices: &[Matrices; 3], expert, biases: Option<&[Vec<f64>; 3]>, weight: f64| {
-                let project = |which: usize, input: &[f64]| {
-                    let mut outputs = matrices[which].apply(expert, input);
-                    let bias = biases
-                        .iter()
-                        .flat_map(|biases| &biases[which][expert * matrices[which].shape[1]..]);
-                    outputs.iter_mut().zip(bias).for_each(|((sum, _), bias)| *sum += bias);
-                    outputs
-                };
-                let input = matrices[0].quantized_input(state, config.input_scales);
-                let pairs = project(0, &input).into_iter().zip(project(1, &input));
-                let activated: Vec<_> =
-                    pairs.map(|(g, u)| swiglu::oracle(config.activation, g.0, u.0)).collect();
-                for (estimate, (sum, squares)) in output.iter_mut().zip(project(2, &activated)) {
-                    estimate.value += weight * sum;
-                    // E4M3 errs evenly within a step of at most 1/8 of a value, and BF16 within 1/128.
-                    estimate.variance +=
-                        weight * weight * (squares / 64.0 + sum * sum / 16384.0) / 12.0;
-                }
+        let term = |matrices: &'a [Matrices; 3], expert, biases: Option<&[Vec<f64>; 3]>, weight| {
+            let project = |which: usize, input: &[f64]| {
+                matrices[which].apply(expert, input, biases.map(|biases| &biases[which][..]))
             };
-        for &(expert, weight) in route {
-            if let Some(expert) = expert.filter(|expert| held.contains(expert)) {
-                add(&self.experts, expert, self.biases.as_ref(), weight);
+            let input = matrices[0].quantized_input(state, config.input_scales);
+            let pairs = project(0, &input).into_iter().zip(project(1, &input));
+            let activated: Vec<_> = pairs
+                .map(|(g, u)| swiglu::oracle(config.activation, g.value(), u.value()))
+                .collect();
+            Term { matrices, weight, down: project(2, &activated), activated }
+        };
+        let routed = route.iter().filter_map(|&(expert, weight)| {
+            let expert = expert.filter(|expert| held.contains(expert))?;
+            Some(term(&self.experts, expert, self.biases.as_ref(), weight))
+        });
+        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, 1.0))).collect()
+    }
+
+    /// On random data the activations' quantization would not come out the same after any rounding
+    /// difference, so it goes into the variance.
+    pub fn token(&self, state: &[f64], route: &Route) -> Vec<Estimate> {
+        let mut output = vec![Estimate::default(); state.len()];
+        for Term { weight, down, .. } in self.terms(state, route) {
+            for (estimate, down) in output.iter_mut().zip(down) {
+                let sum = down.value();
+                estimate.value += weight * sum;
+                // E4M3 errs evenly within a step of at most 1/8 of a value, and BF16 within 1/128.
+                estimate.variance +=
+                    weight * weight * (down.squares / 64.0 + sum * sum / 16384.0) / 12.0;
             }
         }
-        self.shared.iter().for_each(|shared| add(shared, 0, None, 1.0));
         output
     }
 }

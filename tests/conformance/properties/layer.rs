@@ -13,7 +13,10 @@ use super::property;
 
 pub fn cases() -> Vec<Case> {
     let layer_in = |format| {
-        let check = move |rig: &Rig, spec: layer::Spec| layer::check(rig, &spec.in_format(format));
+        let check = move |rig: &Rig, spec: layer::Spec| {
+            let spec = spec.in_format(format);
+            layer::check(rig, &spec).and_then(|()| layer::exact::check(rig, &spec))
+        };
         layer::with_weights(format, property("layer", 16, layers, check))
     };
     let mut cases = vec![
