@@ -1,7 +1,7 @@
 //! Opening a device, and planning ops on it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crate::backend::{self, Backend, Registry};
 use crate::tensor::Releases;
@@ -52,6 +52,11 @@ impl Device {
     /// Opens one device, or says why it cannot be used.
     pub fn open(id: DeviceId) -> Result<Self> {
         static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        // Found without the lock, which a forked child may have inherited while it was held.
+        static CPU: OnceLock<Device> = OnceLock::new();
+        if let Some(cpu) = CPU.get().filter(|_| id == DeviceId::CPU) {
+            return Ok(*cpu);
+        }
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = open.iter().find(|device| device.id() == id) {
             return Ok(*device);
@@ -66,6 +71,9 @@ impl Device {
         let opened = Opened { info, backend, kernels, releases: Releases::default() };
         let device = Self(Box::leak(Box::new(opened)));
         open.push(device);
+        if id == DeviceId::CPU {
+            CPU.get_or_init(|| device);
+        }
         Ok(device)
     }
 

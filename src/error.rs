@@ -66,6 +66,14 @@ pub enum Error {
         /// The runtime's description of the code.
         message: String,
     },
+    /// The check of an [interruptible](crate::Stream::interruptible) stream stopped an op. Its outputs
+    /// may be partly written, and nothing is still writing them. The stream and the plan still work.
+    #[error("{op} was interrupted")]
+    #[non_exhaustive]
+    Interrupted {
+        /// The op that was running. In a layer, it is one of the layer's parts.
+        op: &'static str,
+    },
     /// A checkpoint cannot be read or written.
     #[error("{}: {problem}", path.display())]
     #[non_exhaustive]

@@ -27,6 +27,7 @@ pub struct Stream {
     pub(crate) captured: RefCell<Option<Vec<Arc<Allocation>>>>,
     /// Whether the plan that is queueing its kernels allows programmatic dependent launch.
     pub(crate) pdl: Cell<bool>,
+    should_stop: Option<Box<dyn Fn() -> bool + Send>>,
 }
 
 /// The vendor's stream, which lives as long as any memory that will be freed on it.
@@ -65,7 +66,38 @@ impl Stream {
     }
 
     fn wrap(handle: Handle) -> Self {
-        Self { handle: Arc::new(handle), captured: RefCell::new(None), pdl: Cell::new(true) }
+        Self {
+            handle: Arc::new(handle),
+            captured: RefCell::new(None),
+            pdl: Cell::new(true),
+            should_stop: None,
+        }
+    }
+
+    /// Lets `should_stop` end the ops that run on this stream on the CPU. Once it returns true, the
+    /// op returns [`Error::Interrupted`]. A GPU never calls it, because its ops are only queued.
+    ///
+    /// It is called on the thread that called [`Plan::run`](crate::Plan::run), before each piece of
+    /// work that this thread takes. A piece lasts from microseconds to tens of milliseconds, so a
+    /// check that is slow should keep a clock and skip most calls.
+    ///
+    /// ```
+    /// use std::time::{Duration, Instant};
+    /// use moekit::{Device, DeviceId};
+    ///
+    /// let deadline = Instant::now() + Duration::from_secs(10);
+    /// let stream = Device::open(DeviceId::CPU)?.stream()?;
+    /// let stream = stream.interruptible(move || Instant::now() > deadline);
+    /// # Ok::<(), moekit::Error>(())
+    /// ```
+    #[must_use]
+    pub fn interruptible(mut self, should_stop: impl Fn() -> bool + Send + 'static) -> Self {
+        self.should_stop = Some(Box::new(should_stop));
+        self
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.should_stop.as_ref().is_some_and(|should_stop| should_stop())
     }
 
     /// The vendor's handle, for queueing another library's work in order with this one's.

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::Device;
 use crate::stream::Handle;
+use crate::{Device, DeviceId};
 
 /// Device memory, freed when the last tensor or graph that holds it is dropped.
 pub(crate) struct Allocation {
@@ -21,6 +21,10 @@ impl Drop for Allocation {
         }
         let mut release =
             Release { address: self.address, bytes: self.bytes, after: self.stream.take() };
+        // The CPU has no captures, and a forked child may have inherited the lock while it was held.
+        if self.device.id() == DeviceId::CPU {
+            return release.run(self.device);
+        }
         let mut state = self.device.releases().lock();
         if state.captures > 0 {
             // By then a borrowed stream may be gone, or its handle may mean another thread's.

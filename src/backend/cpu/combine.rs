@@ -1,21 +1,21 @@
 //! The weighted sum of each token's rows.
 
-use rayon::prelude::*;
-
+use super::Workers;
+use crate::Result;
 use crate::ops::Combine;
 use crate::ops::combine::BoundCombine;
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run(op: &Combine, bound: &BoundCombine) {
+pub(super) unsafe fn run(op: &Combine, bound: &BoundCombine, workers: &Workers<'_>) -> Result<()> {
     if bound.out.is_empty() {
-        return;
+        return Ok(());
     }
-    (0..op.tokens).into_par_iter().for_each_init(
-        || [(); 3].map(|()| vec![0.0; op.hidden]),
+    workers.for_ranges(op.tokens, op.top_k.saturating_mul(op.hidden), &|tokens| {
+        let buffers = &mut [(); 3].map(|()| vec![0.0; op.hidden]);
         // SAFETY: the token is within the bound shapes, and is this task's alone.
-        |buffers, token| unsafe { combine_token(op, bound, token, buffers) },
-    );
+        tokens.for_each(|token| unsafe { combine_token(op, bound, token, buffers) });
+    })
 }
 
 /// # Safety

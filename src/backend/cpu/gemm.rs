@@ -4,19 +4,24 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::Workers;
 use super::tiles::{self, Product};
-use crate::DType;
 use crate::format::{BLOCK, Fp8Operand, e4m3};
 use crate::ops::GemmLayout;
 use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem};
 use crate::tensor::Operand;
+use crate::{DType, Result};
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
+pub(super) unsafe fn run<O: GemmOp>(
+    op: &O,
+    bound: &BoundGemm,
+    workers: &Workers<'_>,
+) -> Result<()> {
     let problem = op.problem();
     if bound.out.is_empty() {
-        return;
+        return Ok(());
     }
     // SAFETY: the caller's promise.
     let products = unsafe { products(problem, &bound.split) };
@@ -24,6 +29,7 @@ pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
         |product: &Product| problem.matrices().map(|count| count.map_or(0, |_| product.group));
     let packed = matches!(bound.split, BoundSplit::Depth(_)) && problem.layout == GemmLayout::Nt;
     tiles::multiply(
+        workers,
         &products,
         problem.n,
         problem.matrices()[2].is_some(),
@@ -40,7 +46,7 @@ pub(super) unsafe fn run<O: GemmOp>(op: &O, bound: &BoundGemm) {
             // SAFETY: as above, and tiles are disjoint; `bind` checked the type and the last stride.
             unsafe { store(sums, bound.c.as_ref(), &bound.out, &index) };
         },
-    );
+    )
 }
 
 /// # Safety

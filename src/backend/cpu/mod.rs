@@ -1,4 +1,4 @@
-//! The CPU backend. Work runs on rayon's pool and is done when the call returns.
+//! The CPU backend. Work is shared with rayon's pool, and is done when the call returns.
 
 mod access;
 mod combine;
@@ -7,15 +7,18 @@ mod gemm;
 mod groups;
 mod mx;
 mod permute;
+mod pool;
 mod quantize;
 mod router;
 mod runtime;
 mod swiglu;
 mod tiles;
+mod workers;
 mod write_slice;
 
 pub(super) use runtime::{Cpu, info};
 
+use self::workers::Workers;
 use super::{Kernel, Registry};
 use crate::{Op, Result, Stream, ops};
 
@@ -35,7 +38,7 @@ fn register(kernels: &mut Registry) {
 
 /// # Safety
 /// The operands came from `bind` of this descriptor, on the CPU.
-type Function<O> = unsafe fn(&O, &<O as crate::plan::Checked>::Bound);
+type Function<O> = unsafe fn(&O, &<O as crate::plan::Checked>::Bound, &Workers<'_>) -> Result<()>;
 
 /// Registers an op whose one kernel is a function that needs no workspace.
 fn add<O: Op>(kernels: &mut Registry, function: Function<O>) {
@@ -52,9 +55,8 @@ impl<O: Op> Kernel<O> for FunctionKernel<O> {
         "cpu"
     }
 
-    unsafe fn enqueue(&self, _: &Stream, args: &O::Bound, _: usize) -> Result<()> {
+    unsafe fn enqueue(&self, stream: &Stream, args: &O::Bound, _: usize) -> Result<()> {
         // SAFETY: `enqueue` has the same contract as `Function`.
-        unsafe { (self.function)(&self.op, args) };
-        Ok(())
+        unsafe { (self.function)(&self.op, args, &Workers { op: O::NAME, stream }) }
     }
 }

@@ -2,15 +2,15 @@
 
 use std::ptr;
 
-use rayon::prelude::*;
-
+use super::Workers;
+use crate::Result;
 use crate::ops::Permute;
 use crate::ops::permute::{BoundPermute, BoundSort, Sort};
 use crate::tensor::Operand;
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run(op: &Permute, bound: &BoundPermute) {
+pub(super) unsafe fn run(op: &Permute, bound: &BoundPermute, workers: &Workers<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
     let row_slots = unsafe { sort(&op.sort, &bound.sort) };
     let bytes = op.dtype.bytes(op.hidden);
@@ -18,14 +18,14 @@ pub(super) unsafe fn run(op: &Permute, bound: &BoundPermute) {
         matrix.as_ptr::<u8>().wrapping_add(op.dtype.bytes(row * matrix.strides()[0]))
     };
     if bytes == 0 {
-        return;
+        return Ok(());
     }
-    row_slots.par_iter().enumerate().for_each(|(row, slot)| {
+    let copy = |row: usize| {
         let to = start_of(&bound.rows, row);
         // SAFETY: no routing needs more rows than the capacity that `bind` checked, and each row is
         // one task's.
         unsafe {
-            match slot {
+            match row_slots[row] {
                 Some(slot) => {
                     let from = start_of(&bound.hidden_states, slot / op.sort.top_k);
                     ptr::copy_nonoverlapping(from, to, bytes);
@@ -33,7 +33,8 @@ pub(super) unsafe fn run(op: &Permute, bound: &BoundPermute) {
                 None => ptr::write_bytes(to, 0, bytes),
             }
         }
-    });
+    };
+    workers.for_ranges(row_slots.len(), op.hidden, &|rows| rows.for_each(copy))
 }
 
 /// Writes the indices, and returns the slot of each row up to the end of the last expert's padding.

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::convert::valid_rows;
+use super::workers::{Workers, pieces};
+use crate::Result;
 use crate::format::{BLOCK, ScaleBlock, e4m3};
 use crate::ops::quantize::BoundConversion;
 use crate::ops::{Dequantize, Quantize};
@@ -31,28 +30,36 @@ impl Piece {
 
 /// # Safety
 /// The operands were bound on the CPU.
-unsafe fn for_each_piece(bound: &BoundConversion, visit: impl Fn(Piece) + Sync) {
-    let (shape, height) = (bound.floats.shape(), bound.fp8.block.extent()[0]);
+unsafe fn for_each_piece(
+    bound: &BoundConversion,
+    workers: &Workers<'_>,
+    visit: impl Fn(Piece) + Sync,
+) -> Result<()> {
     if bound.floats.is_empty() {
-        return;
+        return Ok(());
     }
-    (0..shape[0]).into_par_iter().for_each(|matrix| {
-        // SAFETY: `bind` checked a count for each matrix.
-        let valid = unsafe { valid_rows(bound.valid_rows.as_ref(), matrix, shape[1]) };
-        (0..valid).into_par_iter().step_by(height).for_each(|row| {
-            for column in (0..shape[2]).step_by(BLOCK) {
-                let columns = column..shape[2].min(column + BLOCK);
-                visit(Piece { matrix, rows: row..valid.min(row + height), columns });
+    let (shape, height) =
+        ([0, 1, 2].map(|axis| bound.floats.shape()[axis]), bound.fp8.block.extent()[0]);
+    let task = |matrix, rows| {
+        for rows in pieces(rows, height) {
+            for columns in pieces(0..shape[2], BLOCK) {
+                visit(Piece { matrix, rows: rows.clone(), columns });
             }
-        });
-    });
+        }
+    };
+    // SAFETY: `bind` checked a count for each matrix.
+    unsafe { workers.for_valid_rows(shape, bound.valid_rows.as_ref(), height, &task) }
 }
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn quantize(op: &Quantize, bound: &BoundConversion) {
+pub(super) unsafe fn quantize(
+    op: &Quantize,
+    bound: &BoundConversion,
+    workers: &Workers<'_>,
+) -> Result<()> {
     // SAFETY: pieces lie within the shapes that `bind` checked, and share no code or scale.
-    unsafe { for_each_piece(bound, |piece| quantize_piece(op, bound, &piece)) }
+    unsafe { for_each_piece(bound, workers, |piece| quantize_piece(op, bound, &piece)) }
 }
 
 /// # Safety
@@ -94,9 +101,13 @@ unsafe fn quantize_piece(op: &Quantize, bound: &BoundConversion, piece: &Piece) 
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn dequantize(_: &Dequantize, bound: &BoundConversion) {
+pub(super) unsafe fn dequantize(
+    _: &Dequantize,
+    bound: &BoundConversion,
+    workers: &Workers<'_>,
+) -> Result<()> {
     // SAFETY: pieces lie within the shapes that `bind` checked, and are disjoint.
-    unsafe { for_each_piece(bound, |piece| dequantize_piece(bound, &piece)) }
+    unsafe { for_each_piece(bound, workers, |piece| dequantize_piece(bound, &piece)) }
 }
 
 /// # Safety

@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering;
 
-use rayon::prelude::*;
-
+use super::workers::{Workers, piece};
+use crate::Result;
 use crate::ops::router::{BoundRouter, RENORMALIZATION_EPSILON};
 use crate::ops::{Router, Routing, Scoring};
 use crate::tensor::Operand;
@@ -13,9 +13,9 @@ const TOKENS_PER_TASK: usize = 16;
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run(op: &Router, bound: &BoundRouter) {
+pub(super) unsafe fn run(op: &Router, bound: &BoundRouter, workers: &Workers<'_>) -> Result<()> {
     if bound.weights.is_empty() {
-        return;
+        return Ok(());
     }
     let widen = |bias: Operand| {
         let mut values = vec![0.0; op.experts];
@@ -25,16 +25,16 @@ pub(super) unsafe fn run(op: &Router, bound: &BoundRouter) {
     };
     let logit_bias = bound.router.logit_bias.map(widen);
     let correction = bound.router.correction_bias.map(widen);
-    (0..op.tokens).into_par_iter().step_by(TOKENS_PER_TASK).for_each(|first| {
-        let count = TOKENS_PER_TASK.min(op.tokens - first);
+    workers.for_each(op.tokens.div_ceil(TOKENS_PER_TASK), &|index| {
+        let tokens = piece(0..op.tokens, TOKENS_PER_TASK, index);
         // SAFETY: these tokens exist.
-        let mut logits = unsafe { logits(op, bound, first, count) };
-        for (token, logits) in (first..).zip(logits.chunks_exact_mut(op.experts)) {
+        let mut logits = unsafe { logits(op, bound, tokens.start, tokens.len()) };
+        for (token, logits) in tokens.zip(logits.chunks_exact_mut(op.experts)) {
             logits.iter_mut().zip(logit_bias.iter().flatten()).for_each(|(l, bias)| *l += bias);
             // SAFETY: the token exists, and is this task's alone.
             unsafe { route(op, bound, token, logits, correction.as_deref()) };
         }
-    });
+    })
 }
 
 /// # Safety

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::backend::{
     ALLOCATION_ALIGNMENT, Backend, RawEvent, RawGraph, RawStream, Registry, Transfer,
 };
+use crate::format::{e4m3, mx_block};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
 pub(crate) fn info() -> DeviceInfo {
@@ -15,7 +16,7 @@ pub(crate) fn info() -> DeviceInfo {
         id: DeviceId::CPU,
         name: "host processors".to_owned(),
         architecture: std::env::consts::ARCH.to_owned(),
-        compute_units: rayon::current_num_threads(),
+        compute_units: super::pool::threads(),
         memory_bytes: None,
     }
 }
@@ -26,6 +27,8 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn new() -> Self {
+        // A child that was forked while another thread filled a table would wait for it for ever.
+        let _ = (e4m3::values(), mx_block::e2m1_pairs());
         Self { opened: Instant::now() }
     }
 }

@@ -1,27 +1,25 @@
 //! The gated activations.
 
-use rayon::prelude::*;
-
-use super::convert::valid_rows;
+use super::Workers;
+use crate::Result;
 use crate::ops::swiglu::{BoundSwiGlu, Coefficients};
 use crate::ops::{GateLayout, SwiGlu};
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run(op: &SwiGlu, bound: &BoundSwiGlu) {
-    let [matrices, rows, width] = op.batch.shape();
+pub(super) unsafe fn run(op: &SwiGlu, bound: &BoundSwiGlu, workers: &Workers<'_>) -> Result<()> {
     if bound.out.is_empty() {
-        return;
+        return Ok(());
     }
-    (0..matrices).into_par_iter().for_each(|matrix| {
-        // SAFETY: `bind` checked a count for each matrix.
-        let valid = unsafe { valid_rows(bound.valid_rows.as_ref(), matrix, rows) };
-        (0..valid).into_par_iter().for_each_init(
-            || vec![0.0; 4 * width],
+    let task = |matrix, rows| {
+        let buffer = &mut vec![0.0; 4 * op.batch.columns];
+        for row in rows {
             // SAFETY: the row is within the bound shapes, and is this task's alone.
-            |buffer, row| unsafe { activate_row(op, bound, matrix, row, buffer) },
-        );
-    });
+            unsafe { activate_row(op, bound, matrix, row, buffer) };
+        }
+    };
+    // SAFETY: `bind` checked a count for each matrix.
+    unsafe { workers.for_valid_rows(op.batch.shape(), bound.valid_rows.as_ref(), 1, &task) }
 }
 
 /// # Safety

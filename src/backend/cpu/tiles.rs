@@ -4,10 +4,10 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::gemm::add_product;
 use super::groups::{self, Span};
+use super::workers::{Workers, piece, pieces};
+use crate::Result;
 use crate::format::BLOCK;
 use crate::ops::grouping::BoundGroups;
 
@@ -23,6 +23,10 @@ pub(super) struct Product {
 }
 
 impl Product {
+    fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
     /// One for each span of rows, or just one without groups. Rows that are zeroed have no depth.
     ///
     /// # Safety
@@ -48,12 +52,13 @@ impl Product {
 /// `0..n`, and depths are cut at multiples of 128. Two calls of `store` never run at once on the
 /// same outputs, given that each product has a matrix of its own exactly if `own_matrices`.
 pub(super) fn multiply(
+    workers: &Workers<'_>,
     products: &[Product],
     n: usize,
     own_matrices: bool,
     decode: impl Fn(&Product, [&Range<usize>; 3], &mut Vec<f32>, &mut Vec<f32>) + Sync,
     store: impl Fn(&Product, usize, usize, &[f32]) + Sync,
-) {
+) -> Result<()> {
     thread_local!(static BUFFERS: RefCell<[Vec<f32>; 3]> = RefCell::default());
     let tile = |product: &Product, rows: Range<usize>, columns: Range<usize>| {
         BUFFERS.with_borrow_mut(|[a, b, sums]| {
@@ -69,20 +74,20 @@ pub(super) fn multiply(
             }
         });
     };
-    let whole = |product: &Product| {
-        pieces(product.rows.clone(), TILE_ROWS).for_each(|rows| {
-            pieces(0..n, TILE_COLUMNS).for_each(|columns| tile(product, rows.clone(), columns));
-        });
+    let together = |products: &[Product]| {
+        let bands =
+            |product| pieces(Product::rows(product), TILE_ROWS).map(move |rows| (product, rows));
+        let (bands, across) =
+            (Vec::from_iter(products.iter().flat_map(bands)), n.div_ceil(TILE_COLUMNS));
+        workers.for_each(bands.len() * across, &|index| {
+            let (product, rows) = &bands[index / across];
+            tile(product, rows.clone(), piece(0..n, TILE_COLUMNS, index % across));
+        })
     };
     // Spans in device memory may overlap, and two threads must not write one row.
     if own_matrices || products.is_sorted_by(|first, next| first.rows.end <= next.rows.start) {
-        products.par_iter().for_each(whole);
+        together(products)
     } else {
-        products.iter().for_each(whole);
+        products.chunks(1).try_for_each(together)
     }
-}
-
-fn pieces(whole: Range<usize>, size: usize) -> impl ParallelIterator<Item = Range<usize>> {
-    let end = whole.end;
-    whole.into_par_iter().step_by(size).map(move |start| start..end.min(start + size))
 }

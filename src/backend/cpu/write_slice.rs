@@ -1,7 +1,9 @@
-//! `WriteSlice`: one copy for each contiguous run, with large slabs halved among the threads.
+//! `WriteSlice`: one copy for each contiguous run, with large slabs divided among the threads.
 
 use std::ptr;
 
+use super::workers::{Workers, piece};
+use crate::Result;
 use crate::ops::WriteSlice;
 use crate::ops::write_slice::{Position, Slab, SlabAxis};
 
@@ -10,15 +12,34 @@ const BYTES_PER_TASK: usize = 1 << 20;
 
 /// # Safety
 /// See [`Function`](super::Function).
-pub(super) unsafe fn run(_: &WriteSlice, slab: &Option<Slab>) {
-    let Some(slab) = slab else { return };
+pub(super) unsafe fn run(_: &WriteSlice, slab: &Option<Slab>, workers: &Workers<'_>) -> Result<()> {
+    let Some(slab) = slab else { return Ok(()) };
     // SAFETY: the position was bound on the CPU.
     let moved = slab.position.map_or(Some(0), |position| unsafe { bytes_moved(&position) });
-    let (Some(moved), Some((&outermost, inner))) = (moved, slab.axes().split_last()) else {
-        return;
-    };
-    // SAFETY: `bind` checked the slab, and `bytes_moved` keeps its window inside `dest`.
-    unsafe { copy(slab.to + moved, slab.from, outermost, inner, slab.unit) }
+    let Some(moved) = moved else { return Ok(()) };
+
+    // A task has the inner axes whole, a piece of the next one, and one index of each outer one.
+    let (axes, mut whole, mut bytes) = (slab.axes(), 0, slab.unit);
+    while whole + 1 < axes.len() && bytes * axes[whole].size <= BYTES_PER_TASK {
+        bytes *= axes[whole].size;
+        whole += 1;
+    }
+    let (inner, cut, outer) = (&axes[..whole], axes[whole], &axes[whole + 1..]);
+    let size = BYTES_PER_TASK.div_ceil(bytes);
+    let pieces = cut.size.div_ceil(size);
+    workers.for_each(outer.iter().fold(pieces, |count, axis| count * axis.size), &|index| {
+        let (part, mut rest) = (piece(0..cut.size, size, index % pieces), index / pieces);
+        let mut to = slab.to + moved + part.start * cut.to;
+        let mut from = slab.from + part.start * cut.from;
+        for axis in outer {
+            to += rest % axis.size * axis.to;
+            from += rest % axis.size * axis.from;
+            rest /= axis.size;
+        }
+        // SAFETY: `bind` checked the slab, and `bytes_moved` keeps its window inside `dest`. The
+        // tasks divide it, and no two indices of `dest` share an element.
+        unsafe { copy(to, from, SlabAxis { size: part.len(), ..cut }, inner, slab.unit) }
+    })
 }
 
 /// # Safety
@@ -33,16 +54,7 @@ unsafe fn bytes_moved(&Position { value, last, shift, step }: &Position) -> Opti
 /// The axes, `outermost` after `inner`, are part of a checked slab that starts at these addresses.
 unsafe fn copy(to: usize, from: usize, outermost: SlabAxis, inner: &[SlabAxis], unit: usize) {
     let at = |index: usize| (to + index * outermost.to, from + index * outermost.from);
-    let bytes = inner.iter().fold(unit * outermost.size, |bytes, axis| bytes * axis.size);
-    if bytes > BYTES_PER_TASK && outermost.size > 1 {
-        let part = |first, size| {
-            let (to, from) = at(first);
-            // SAFETY: the two parts divide the axis, and no two indices of `dest` share an element.
-            unsafe { copy(to, from, SlabAxis { size, ..outermost }, inner, unit) }
-        };
-        let half = outermost.size / 2;
-        rayon::join(|| part(0, half), || part(half, outermost.size - half));
-    } else if let Some((&next, inner)) = inner.split_last() {
+    if let Some((&next, inner)) = inner.split_last() {
         for (to, from) in (0..outermost.size).map(at) {
             // SAFETY: the index is within the axis.
             unsafe { copy(to, from, next, inner, unit) }
@@ -50,6 +62,6 @@ unsafe fn copy(to: usize, from: usize, outermost: SlabAxis, inner: &[SlabAxis], 
     } else {
         let (to, from) = (ptr::with_exposed_provenance_mut(to), ptr::with_exposed_provenance(from));
         // SAFETY: the innermost axis is contiguous on both sides, and `dest` is exclusive.
-        unsafe { ptr::copy_nonoverlapping::<u8>(from, to, bytes) }
+        unsafe { ptr::copy_nonoverlapping::<u8>(from, to, unit * outermost.size) }
     }
 }

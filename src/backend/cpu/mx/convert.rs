@@ -1,9 +1,8 @@
-//! Quantize, dequantize and shuffle, a row to a task.
-
-use rayon::prelude::*;
+//! Quantize, dequantize and shuffle.
 
 use super::{Block, Row};
-use crate::backend::cpu::convert::valid_rows;
+use crate::Result;
+use crate::backend::cpu::Workers;
 use crate::format::{MX_BLOCK, Mx, PADDING_SCALE, mx_block};
 use crate::ops::mx::quantize::BoundConversion;
 use crate::ops::mx::shuffle::BoundShuffle;
@@ -16,7 +15,8 @@ use crate::tensor::Operand;
 pub(super) unsafe fn quantize(
     op: &MxQuantize,
     BoundConversion { floats, mx, counts }: &BoundConversion,
-) {
+    workers: &Workers<'_>,
+) -> Result<()> {
     let block = |matrix, row, block| {
         let mut values = [0.0; MX_BLOCK];
         // SAFETY: `fill` keeps to the shape that `bind` checked `x` against.
@@ -25,15 +25,19 @@ pub(super) unsafe fn quantize(
         Block { codes: bytemuck::cast(codes), scale }
     };
     // SAFETY: the caller's promise.
-    unsafe { fill(&op.out, mx, counts.as_ref(), block) }
+    unsafe { fill(&op.out, mx, counts.as_ref(), workers, block) }
 }
 
 /// # Safety
 /// See [`Function`](crate::backend::cpu::Function).
-pub(super) unsafe fn shuffle(op: &MxShuffle, BoundShuffle { x, out }: &BoundShuffle) {
+pub(super) unsafe fn shuffle(
+    op: &MxShuffle,
+    BoundShuffle { x, out }: &BoundShuffle,
+    workers: &Workers<'_>,
+) -> Result<()> {
     let from = |matrix, row| Row { of: x, codes: op.x.codes, matrix, row };
     // SAFETY: the caller's promise; `fill` keeps to the shape that `bind` checked both against.
-    unsafe { fill(&op.x, out, None, |matrix, row, block| from(matrix, row).read(block)) }
+    unsafe { fill(&op.x, out, None, workers, |matrix, row, block| from(matrix, row).read(block)) }
 }
 
 /// # Safety
@@ -41,18 +45,21 @@ pub(super) unsafe fn shuffle(op: &MxShuffle, BoundShuffle { x, out }: &BoundShuf
 pub(super) unsafe fn dequantize(
     op: &MxDequantize,
     BoundConversion { floats, mx, .. }: &BoundConversion,
-) {
+    workers: &Workers<'_>,
+) -> Result<()> {
     if floats.is_empty() {
-        return;
+        return Ok(());
     }
-    (0..op.x.count() * op.x.rows).into_par_iter().for_each(|index| {
-        let (matrix, row) = (index / op.x.rows, index % op.x.rows);
-        let from = Row { of: mx, codes: op.x.codes, matrix, row };
-        for block in 0..op.x.k / MX_BLOCK {
-            // SAFETY: `bind` checked both against this shape, and each task has a row of its own.
-            unsafe { floats.store_floats(&[matrix, row, block * MX_BLOCK], &from.decode(block)) }
+    workers.for_ranges(op.x.count() * op.x.rows, op.x.k, &|indices| {
+        for (matrix, row) in indices.map(|index| (index / op.x.rows, index % op.x.rows)) {
+            let from = Row { of: mx, codes: op.x.codes, matrix, row };
+            for block in 0..op.x.k / MX_BLOCK {
+                let start = [matrix, row, block * MX_BLOCK];
+                // SAFETY: `bind` checked both against this shape, and each row is one task's.
+                unsafe { floats.store_floats(&start, &from.decode(block)) }
+            }
         }
-    });
+    })
 }
 
 /// Writes the valid rows of `out`: `source(matrix, row, block)` within the shape, and padding around it.
@@ -64,19 +71,15 @@ unsafe fn fill(
     spec: &MxSpec,
     out: &Mx<Plane>,
     counts: Option<&Operand>,
+    workers: &Workers<'_>,
     source: impl Fn(usize, usize, usize) -> Block + Sync,
-) {
+) -> Result<()> {
     // Scales have at least as much padding as codes.
     let (rows, blocks) = (out.scales.rows, out.scales.row_bytes);
     if blocks == 0 {
-        return;
+        return Ok(());
     }
-    (0..spec.count() * rows).into_par_iter().for_each(|index| {
-        let to = Row { of: out, codes: spec.codes, matrix: index / rows, row: index % rows };
-        // SAFETY: the caller's promise.
-        if to.row >= unsafe { valid_rows(counts, to.matrix, rows) } {
-            return;
-        }
+    let fill_row = |to: Row<'_>| {
         for block in 0..blocks {
             let Block { codes, scale } = match to.row < spec.rows && block < spec.k / MX_BLOCK {
                 true => source(to.matrix, to.row, block),
@@ -90,5 +93,12 @@ unsafe fn fill(
                 }
             }
         }
-    });
+    };
+    let task = |matrix, rows| {
+        for row in rows {
+            fill_row(Row { of: out, codes: spec.codes, matrix, row });
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { workers.for_valid_rows([spec.count(), rows, blocks * MX_BLOCK], counts, 1, &task) }
 }

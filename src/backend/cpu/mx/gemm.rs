@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Row;
-use crate::DType;
+use crate::backend::cpu::Workers;
 use crate::backend::cpu::gemm::Source;
 use crate::backend::cpu::tiles::{self, Product};
 use crate::format::{Fp8Operand, MX_BLOCK, Mx};
@@ -14,21 +14,26 @@ use crate::ops::mx::fp8_fp4::BoundFp8Fp4Gemm;
 use crate::ops::mx::gemm::BoundMxGemm;
 use crate::ops::{Fp8Fp4Gemm, MxGemm};
 use crate::tensor::Operand;
+use crate::{DType, Result};
 
 /// # Safety
 /// See [`Function`](crate::backend::cpu::Function).
-pub(super) unsafe fn mx(op: &MxGemm, bound: &BoundMxGemm) {
+pub(super) unsafe fn mx(op: &MxGemm, bound: &BoundMxGemm, workers: &Workers<'_>) -> Result<()> {
     let (a, b) = (Factor::Mx(&bound.a, op.a.codes), Factor::Mx(&bound.b, op.b.codes));
     // SAFETY: the caller's promise.
-    unsafe { multiply([a, b], op.a.batch(), &bound.out, bound.rows.as_ref()) }
+    unsafe { multiply([a, b], op.a.batch(), &bound.out, bound.rows.as_ref(), workers) }
 }
 
 /// # Safety
 /// See [`Function`](crate::backend::cpu::Function).
-pub(super) unsafe fn fp8_fp4(op: &Fp8Fp4Gemm, bound: &BoundFp8Fp4Gemm) {
+pub(super) unsafe fn fp8_fp4(
+    op: &Fp8Fp4Gemm,
+    bound: &BoundFp8Fp4Gemm,
+    workers: &Workers<'_>,
+) -> Result<()> {
     let (a, b) = (Factor::Fp8(&bound.a), Factor::Mx(&bound.b, op.b.codes));
     // SAFETY: the caller's promise.
-    unsafe { multiply([a, b], op.a(), &bound.out, bound.rows.as_ref()) }
+    unsafe { multiply([a, b], op.a(), &bound.out, bound.rows.as_ref(), workers) }
 }
 
 /// # Safety
@@ -38,12 +43,14 @@ unsafe fn multiply(
     shape: Batch,
     out: &Operand,
     groups: Option<&BoundGroups>,
-) {
+    workers: &Workers<'_>,
+) -> Result<()> {
     if out.is_empty() {
-        return;
+        return Ok(());
     }
     let matrix = |product: &Product| shape.matrices.map_or(0, |_| product.group);
     tiles::multiply(
+        workers,
         // SAFETY: the caller's promise.
         &unsafe { Product::by_rows(groups, shape.rows, shape.columns) },
         out.shape()[2],
@@ -57,7 +64,7 @@ unsafe fn multiply(
         |product, row, column, sums| unsafe {
             out.store_floats(&[matrix(product), row, column], sums)
         },
-    );
+    )
 }
 
 #[derive(Clone, Copy)]

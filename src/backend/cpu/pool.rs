@@ -1,0 +1,70 @@
+//! The rayon pool that helps a calling thread. `fork` copies a pool but none of its threads, so a
+//! child process gets a new one.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
+
+// There is no lock here, since a child would inherit it from a thread that it does not have.
+static FORKED: AtomicBool = AtomicBool::new(false);
+static CHILD_POOL: AtomicPtr<ThreadPool> = AtomicPtr::new(ptr::null_mut());
+
+/// The number of threads that share an op, the calling one included. The first call starts rayon's
+/// global pool, so from then on forks are watched for.
+pub(super) fn threads() -> usize {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    static FIRST_SIZE: AtomicUsize = AtomicUsize::new(1);
+    if FORKED.load(Relaxed) {
+        return FIRST_SIZE.load(Relaxed);
+    }
+    let threads = rayon::current_num_threads();
+    // Threads that race here register the handler twice, which does no harm.
+    if !WATCHING.load(Acquire) {
+        FIRST_SIZE.store(threads, Relaxed);
+        WATCHING.fetch_or(watch_forks(), AcqRel);
+    }
+    threads
+}
+
+/// Runs `body` on this thread, and waits for the jobs that it spawns. It is given no scope if the
+/// process cannot start threads.
+pub(super) fn scope<'s>(body: impl FnOnce(Option<&Scope<'s>>)) {
+    if !FORKED.load(Relaxed) {
+        return rayon::in_place_scope(|scope| body(Some(scope)));
+    }
+    match child_pool() {
+        Some(pool) => pool.in_place_scope(|scope| body(Some(scope))),
+        None => body(None),
+    }
+}
+
+fn child_pool() -> Option<&'static ThreadPool> {
+    if CHILD_POOL.load(Acquire).is_null() {
+        let pool = ThreadPoolBuilder::new().num_threads(threads()).build().ok()?;
+        let pool = Box::into_raw(Box::new(pool));
+        if CHILD_POOL.compare_exchange(ptr::null_mut(), pool, AcqRel, Acquire).is_err() {
+            // SAFETY: another thread's pool was published instead, so nothing else has this one.
+            drop(unsafe { Box::from_raw(pool) });
+        }
+    }
+    // SAFETY: a published pool is never freed.
+    unsafe { CHILD_POOL.load(Acquire).as_ref() }
+}
+
+/// Returns whether it succeeded.
+#[cfg(unix)]
+fn watch_forks() -> bool {
+    extern "C" fn in_child() {
+        FORKED.store(true, Relaxed);
+        CHILD_POOL.store(ptr::null_mut(), Relaxed);
+    }
+    // SAFETY: the handler only stores to atomics, which is allowed between `fork` and its return.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) == 0 }
+}
+
+#[cfg(not(unix))]
+fn watch_forks() -> bool {
+    true
+}
