@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 _HAS_TORCH = find_spec("torch") is not None
 if _HAS_TORCH:
     import torch
+    from torch import Tensor
+    from torch._C import _len_torch_dispatch_stack
+    from torch.autograd.graph import increment_version
+    from torch.compiler import is_compiling
+
+    from ._autograd import is_recording, refuse_backward
 
 _P = ParamSpec("_P")
 
@@ -26,8 +32,13 @@ def is_torch(value: object) -> bool:
     return _HAS_TORCH and isinstance(value, torch.Tensor)
 
 
+def is_traced() -> bool:
+    """Whether torch.compile, or a dispatch mode as of fake tensors, has to see each op."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0
+
+
 def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
-    """Registers `native` as torch.ops.moekit.<its name>, and returns a function to call it by.
+    """Registers `native` as torch.ops.moekit.<its name>, and returns it to call by position.
 
     Only a call that PyTorch is tracing goes through the dispatcher, which nearly doubles the host's
     time for a call.
@@ -39,32 +50,44 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
     # Every op writes into outputs that it is given, so there is no result to describe.
     torch.library.register_fake(name, lambda *arguments: None)
     operator = getattr(torch.ops.moekit, native.__name__).default
-    written = [at for at, argument in enumerate(operator._schema.arguments) if argument.is_write]
-    tensor_type, increment_version = torch.Tensor, torch.autograd.graph.increment_version
+    schema = operator._schema.arguments
+    written = [
+        at for at, argument in enumerate(schema) if getattr(argument.alias_info, "is_write", False)
+    ]
+    # Settings come after the tensors, and would only slow the search for gradients.
+    tensors = 1 + max(at for at, argument in enumerate(schema) if "Tensor" in str(argument.type))
+    function: Callable[..., None] = native
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        native(*args, **kwargs)
+    def run(args: tuple[Any, ...]) -> None:
+        function(*args)
         # So that a backward pass which saved an output's old values raises.
         for at in written:
-            if isinstance(args[at], tensor_type):
+            if isinstance(args[at], Tensor):
                 increment_version(args[at])
 
-    torch.library.impl(name, "CompositeExplicitAutograd", lambda *args: run(args, {}))
+    torch.library.impl(name, "CompositeExplicitAutograd", lambda *args: run(args))
 
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-            operator(*args, **kwargs)
+    def call(*args: Any) -> None:
+        if is_traced():
+            operator(*args)
         else:
-            run(args, kwargs)
+            run(args)
+            if not is_recording(args[:tensors]):
+                return
+        refuse_backward([args[at] for at in written], args[:tensors])
 
-    return call
+    return cast("Callable[_P, None]", call)
+
+
+def _check_torch(op: str, name: str, tensor: torch.Tensor) -> None:
+    if not is_torch(tensor):
+        kind = type(tensor).__name__
+        raise TypeError(f"{op}: `{name}` must be a torch.Tensor, but got {kind}")
 
 
 def shape_of(op: str, name: str, tensor: torch.Tensor, *ranks: int) -> torch.Size:
     """The shape of an argument that has to be PyTorch's, with one of these numbers of axes."""
-    if not is_torch(tensor):
-        kind = type(tensor).__name__
-        raise TypeError(f"{op}: `{name}` must be a torch.Tensor, but got {kind}")
+    _check_torch(op, name, tensor)
     if tensor.dim() not in ranks:
         axes = " or ".join(str(rank) for rank in ranks)
         raise ValueError(f"{op}: `{name}` must have {axes} axes, but got {list(tensor.shape)}")
@@ -74,6 +97,12 @@ def shape_of(op: str, name: str, tensor: torch.Tensor, *ranks: int) -> torch.Siz
 def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | str) -> torch.Tensor:
     """A new output on the device of `like`. Type names spare the callers an import of torch."""
     return like.new_empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+
+def empty_like(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A new contiguous output like an argument that has to be PyTorch's."""
+    _check_torch(op, name, tensor)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def workspace(like: Any, size: int) -> torch.Tensor | None:

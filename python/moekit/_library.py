@@ -1,7 +1,11 @@
 """The native functions as PyTorch custom ops. `(a!)` marks a tensor that is written."""
 
+from collections.abc import Callable
+from typing import Any
+
 from . import _native
 from ._interop import custom_op
+from ._types import mx_format
 
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales"
 _GROUPING = "str grouping, SymInt alignment, SymInt? expected_rows"
@@ -71,10 +75,32 @@ write_slice = custom_op(
     _native.write_slice,
     "Tensor source, Tensor? position, Tensor(a!) dest, SymInt[] starts, SymInt axis",
 )
-moe_layer = custom_op(
-    _native.moe_layer,
+_LAYER = (
     "Tensor hidden_states, Tensor? ids, Tensor? weights, Tensor[] experts, Tensor[] biases, "
     f"Tensor[] shared, Tensor? router_weight, {_ROUTER_BIASES}, Tensor(a!) out, "
-    f"{_ROUTING}, SymInt top_k, {_ACTIVATION}, bool power_of_two, "
-    "bool mx_experts, bool mx_shared, SymInt first_expert, SymInt total_experts",
+    f"{_ROUTING}, SymInt top_k, {_ACTIVATION}, bool power_of_two"
+)
+layer = custom_op(
+    _native.layer,
+    f"{_LAYER}, str format, str? shared_format, SymInt first_expert, SymInt? total_experts",
+)
+
+
+def moe_layer(*arguments: Any) -> None:
+    """`layer` as saved `torch.export` programs of release 0.1.0 call it, with a bool for MX."""
+    *common, mx_experts, mx_shared, first_expert, total_experts = arguments
+    formats = (
+        (mx_format("moe_layer", name, parts[0]) if mx else "fp8") if parts else None
+        for name, parts, mx in (
+            ("experts", common[3], mx_experts),
+            ("shared", common[5], mx_shared),
+        )
+    )
+    native: Callable[..., None] = _native.layer
+    native(*common, *formats, first_expert, total_experts)
+
+
+custom_op(
+    moe_layer,
+    f"{_LAYER}, bool mx_experts, bool mx_shared, SymInt first_expert, SymInt total_experts",
 )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from . import _library
-from ._interop import empty, shape_of
+from ._interop import empty, empty_like, shape_of
 from ._mx import mx_quantize
 from ._quantize import quantize
 from ._types import (
+    NO_ROUTER,
     Activation,
     Experts,
     Fp8,
@@ -23,6 +24,7 @@ from ._types import (
     flatten_biases,
     flatten_experts,
     flatten_routing,
+    unhandled_format,
 )
 
 if TYPE_CHECKING:
@@ -193,11 +195,16 @@ def quantize_experts(
             raise ValueError(f"{op}: `{name}` must have shape {shape}, but got {[*weight.shape]}")
 
     def convert(weight: Tensor) -> Fp8 | Mx:
-        rows = weight if weight.stride(-1) == 1 else weight.detach().contiguous()
-        if format == "fp8":
-            return quantize(rows, "tile")
-        rule: Literal["even", "round_up"] = "even" if format == "mxfp4" else "round_up"
-        return mx_quantize(rows, format, "shuffled_b", rule=rule)
+        rows = weight if weight.stride(-1) == 1 else weight.contiguous()
+        match format:
+            case "fp8":
+                return quantize(rows, "tile")
+            case "mxfp8":
+                return mx_quantize(rows, format, "shuffled_b", rule="round_up")
+            case "mxfp4":
+                return mx_quantize(rows, format, "shuffled_b", rule="even")
+            case _:
+                return unhandled_format(format)
 
     return Experts(convert(gate), convert(up), convert(down))
 
@@ -220,7 +227,8 @@ def moe_layer(
     """A whole layer: routing, each token's experts, and their weighted sum.
 
     Args:
-        hidden_states: `[tokens, hidden]`: `bfloat16`, `float16` or `float32`.
+        hidden_states: `[tokens, hidden]`, or contiguous `[..., hidden]`: `bfloat16`, `float16` or
+            `float32`.
         experts: The routed experts that are held here.
         router: Needed unless both `ids` and `weights` are given.
         ids: Each token's experts, in place of the router's choice: `int32` or
@@ -237,28 +245,24 @@ def moe_layer(
         out: Like `hidden_states`, and not the same memory.
     """
     op = "moe_layer"
-    routed = flatten_experts(op, "experts", experts)
-    router_tensors: tuple[Tensor | None, Tensor | None, Tensor | None] = None, None, None
-    if router is not None:
-        check_router(op, router)
-        top_k, known_experts = router.top_k, shape_of(op, "router.weight", router.weight, 2)[0]
-        router_tensors = router.weight, router.logit_bias, router.correction_bias
-    elif ids is not None and weights is not None:
-        top_k = shape_of(op, "ids", ids, 2)[1]
-        known_experts = max(first_expert + shape_of(op, "experts.gate", routed[0], 3)[0], top_k)
-    else:
-        raise ValueError(f"{op}: `router` must be given unless ids and weights are, but got None")
-    if out is None:
-        shape = shape_of(op, "hidden_states", hidden_states, 2)
-        out = empty(hidden_states, shape, hidden_states.dtype)
-    lists = (
-        routed,
-        flatten_biases(op, biases, 3),
-        [] if shared is None else flatten_experts(op, "shared", shared),
+    routed, format = flatten_experts(op, "experts", experts)
+    shared_parts, shared_format = (
+        ([], None) if shared is None else flatten_experts(op, "shared", shared)
     )
-    tensors = hidden_states, ids, weights, *lists, *router_tensors, out
-    rule = *flatten_routing(router), top_k, *flatten_activation(op, activation), power_of_two
-    shard = first_expert, known_experts if total_experts is None else total_experts
-    mx = isinstance(experts[0], Mx), shared is not None and isinstance(shared[0], Mx)
-    _library.moe_layer(*tensors, *rule, *mx, *shard)
+    weight = logit_bias = correction_bias = None
+    if router is None:
+        top_k, scoring, renormalize, scale, groups, kept_groups = NO_ROUTER
+    else:
+        check_router(op, router)
+        weight, top_k, scoring, renormalize, scale, groups, kept_groups = router[:7]
+        logit_bias, correction_bias = router.logit_bias, router.correction_bias
+    limit, alpha = flatten_activation(op, activation)
+    if out is None:
+        out = empty_like(op, "hidden_states", hidden_states)
+    _library.layer(
+        hidden_states, ids, weights, routed, flatten_biases(op, biases, 3), shared_parts,
+        weight, logit_bias, correction_bias, out,
+        scoring, renormalize, scale, groups, kept_groups, top_k,
+        limit, alpha, power_of_two, format, shared_format, first_expert, total_experts,
+    )  # fmt: skip
     return out

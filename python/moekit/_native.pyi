@@ -5,6 +5,7 @@ from torch import Tensor
 
 VERSION: str
 
+def any_requires_grad(items: Sequence[object]) -> bool: ...
 def backends() -> list[str]: ...
 def devices() -> list[dict[str, Any]]: ...
 def last_plan() -> tuple[str, str, list[str], int, str] | None: ...
@@ -143,7 +144,7 @@ def swiglu(
 def write_slice(
     source: Tensor, position: Tensor | None, dest: Tensor, starts: Sequence[int], axis: int
 ) -> None: ...
-def moe_layer(
+def layer(
     hidden_states: Tensor,
     ids: Tensor | None,
     weights: Tensor | None,
@@ -163,8 +164,8 @@ def moe_layer(
     limit: float | None,
     alpha: float | None,
     power_of_two: bool,
-    mx_experts: bool,
-    mx_shared: bool,
+    format: str,
+    shared_format: str | None,
     first_expert: int,
-    total_experts: int,
+    total_experts: int | None,
 ) -> None: ...

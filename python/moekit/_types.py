@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,6 +115,10 @@ class Router(NamedTuple):
     """`[experts]`, added to the scores to rank them. The weights do not include it."""
 
 
+# The top-k and the flat rule that stand for a router where the routes are given.
+NO_ROUTER = 0, "softmax", True, 1.0, 1, 1
+
+
 class Routes(NamedTuple):
     """Each token's experts, `int32`, and their `float32` weights: `[tokens, top_k]`."""
 
@@ -143,6 +147,15 @@ class Permuted(NamedTuple):
 
 
 WeightFormat: TypeAlias = Literal["fp8", "mxfp8", "mxfp4"]
+
+_MX_FORMATS: dict[str, Literal["mxfp8", "mxfp4"]] = {
+    "torch.float8_e4m3fn": "mxfp8",
+    "torch.float4_e2m1fn_x2": "mxfp4",
+    "torch.uint8": "mxfp4",
+    "torch.int8": "mxfp4",
+    "uint8": "mxfp4",
+    "int8": "mxfp4",
+}
 
 
 class Experts(NamedTuple):
@@ -181,6 +194,20 @@ def check_format(op: str, name: str, format: WeightFormat) -> None:
     formats = get_args(WeightFormat)
     if format not in formats:
         raise ValueError(f"{op}: `{name}` must be one of {list(formats)}, but got {format!r}")
+
+
+def unhandled_format(format: NoReturn) -> NoReturn:
+    """Ends each `match` on a format, so that mypy finds every one that lacks a new format."""
+    raise NotImplementedError(f"the Python package cannot hold weights in the format {format!r}")
+
+
+def mx_format(op: str, name: str, codes: Tensor) -> Literal["mxfp8", "mxfp4"]:
+    format = _MX_FORMATS.get(str(getattr(codes, "dtype", None)))
+    if format is None:
+        rule = "have codes of float8_e4m3fn, or of bytes that hold two FP4 codes"
+        seen = getattr(codes, "dtype", type(codes).__name__)
+        raise ValueError(f"{op}: `{name}` must {rule}, but got {seen}")
+    return format
 
 
 def flatten_groups(op: str, groups: Groups) -> tuple[Tensor, Tensor | None, str, int]:
@@ -226,40 +253,47 @@ def flatten_biases(op: str, biases: Sequence[Tensor] | None, count: int) -> list
     return [*biases]
 
 
-def flatten_routing(router: Router | None) -> tuple[Scoring, bool, float, int, int]:
-    if router is None:
-        return "softmax", True, 1.0, 1, 1
+def flatten_routing(router: Router) -> tuple[Scoring, bool, float, int, int]:
     return router.scoring, router.renormalize, router.scale, router.groups, router.kept_groups
 
 
-def flatten_experts(op: str, name: str, experts: Experts) -> list[Tensor]:
+def flatten_experts(op: str, name: str, experts: Experts) -> tuple[list[Tensor], WeightFormat]:
+    """The codes and scales of the gate, the up and the down projection, and their format."""
     if not isinstance(experts, (tuple, list)) or len(experts) != 3:
         raise TypeError(
             f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}"
         )
     gate, up, down = experts
-    if isinstance(gate, Mx):
+    if not isinstance(gate, Mx):
+        return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)], "fp8"
+    if not (
+        isinstance(up, Mx)
+        and isinstance(down, Mx)
+        and gate.layout == up.layout == down.layout == "shuffled_b"
+    ):
         layouts = [weight.layout if isinstance(weight, Mx) else "FP8" for weight in experts]
-        if layouts != ["shuffled_b"] * 3:
-            rule = 'all be in the layout "shuffled_b"'
-            raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
-        # Padding could make the stored shapes agree where the values' do not.
-        extents = [weight.extent for weight in experts if isinstance(weight, Mx) and weight.extent]
-        if len(extents) == 3 and not extents[0] == extents[1] == extents[2][::-1]:
-            rule = "have a gate and an up of one extent, and a down of its transpose"
-            raise ValueError(f"{op}: `{name}` must {rule}, but got {extents}")
-        return [gate[0], gate[1], up[0], up[1], down[0], down[1]]
-    return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)]
+        rule = 'all be in the layout "shuffled_b"'
+        raise ValueError(f"{op}: `{name}` must {rule}, but got {layouts}")
+    # Padding could make the stored shapes agree where the values' do not.
+    inward, same, outward = gate.extent, up.extent, down.extent
+    if inward and same and outward and not inward == same == outward[::-1]:
+        rule = "have a gate and an up of one extent, and a down of its transpose"
+        raise ValueError(f"{op}: `{name}` must {rule}, but got {[inward, same, outward]}")
+    return [gate[0], gate[1], up[0], up[1], down[0], down[1]], mx_format(op, name, gate[0])
 
 
-def unflatten_experts(parts: Sequence[Tensor], mx: bool) -> Experts:
+def unflatten_experts(parts: Sequence[Tensor], format: WeightFormat) -> Experts:
     gate, up, down = (parts[0], parts[1]), (parts[2], parts[3]), (parts[4], parts[5])
-    if not mx:
-        return Experts(Fp8(*gate), Fp8(*up), Fp8(*down))
-    # Widths are multiples of 32, so only `k` is padded, and the other matrix's rows tell it.
-    inward = gate[0].shape[-2], down[0].shape[-2]
-    return Experts(
-        Mx(*gate, "shuffled_b", inward),
-        Mx(*up, "shuffled_b", inward),
-        Mx(*down, "shuffled_b", inward[::-1]),
-    )
+    match format:
+        case "fp8":
+            return Experts(Fp8(*gate), Fp8(*up), Fp8(*down))
+        case "mxfp8" | "mxfp4":
+            # Widths are multiples of 32, so only `k` is padded, and the other's rows tell it.
+            inward = gate[0].shape[-2], down[0].shape[-2]
+            return Experts(
+                Mx(*gate, "shuffled_b", inward),
+                Mx(*up, "shuffled_b", inward),
+                Mx(*down, "shuffled_b", inward[::-1]),
+            )
+        case _:
+            return unhandled_format(format)

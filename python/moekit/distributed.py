@@ -13,7 +13,7 @@ from torch import Tensor
 from ._autograd import refuse_backward
 from ._moe import combine, permute, permute_capacity, route
 from ._types import Permuted, Routes, WeightFormat, flatten_experts, unflatten_experts
-from .nn import _FLOATS, MoeLayer
+from .nn import _FLOATS, MoeLayer, _rows
 
 __all__ = ["ExpertParallel"]
 
@@ -30,6 +30,7 @@ class _Shard(NamedTuple):
     held: range
     shared: tuple[tuple[torch.Size, torch.dtype], ...]
     """The shape and type of each tensor of the shared expert, if it has one."""
+    shared_format: WeightFormat | None
     common: dict[str, object]
 
 
@@ -133,7 +134,8 @@ class ExpertParallel(torch.nn.Module):
                 self._exchange(self._owners.new_full((self._ranks, 3), _REFUSED))
                 raise
             out = self._run(outgoing)
-        return refuse_backward(out, hidden_states, weights).view(hidden_states.shape)
+        refuse_backward([out], [hidden_states, weights])
+        return out.view(hidden_states.shape)
 
     def _route(self, tokens: Tensor, ids: Tensor | None, weights: Tensor | None) -> Routes:
         """Checks all that the experts' ranks would, while a refusal can still reach every rank."""
@@ -162,8 +164,8 @@ class ExpertParallel(torch.nn.Module):
         weights: Tensor | None,
         input_ids: Tensor | None,
     ) -> _Outgoing:
-        tokens, ids, weights = self.shard._flatten(hidden_states, ids, weights, input_ids)
-        ids, weights = self._route(tokens, ids, weights)
+        tokens = _rows("hidden_states", self.shard._checked_tokens(hidden_states))
+        ids, weights = self._route(tokens, *self.shard._routes(ids, weights, input_ids))
         ids, top_k = ids.clamp(-1, self.shard.total_experts).int(), ids.shape[1]
         ranks = self._owners[ids].sort(dim=1).values
         ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)
@@ -243,8 +245,12 @@ def _gather(value: _T | Exception, group: dist.ProcessGroup | None) -> list[_T]:
 def _describe(shard: MoeLayer) -> _Shard:
     names = "total_experts", "hidden", "activation", "power_of_two"
     common = {name: getattr(shard, name) for name in names}
-    shared = [] if shard.shared is None else flatten_experts(_OP, "shared", shard.shared)
-    return _Shard(shard.held_experts, tuple((part.shape, part.dtype) for part in shared), common)
+    kinds = tuple((part.shape, part.dtype) for part in _shared_parts(shard))
+    return _Shard(shard.held_experts, kinds, shard._shared_format, common)
+
+
+def _shared_parts(shard: MoeLayer) -> list[Tensor]:
+    return [] if shard.shared is None else flatten_experts(_OP, "shared", shard.shared)[0]
 
 
 def _check_shards(shards: Sequence[_Shard]) -> None:
@@ -252,7 +258,7 @@ def _check_shards(shards: Sequence[_Shard]) -> None:
         values = [shard.common[name] for shard in shards]
         if len(set(values)) > 1:
             raise ValueError(f"{_OP}: all ranks must have the same `{name}`, but got {values}")
-    if len({shard.shared for shard in shards} - {()}) > 1:
+    if len({(shard.shared, shard.shared_format) for shard in shards if shard.shared}) > 1:
         raise ValueError(f"{_OP}: the ranks' shared experts must have one size and format")
     ranges, total = [shard.held for shard in shards], shards[0].common["total_experts"]
     held = sorted(expert for experts in ranges for expert in experts)
@@ -265,19 +271,19 @@ def _shared_layer(
     shard: MoeLayer, shards: Sequence[_Shard], group: dist.ProcessGroup | None
 ) -> MoeLayer | None:
     """The shared expert, on every rank, as a layer of one routed expert."""
-    holders = [(rank, other.shared) for rank, other in enumerate(shards) if other.shared]
+    holders = [
+        (rank, it.shared, it.shared_format) for rank, it in enumerate(shards) if it.shared_format
+    ]
     if not holders:
         return None
-    holder, kinds = holders[0]
-    own = shard.shared and flatten_experts(_OP, "shared", shard.shared)
+    holder, kinds, format = holders[0]
     like = shard.experts.down[0]
-    parts = [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds] if own is None else own
+    parts = _shared_parts(shard) or [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
     if len(holders) < len(shards):
         source = dist.get_process_group_ranks(group or dist.group.WORLD)[holder]
         parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
         for part in parts:
             # Not every backend knows the 8-bit floats.
             dist.broadcast(part.view(torch.uint8), source, group)
-    mx = parts[1].dtype != torch.float32
-    experts = unflatten_experts([part[None] for part in parts], mx)
+    experts = unflatten_experts([part[None] for part in parts], format)
     return MoeLayer(experts, activation=shard.activation, power_of_two=shard.power_of_two)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _native
-from ._autograd import refuse_backward
-from ._interop import shape_of
-from ._moe import moe_layer
+from . import _library, _native
+from ._autograd import is_recording
+from ._interop import is_traced, shape_of
 from ._types import (
+    NO_ROUTER,
     Activation,
     Experts,
-    Mx,
     Router,
     WeightFormat,
     check_router,
+    flatten_activation,
     flatten_biases,
     flatten_experts,
     flatten_routing,
+    mx_format,
     unflatten_activation,
     unflatten_experts,
 )
@@ -35,6 +37,8 @@ _EXPERTS = ("gate_codes", "gate_scales", "up_codes", "up_scales", "down_codes", 
 _SHARED = tuple(f"shared_{name}" for name in _EXPERTS)
 _BIASES = ("gate_bias", "up_bias", "down_bias")
 _ROUTER = ("router_weight", "router_logit_bias", "router_correction_bias")
+_TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table"
+_ALL_BUFFERS = itemgetter(*_TENSORS)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -52,6 +56,8 @@ class MoeLayer(torch.nn.Module):
     """
 
     token_table: Tensor | None
+    _format: WeightFormat
+    _shared_format: WeightFormat | None
 
     def __init__(
         self,
@@ -67,7 +73,10 @@ class MoeLayer(torch.nn.Module):
         token_table: Tensor | None = None,
     ) -> None:
         super().__init__()
-        routed = flatten_experts(_OP, "experts", experts)
+        routed, self._format = flatten_experts(_OP, "experts", experts)
+        shared_parts, self._shared_format = (
+            (None, None) if shared is None else flatten_experts(_OP, "shared", shared)
+        )
         if router is not None:
             check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
@@ -77,11 +86,10 @@ class MoeLayer(torch.nn.Module):
             total_experts = first_expert + held if router is None else len(router.weight)
         self.total_experts = total_experts
         self.activation, self.power_of_two = activation, power_of_two
-        self._mx = isinstance(experts[0], Mx), shared is not None and isinstance(shared[0], Mx)
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
         self._hold(_EXPERTS, routed)
-        self._hold(_SHARED, None if shared is None else flatten_experts(_OP, "shared", shared))
+        self._hold(_SHARED, shared_parts)
         self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
         self._hold(["token_table"], [token_table])
@@ -134,13 +142,13 @@ class MoeLayer(torch.nn.Module):
     @property
     def experts(self) -> Experts:
         """The routed experts that are held here."""
-        return unflatten_experts([getattr(self, name) for name in _EXPERTS], self._mx[0])
+        return unflatten_experts([getattr(self, name) for name in _EXPERTS], self._format)
 
     @property
     def shared(self) -> Experts | None:
         """The expert that every token passes through."""
-        parts = [getattr(self, name) for name in _SHARED]
-        return None if parts[0] is None else unflatten_experts(parts, self._mx[1])
+        parts, format = [getattr(self, name) for name in _SHARED], self._shared_format
+        return None if parts[0] is None or format is None else unflatten_experts(parts, format)
 
     @property
     def biases(self) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -159,9 +167,7 @@ class MoeLayer(torch.nn.Module):
     @property
     def format(self) -> WeightFormat:
         """That of the routed experts."""
-        if not self._mx[0]:
-            return "fp8"
-        return "mxfp8" if self.experts.gate[0].dtype == torch.float8_e4m3fn else "mxfp4"
+        return self._format
 
     def forward(
         self,
@@ -179,21 +185,7 @@ class MoeLayer(torch.nn.Module):
             weights: Their weights, in place of the router's scores, of any float type.
             input_ids: Each token's id. Only a hash-routed layer reads them, unless it has `ids`.
         """
-        rows, ids, weights = self._flatten(hidden_states, ids, weights, input_ids)
-        out = moe_layer(
-            rows,
-            self.experts,
-            self.router if ids is None or weights is None else None,
-            ids=ids,
-            weights=weights,
-            activation=self.activation,
-            biases=self.biases,
-            shared=self.shared,
-            power_of_two=self.power_of_two,
-            first_expert=self.held_experts.start,
-            total_experts=self.total_experts if self._knows_total else None,
-        )
-        return refuse_backward(out, rows, weights).view(hidden_states.shape)
+        return self._run(hidden_states, ids, weights, input_ids)
 
     def extra_repr(self) -> str:
         held = f"experts {self.held_experts.start}..{self.held_experts.stop}"
@@ -209,30 +201,96 @@ class MoeLayer(torch.nn.Module):
             rule = f"be of the experts in {self.held_experts}"
             raise ValueError(f"{_OP}: the state must {rule}, but got {range(*state.tolist())}")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        # Release 0.1.0 pickled only whether the routed and the shared experts are MX.
+        for name, codes, mx in zip(
+            ("_format", "_shared_format"),
+            (self.gate_codes, self.shared_gate_codes),
+            vars(self).pop("_mx", ()),
+            strict=False,
+        ):
+            if isinstance(codes, Tensor):
+                setattr(self, name, mx_format(_OP, name, codes) if mx else "fp8")
+            else:
+                setattr(self, name, None)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # PyTorch would overwrite the buffers first.
         self.set_extra_state(state.get(f"{prefix}_extra_state", self.get_extra_state()))
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _flatten(
+    def _run(
         self,
         hidden_states: Tensor,
         ids: Tensor | None,
         weights: Tensor | None,
-        input_ids: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Brings the arguments of `forward` to the matrices that the ops take."""
-        rows = _rows("hidden_states", hidden_states)
-        if hidden_states.shape[-1:] != (self.hidden,):
-            rule, seen = f"have a last axis of {self.hidden}", list(hidden_states.shape)
-            raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {seen}")
-        if ids is None and self.token_table is not None:
+        input_ids: Tensor | None = None,
+        router: Router | None = None,
+    ) -> Tensor:
+        """`forward`, with `router` in place of the layer's own if it is given.
+
+        This runs between a GPU's kernels, so it builds no named tuple and no view. It keeps nothing
+        from one call to the next either, so no change to the layer can go unseen.
+        """
+        tokens, traced = self._checked_tokens(hidden_states), is_traced()
+        # `Module.__getattr__` takes most of a microsecond for each buffer. One that has been made a
+        # parameter, or given a parametrization, is no longer among them.
+        try:
+            held = self._tensors() if traced else _ALL_BUFFERS(self._buffers)
+        except KeyError:
+            held = self._tensors()
+        weight, logit_bias, correction_bias, token_table = held[15:]
+        if ids is not None or weights is not None or token_table is not None:
+            ids, weights = self._routes(ids, weights, input_ids)
+        rule: tuple[int, str, bool, float, int, int] | None = self._rule
+        if router is not None:
+            weight, rule = router.weight, router[1:7]
+            logit_bias, correction_bias = router.logit_bias, router.correction_bias
+        if rule is None or (ids is not None and weights is not None):
+            rule, weight, logit_bias, correction_bias = NO_ROUTER, None, None, None
+        top_k, scoring, renormalize, scale, groups, kept_groups = rule
+        limit, alpha = flatten_activation(_OP, self.activation)
+        shared, shared_format = ([], None) if held[6] is None else (held[6:12], self._shared_format)
+        biases = [] if held[12] is None else held[12:15]
+        out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
+        # The wrapper only serves tracers and autograd, and no backward pass has saved a new `out`.
+        layer = (
+            _library.layer
+            if traced or is_recording((tokens, weights, held, weight, logit_bias))
+            else _native.layer
+        )
+        layer(
+            tokens, ids, weights, held[:6], biases, shared,
+            weight, logit_bias, correction_bias, out,
+            scoring, renormalize, scale, groups, kept_groups, top_k,
+            limit, alpha, self.power_of_two, self._format, shared_format,
+            self.held_experts.start, self.total_experts if self._knows_total else None,
+        )  # fmt: skip
+        return out
+
+    def _tensors(self) -> list[Any]:
+        return [getattr(self, name) for name in _TENSORS]
+
+    def _checked_tokens(self, hidden_states: Tensor) -> Tensor:
+        shape = hidden_states.shape if isinstance(hidden_states, Tensor) else ()
+        if not shape or shape[-1] != self.hidden:
+            _check_tensor("hidden_states", hidden_states)
+            rule = f"have a last axis of {self.hidden}"
+            raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {list(shape)}")
+        return hidden_states.contiguous()
+
+    def _routes(
+        self, ids: Tensor | None, weights: Tensor | None, input_ids: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Brings these arguments of `forward` to the matrices that the ops take."""
+        if ids is None and (token_table := self.token_table) is not None:
             if input_ids is None:
                 rule = "be given to a hash-routed layer"
                 raise ValueError(f"{_OP}: `input_ids` must {rule}, but got None")
-            ids = self.token_table.index_select(0, _rows("input_ids", input_ids).flatten())
+            _check_tensor("input_ids", input_ids)
+            ids = token_table.index_select(0, input_ids.flatten())
         return (
-            rows,
             None if ids is None else _rows("ids", ids),
             None if weights is None else _rows("weights", weights).float(),
         )
@@ -265,7 +323,13 @@ class MoeLayer(torch.nn.Module):
         return self
 
 
-def _rows(name: str, tensor: Tensor) -> Tensor:
+def _check_tensor(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{_OP}: `{name}` must be a torch.Tensor, but got {type(tensor).__name__}")
-    return (tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.reshape(1, -1)).contiguous()
+
+
+def _rows(name: str, tensor: Tensor) -> Tensor:
+    _check_tensor(name, tensor)
+    if tensor.dim() != 2:
+        tensor = tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, -1)
+    return tensor.contiguous()

@@ -1,14 +1,15 @@
 //! One call of one op: borrows its tensors, and runs it on their device and current stream.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::hash::Hash;
 use std::ptr;
 
-use moekit::{BackendKind, DType, Device, Op, Stream, View, ViewMut};
+use dlpark::python::consumer::exchange::ExchangeApi;
+use moekit::{BackendKind, DType, Device, DeviceId, Op, Stream, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::dlpack::{Borrowed, Object};
+use crate::dlpack::{Borrowed, Description, Object};
 use crate::error::{Error, Result};
 use crate::plans;
 
@@ -17,6 +18,10 @@ pub struct Call<'py> {
     op: &'static str,
     /// The tensor that names the device, the stream and the allocator.
     anchor: Object<'py>,
+    /// That of the anchor's type, which most operands share.
+    exchange: Option<ExchangeApi>,
+    /// The one that was last asked for, since opening takes a lock.
+    device: Cell<Option<Device>>,
     operands: RefCell<Vec<Operand>>,
 }
 
@@ -42,7 +47,13 @@ impl<'py> Call<'py> {
 
     /// For work that is not an op.
     pub fn named(op: &'static str, anchor: &Object<'py>) -> Self {
-        Self { op, anchor: anchor.clone(), operands: RefCell::new(Vec::with_capacity(8)) }
+        Self {
+            op,
+            anchor: anchor.clone(),
+            exchange: exchange_of(anchor),
+            device: Cell::new(None),
+            operands: RefCell::new(Vec::with_capacity(8)),
+        }
     }
 
     pub fn read(&self, name: &'static str, object: &Object<'_>) -> Result<View<'_>> {
@@ -76,7 +87,7 @@ impl<'py> Call<'py> {
     }
 
     pub fn write(&self, name: &'static str, object: &Object<'_>) -> Result<ViewMut<'_>> {
-        let tensor = self.borrow(name, object)?;
+        let tensor = self.borrow_mut(name, object)?;
         self.write_as(name, tensor.dtype(), tensor)
     }
 
@@ -92,8 +103,41 @@ impl<'py> Call<'py> {
         self.read_as(name, tensor.dtype(), tensor).map(Addend::Other)
     }
 
-    /// With [`Call::read_as`] and [`Call::write_as`], for an op that picks the element type itself.
+    /// With [`Call::read_as`], for an op that picks the element type itself.
     pub fn borrow(&self, name: &'static str, object: &Object<'_>) -> Result<Borrowed> {
+        self.with_exchange(object, |api| Borrowed::to_read(self.op, name, object, api))
+    }
+
+    /// For a later call's [`Call::may_read_again`].
+    pub fn describe(&self, object: &Object<'_>) -> Option<Description> {
+        self.with_exchange(object, |api| Description::lent(object, api))
+    }
+
+    /// Whether reading `object` would give the view that an earlier call made of a tensor described
+    /// as `before`. Comes after the anchor and all outputs, and the caller keeps `object` alive.
+    pub fn may_read_again(&self, object: &Object<'_>, before: &Description) -> bool {
+        let operands = self.operands.borrow();
+        let anchor = &operands[0].tensor;
+        let mut outputs = operands.iter().filter(|operand| operand.written);
+        before.device == anchor.device
+            && self.with_exchange(object, |api| before.confirm(object, api)) == Some(anchor.stream)
+            && !outputs.any(|output| output.tensor.footprint.may_overlap(&before.footprint))
+    }
+
+    fn with_exchange<T>(
+        &self,
+        object: &Object<'_>,
+        work: impl FnOnce(Option<&ExchangeApi>) -> T,
+    ) -> T {
+        if object.get_type_ptr() == self.anchor.get_type_ptr() {
+            work(self.exchange.as_ref())
+        } else {
+            work(exchange_of(object).as_ref())
+        }
+    }
+
+    /// With [`Call::write_as`], likewise.
+    pub fn borrow_mut(&self, name: &'static str, object: &Object<'_>) -> Result<Borrowed> {
         Borrowed::new(self.op, name, object)
     }
 
@@ -161,7 +205,7 @@ impl<'py> Call<'py> {
             (*size, *last) = (size.saturating_mul(2), 1);
             outer.iter_mut().for_each(|stride| *stride = stride.saturating_mul(2));
         }
-        let view = match view(Device::open(tensor.device)?, at.address, dtype, shape, strides) {
+        let view = match view(self.open(tensor.device)?, at.address, dtype, shape, strides) {
             Err(moekit::Error::Invalid { operand, rule, seen, .. }) => {
                 let name = format!("{name}.{operand}");
                 return Err(self.invalid(&name, rule, format_args!("{seen}")));
@@ -189,6 +233,13 @@ impl<'py> Call<'py> {
         Ok(view)
     }
 
+    fn open(&self, id: DeviceId) -> Result<Device> {
+        let known = self.device.get().filter(|device| device.id() == id);
+        let device = known.map_or_else(|| Device::open(id), Ok)?;
+        self.device.set(Some(device));
+        Ok(device)
+    }
+
     pub fn invalid(
         &self,
         name: &str,
@@ -205,7 +256,7 @@ impl<'py> Call<'py> {
         args: O::Args<'a>,
     ) -> Result {
         let id = self.operands.borrow()[0].tensor.device;
-        let plan = plans::find(Device::open(id)?, op)?;
+        let plan = plans::find(self.open(id)?, op)?;
         let bytes = plan.workspace_bytes();
         let lent = match bytes > 0 && id.backend != BackendKind::Cpu {
             true => self.lent_workspace(bytes)?,
@@ -226,7 +277,7 @@ impl<'py> Call<'py> {
             let anchor = &self.operands.borrow()[0].tensor;
             (anchor.device, anchor.stream)
         };
-        let device = Device::open(id)?;
+        let device = self.open(id)?;
         Ok(self.anchor.py().detach(move || {
             // SAFETY: it is the producer's current stream on this device, and is not kept.
             work(&unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) })
@@ -240,4 +291,9 @@ impl<'py> Call<'py> {
         let tensor = allocate.call1((&self.anchor, bytes))?;
         (!tensor.is_none()).then(|| self.write("workspace", &tensor)).transpose()
     }
+}
+
+/// A failure comes up again, with the operand's name, in [`Borrowed::new`].
+fn exchange_of(object: &Object<'_>) -> Option<ExchangeApi> {
+    ExchangeApi::from_object(object.as_borrowed()).ok().flatten()
 }

@@ -8,7 +8,6 @@ use moekit::ops::{
     Activation, ExpertBiases, ExpertWeights, MoeConfig, Routing, Weight, WeightFormat,
 };
 use moekit::{DType, Frozen};
-use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -18,8 +17,6 @@ use crate::error::{Error, Result};
 use crate::ops::routing::SCORINGS;
 
 const OP: &str = "from_checkpoint";
-const FORMATS: [(&str, WeightFormat); 3] =
-    [("fp8", WeightFormat::Fp8), ("mxfp8", WeightFormat::Mxfp8), ("mxfp4", WeightFormat::Mxfp4)];
 
 /// Returns what `moekit.nn.MoeLayer.from_checkpoint` reads, on the device of `like`.
 #[pyfunction]
@@ -33,7 +30,7 @@ pub fn load_layer<'py>(
     let call = Call::named(OP, like);
     call.read("device", like)?;
     let index = call.count("layer", index)?;
-    let format = format.map(|name| call.choice("format", name, FORMATS)).transpose()?;
+    let format = format.map(|name| call.weight_format("format", name)).transpose()?;
     let held = match held {
         Some((first, end)) => Some(call.count("experts", first)?..call.count("experts", end)?),
         None => None,
@@ -45,8 +42,7 @@ pub fn load_layer<'py>(
 
     // Each part is freed as soon as it is copied.
     let copy = |tensor| copy_to_torch(&call, like, tensor);
-    let copy_experts = |ExpertWeights { gate, up, down, .. }| -> Result<_> {
-        let mx = matches!(gate, Weight::Mx(_));
+    let copy_experts = |ExpertWeights { gate, up, down, .. }, format: WeightFormat| -> Result<_> {
         let mut flat = Vec::new();
         for weight in [gate, up, down] {
             flat.extend(match weight {
@@ -55,11 +51,13 @@ pub fn load_layer<'py>(
                 other => return Err(unknown(other)),
             });
         }
-        Ok((flat, mx))
+        Ok((flat, format.to_string()))
     };
     let parts = settings(like.py(), &config)?;
-    parts.set_item("experts", copy_experts(weights.experts)?)?;
-    parts.set_item("shared", weights.shared.map(copy_experts).transpose()?)?;
+    parts.set_item("experts", copy_experts(weights.experts, config.format)?)?;
+    let shared = weights.shared.zip(config.shared);
+    let shared = shared.map(|(weights, expert)| copy_experts(weights, expert.format));
+    parts.set_item("shared", shared.transpose()?)?;
     let copy_biases = |ExpertBiases { gate, up, down, .. }| -> Result<_> {
         Ok((copy(gate)?, copy(up)?, copy(down)?))
     };
@@ -103,12 +101,12 @@ fn copy_to_torch<'py>(call: &Call<'py>, like: &Object<'py>, from: Frozen) -> Res
         *codes /= 2;
     }
     let tensor = like.py().import("moekit._interop")?.call_method1("empty", (like, shape, name))?;
-    let to = call.write_as("out", Some(dtype), call.borrow("out", &tensor)?)?;
+    let to = call.write_as("out", Some(dtype), call.borrow_mut("out", &tensor)?)?;
     // Dropping `from` waits for the device, and so for the copy.
     call.on_stream(move |stream| stream.copy(to, from.view()))?;
     Ok(tensor)
 }
 
 fn unknown(value: impl std::fmt::Debug) -> Error {
-    PyNotImplementedError::new_err(format!("{OP}: the Python package cannot hold {value:?}")).into()
+    Error::not_bound(OP, value)
 }

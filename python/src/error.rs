@@ -15,6 +15,12 @@ impl Error {
     pub fn invalid(op: &str, operand: &str, rule: impl Display, seen: impl Debug) -> Self {
         Self(PyValueError::new_err(format!("{op}: `{operand}` must {rule}, but got {seen:?}")))
     }
+
+    /// For a case of one of the library's enums that this crate has no arm for.
+    pub fn not_bound(op: &str, value: impl Debug) -> Self {
+        let message = format!("{op}: the Python package cannot hold {value:?}");
+        Self(PyNotImplementedError::new_err(message))
+    }
 }
 
 impl From<moekit::Error> for Error {

@@ -18,10 +18,12 @@ mod _native {
     #[pymodule_export]
     use crate::devices::{backends, devices};
     #[pymodule_export]
+    use crate::dlpack::any_requires_grad;
+    #[pymodule_export]
     use crate::ops::{
         fp8_fp4::fp8_fp4_gemm,
         gemm::{gemm, grouped_gemm, k_grouped_gemm},
-        layer::moe_layer,
+        layer::layer,
         mx::{mx_dequantize, mx_gemm, mx_quantize, mx_shuffle},
         quantize::{dequantize, quantize},
         routing::{combine, permute, route},

@@ -1,6 +1,7 @@
 //! Reading a descriptor's values from the arguments of a call.
 
 use moekit::View;
+use moekit::ops::WeightFormat;
 
 use crate::call::Call;
 use crate::error::Result;
@@ -27,6 +28,13 @@ impl Call<'_> {
             [batch, rows, columns] => Ok((Some(batch), rows, columns)),
             _ => Err(self.invalid(name, "have 2 or 3 axes", view.shape())),
         }
+    }
+
+    pub fn weight_format(&self, name: &str, given: &str) -> Result<WeightFormat> {
+        given.parse().map_err(|error| match error {
+            moekit::Error::Invalid { rule, .. } => self.invalid(name, rule, given),
+            other => other.into(),
+        })
     }
 
     pub fn choice<T: Copy, const N: usize>(

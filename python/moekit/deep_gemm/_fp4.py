@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._autograd import refuse_backward
 from .._mx import fp8_fp4_gemm
 from .._types import BLOCK, MX_BLOCK, Groups, Pair
 from . import _scales
@@ -73,9 +74,10 @@ def multiply(
     k = align(k, BLOCK)
     if a_codes.shape[-1] != k or a_codes.stride(-1) != 1:
         a_codes = _padded(a_codes.view(torch.uint8), k).view(a_codes.dtype)
-    a, b = (a_codes, a_scales), (_padded(codes, k // 2), _padded(scales, k // MX_BLOCK))
-    product = fp8_fp4_gemm(
-        a, b, rows, expected_rows=expected_rows, out=d if c is None else d.new_empty(d.shape)
-    )
+    weights = _padded(codes, k // 2), _padded(scales, k // MX_BLOCK)
+    product = d if c is None else d.new_empty(d.shape)
+    fp8_fp4_gemm((a_codes, a_scales), weights, rows, expected_rows=expected_rows, out=product)
+    # Whatever was converted as bytes has lost its history.
+    refuse_backward([product], [*a, *b])
     if c is not None:
         d.copy_(product.add_(c))

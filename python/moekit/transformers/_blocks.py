@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from .._autograd import refuse_backward
 from .._moe import route
 from .._types import Router
 from ..nn import MoeLayer
@@ -137,6 +136,5 @@ class MoeBlock(Module):
             module(rows) if token_table is None else module(rows, input_ids)
         router = self._rule(module)
         ids, weights = route(rows, router, ids=ids)
-        weights = refuse_backward(weights, router.weight, router.logit_bias)
         out: Tensor = self.experts(hidden_states, ids, weights)
         return (out, weights.to(out.dtype)) if self._returns_weights else out

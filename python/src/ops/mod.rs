@@ -4,6 +4,7 @@
 pub mod fp8_fp4;
 pub mod gemm;
 pub mod layer;
+mod layer_weights;
 pub mod mx;
 pub mod quantize;
 pub mod routing;

@@ -121,7 +121,8 @@ impl Call<'_> {
         scales: &Object<'_>,
         layout: &str,
     ) -> Result<Mx<ViewMut<'_>>> {
-        let (codes, scales) = (self.borrow("out", codes)?, self.borrow("out.scales", scales)?);
+        let (codes, scales) =
+            (self.borrow_mut("out", codes)?, self.borrow_mut("out.scales", scales)?);
         let codes = self.write_as("out", bytes_as(DType::E2M1, &codes), codes)?;
         let scales = self.write_as("out.scales", bytes_as(DType::E8M0, &scales), scales)?;
         Ok(Mx::new(codes, scales, self.mx_layout(layout)?))

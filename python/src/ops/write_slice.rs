@@ -16,7 +16,7 @@ pub fn write_slice(
     axis: i64,
 ) -> Result {
     let call = Call::new::<WriteSlice>(dest);
-    let (dest, source) = (call.borrow("dest", dest)?, call.borrow("source", source)?);
+    let (dest, source) = (call.borrow_mut("dest", dest)?, call.borrow("source", source)?);
     if source.element != dest.element {
         let rule = format_args!("have the type of `dest`, {}", dest.type_name());
         return Err(call.invalid("source", rule, format_args!("{}", source.type_name())));

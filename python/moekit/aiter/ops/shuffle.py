@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._autograd import refuse_backward
 from ..._mx import CODE_TILES, SCALE_TILE
 
 __all__ = ["shuffle_mxfp8fp4_a", "shuffle_mxfp8fp4_b", "shuffle_mxfp8fp4_scale"]
@@ -17,7 +18,13 @@ def _tiled(x: Tensor, tile: tuple[int, int]) -> Tensor:
         rule = f"be a matrix of bytes that divides into tiles of {height} by {width}"
         raise ValueError(f"shuffle: `src` must {rule}, but got {x.dtype} {list(x.shape)}")
     tiles = x.view(torch.uint8).unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    shuffled: Tensor = tiles.transpose(1, 2).contiguous().view(x.shape).view(x.dtype)
+    shuffled: Tensor = (
+        tiles.transpose(1, 2)
+        .clone(memory_format=torch.contiguous_format)
+        .view(x.shape)
+        .view(x.dtype)
+    )
+    refuse_backward([shuffled], [x])
     return shuffled
 
 
