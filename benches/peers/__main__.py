@@ -5,7 +5,8 @@ inputs than L2 holds, and the median counts. Ratios are the fastest peer's time 
 
 A block is a model's router, shared expert and routed experts together. Its limit is the time that
 an H100 needs for its bytes or its FLOPs. A layer is the routed experts alone, from hidden states
-and given routes. The GEMM libraries run only a layer's two GEMMs.
+and given routes. The GEMM libraries run only a layer's two GEMMs. The engines run the whole of
+an FP8 block or layer, each with several configs.
 
 The exit status is 1 if anything failed or gave a wrong output.
 """
@@ -31,6 +32,9 @@ NEEDS = {
     "moekit": ("moekit", ["moekit"]),
     "DeepGEMM": ("deep_gemm", ["sgl-deep-gemm", "deep_gemm"]),
     "Humming": ("humming", ["humming-kernels"]),
+    "vLLM": ("vllm", ["vllm"]),
+    "SGLang": ("sglang", ["sglang"]),
+    "Alpha-MoE": ("alpha_moe", ["alpha_moe_python"]),
     "cuBLASLt": ("torch", ["nvidia-cublas"]),
     "torch": ("torch", ["torch"]),
 }

@@ -102,6 +102,10 @@ class Case:
             return (LARGE,)
         return (GRADIENTS,) if self.kind in ("wgrad", "k-grouped") else ()
 
+    @property
+    def has_engines(self) -> bool:
+        return any(target.rivals == ENGINES for target in self.targets)
+
     def shrunk(self) -> Case:
         """Small enough for a CPU, and named for its own sizes."""
 

@@ -110,6 +110,13 @@ def _humming(case: Case) -> dict[str, Builder]:
     return builders(case)
 
 
+def _engine(module: str, case: Case) -> dict[str, Builder]:
+    if not case.has_engines:
+        return {}
+    builders: dict[str, Builder] = import_module(module).builders(case)
+    return builders
+
+
 def _cublas_block(product: Product) -> list[Call]:
     (a, a_scales), b, scales = operand(product.a), product.b.codes[0].view(FP8), product.b.scales[0]
     # cuBLASLt reads rows of these scales padded to 4, but PyTorch wants to see them unpadded.
@@ -162,6 +169,9 @@ LIBRARIES: dict[str, Callable[[Case], dict[str, Builder]]] = {
     "moekit": _moekit,
     "DeepGEMM": _deep_gemm,
     "Humming": _humming,
+    "vLLM": partial(_engine, "vllm_calls"),
+    "SGLang": partial(_engine, "sglang_calls"),
+    "Alpha-MoE": partial(_engine, "alpha_moe_calls"),
     "cuBLASLt": _cublas,
     "torch": _torch,
 }

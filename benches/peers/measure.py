@@ -21,7 +21,7 @@ from timing import DISCARDED, ROUNDS, TimedGraph
 import moekit
 
 # After this many rounds, a variant that is this much slower than its library's best is dropped.
-TRIAL_ROUNDS, HOPELESS = DISCARDED + 2, 1.25
+TRIAL_ROUNDS, HOPELESS = DISCARDED + 2, 1.1
 # Giving memory back is slow, but a capture cannot take what PyTorch has cached.
 MOST_CACHED_BYTES = 20_000_000_000
 

@@ -97,6 +97,8 @@ class Block:
     correction_bias: Tensor | None
     routed: Layer
     shared: Layer | None
+    with_common_shared: Block | None = None
+    """The same with the shared expert that all sets have in some engines."""
 
     @cached_property
     def expected(self) -> Tensor:

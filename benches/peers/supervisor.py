@@ -6,6 +6,7 @@ import multiprocessing
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from multiprocessing.connection import Connection
 
 from cases import Case
@@ -28,7 +29,7 @@ def _warm(library: str, impl: str | None, cases: list[Case], threads: int) -> No
 
 
 def warm_peers(job: Job, seconds: float) -> None:
-    """DeepGEMM's compiler is not made for threads, so it gets processes. Humming's is."""
+    """Only Humming's compiler is made for threads, so the other peers get processes."""
     tasks: list[tuple[str, str | None, list[Case], int]] = []
     families: dict[str, list[Case]] = {}
     gemms = [case for case in job.cases if case.targets and case.kind != "block"]
@@ -43,6 +44,9 @@ def warm_peers(job: Job, seconds: float) -> None:
             tasks.append(
                 ("Humming", None, [case for case in gemms if bool(case.model) == layers], 12)
             )
+    for engine in {"vLLM", "SGLang"} & set(job.libraries):
+        by_family = groupby((case for case in job.cases if case.has_engines), lambda c: c.family)
+        tasks += [(engine, None, list(cases), 1) for _, cases in by_family]
     children = [_SPAWN.Process(target=_warm, args=task, daemon=True) for task in tasks if task[2]]
     deadline = time.monotonic() + seconds
     for child in children:
