@@ -1,7 +1,8 @@
 """Rewrites the published figures from one run's JSON: python benches/peers/publish.py peers.json
 
-It draws docs/peers.svg, and replaces the table after each `<!-- peers: NAME -->` in the README
-and in docs/performance.md.
+It replaces each table of docs/performance.md whose cases the run has, and leaves the others. The
+README's summaries and the charts follow from those tables. A line `<!-- peers: NAME -->` marks the
+place of each table.
 """
 
 from __future__ import annotations
@@ -11,93 +12,114 @@ import json
 import re
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import matplotlib as mpl
-from cases import CASES, GEMM_LIBRARIES, GEMM_TARGETS
-from matplotlib.figure import Figure
-from results import INVARIANT, Comparison, ratios_of
+from cases import BLOCK_TARGETS, GEMM_TARGETS, LIMIT, Case, Target
+from charts import Panel, draw
+from tables import BLOCK_TABLES, GEMM_TABLES, Rows, Table, from_markdown, label, to_markdown
 
-PAGES = ("README.md", "docs/performance.md")
-CHART = "docs/peers.svg"
-WIN, LOSS = "#2a7fb8", "#d9822b"
+SUMMARY_HEADER = ["Cases", "Geometric mean", "Range"]
 
 
-class Run:
+class Topic(NamedTuple):
+    """Tables that share a chart and a summary in the README."""
+
+    summary: str
+    chart: str
+    caption: str | None
+    """Of the chart, if it stands above the summary."""
+    tables: tuple[Table, ...]
+    targets: tuple[Target, ...]
+
+
+TOPICS = (
+    Topic(
+        "block_headline",
+        "docs/blocks.svg",
+        "The H100's limit and the fastest engine's time over moekit's, case by case",
+        BLOCK_TABLES,
+        BLOCK_TARGETS,
+    ),
+    Topic("headline", "docs/peers.svg", None, GEMM_TABLES, GEMM_TARGETS),
+)
+
+
+class Page:
+    """A marker owns the pictures and the tables that follow it."""
+
     def __init__(self, path: Path) -> None:
-        self.rows: dict[str, dict[str, dict[str, Any]]] = {}
-        for row in json.loads(path.read_text()):
-            self.rows.setdefault(row["case"], {})[row["impl"]] = row
-        cases = [case for case in CASES if set(case.targets) & set(GEMM_TARGETS)]
-        every = [Comparison.of(case, self.times(case.name), GEMM_LIBRARIES) for case in cases]
-        self.comparisons = [one for one in every if one.ratio]
-        # A partial run could hide a loss. Only the untuned shapes may be left out, all together.
-        has_untuned = any(one.case.untuned for one in self.comparisons)
-        wanted = [one for one in every if has_untuned or not one.case.untuned]
-        if missing := [one.case.name for one in wanted if not one.ratio]:
-            raise ValueError(f"it lacks moekit's or a peer's time for {', '.join(missing)}")
+        self.path, self.text = path, path.read_text()
 
-    def times(self, case: str) -> dict[str, float]:
-        return {impl: row["us"] for impl, row in self.rows.get(case, {}).items()}
+    def _find(self, name: str) -> re.Match[str]:
+        marked = rf"^<!-- peers: {name} -->\n((?:\n(?:(?:\||!\[).*\n)+)*)"
+        if found := re.search(marked, self.text, re.MULTILINE):
+            return found
+        raise ValueError(f"{self.path} has no line `<!-- peers: {name} -->`")
 
-    def headline(self) -> str:
+    def __getitem__(self, name: str) -> str:
+        return self._find(name)[1]
+
+    def __setitem__(self, name: str, content: str) -> None:
+        start, end = self._find(name).span(1)
+        self.text = f"{self.text[:start]}\n{content}{self.text[end:]}"
+
+
+def _summary(
+    topic: Topic, ratios: dict[Table, dict[Case, float]], fresh: list[Table], old: str
+) -> str:
+    """A row of the old summary stays unless one of its tables is fresh: it had exact ratios."""
+    rows, kept = [], {row["Cases"]: list(row.values()) for row in from_markdown(old)}
+    for target in topic.targets:
+        tables = [table for table in topic.tables if table.counts_towards(target)]
         found = [
-            (target, ratios_of([one for one in self.comparisons if target in one.case.targets]))
-            for target in GEMM_TARGETS
+            ratio
+            for table in tables
+            for case, ratio in ratios[table].items()
+            if target in case.targets
         ]
-        rows = [
-            [
-                target.name[0].upper() + target.name[1:],
-                f"{statistics.geometric_mean(ratios):.2f}",
-                f"{min(ratios):.2f} to {max(ratios):.2f}",
+        name = target.name[0].upper() + target.name[1:]
+        if name in kept and not any(table in fresh for table in tables):
+            rows.append(kept[name])
+        elif found:
+            mean = statistics.geometric_mean(found)
+            rows.append([name, f"{mean:.2f}", f"{min(found):.2f} to {max(found):.2f}"])
+    picture = f"![{topic.caption}]({topic.chart})\n\n" if topic.caption else ""
+    return picture + to_markdown(SUMMARY_HEADER, rows)
+
+
+def publish(run: dict[str, Rows], root: Path) -> list[str]:
+    """Returns the names of the tables that it replaced. After an error nothing is written."""
+    readme, details = Page(root / "README.md"), Page(root / "docs/performance.md")
+    charts, names = {}, []
+    for topic in TOPICS:
+        ratios, fresh = {}, []
+        for table in topic.tables:
+            if comparisons := table.compare(run):
+                details[table.name] = table.markdown(comparisons, run)
+                ratios[table] = {one.case: one.ratio for one in comparisons if one.ratio}
+                fresh.append(table)
+            else:
+                ratios[table] = table.published_ratios(details[table.name])
+        if fresh:
+            readme[topic.summary] = _summary(topic, ratios, fresh, readme[topic.summary])
+            charts[root / topic.chart] = [
+                Panel(
+                    table.title,
+                    {label(case): ratio for case, ratio in of.items()},
+                    LIMIT in table.rivals,
+                )
+                for table, of in ratios.items()
+                if of
             ]
-            for target, ratios in found
-            if ratios
-        ]
-        return _markdown(["Cases", "Geometric mean", "Range"], rows)
-
-    def details(self, layers: bool) -> str:
-        chosen = [one for one in self.comparisons if bool(one.case.model) == layers]
-        extras = {"Per-tensor us": "cuBLASLt tensor", "Batch-invariant us": INVARIANT}
-        present = {impl for one in chosen for impl in self.rows[one.case.name]}
-        extras = {title: impl for title, impl in extras.items() if impl in present}
-
-        def row(one: Comparison) -> list[str]:
-            ours, times = self.rows[one.case.name]["moekit"], self.times(one.case.name)
-            return [
-                one.case.name.removeprefix("layer ") + " *" * one.case.untuned,
-                *(f"{one.ours:.1f}", f"{ours['tflops']}", f"{ours['tbs']:.2f}"),
-                *(one.peer.removesuffix(" pdl"), f"{one.theirs:.1f}", f"{one.ratio:.2f}"),
-                *(f"{times[impl]:.1f}" if impl in times else "" for impl in extras.values()),
-            ]
-
-        header = ["Layer" if layers else "GEMM", "us", "TFLOPS", "TB/s", "Fastest peer", "Its us"]
-        return _markdown([*header, "Ratio", *extras], map(row, chosen))
-
-    def draw(self, path: Path) -> None:
-        figure = Figure(figsize=(11, 1 + 0.11 * len(self.comparisons)), layout="constrained")
-        titles = "GEMMs", "Our whole layer against two GEMMs"
-        axes = figure.subplots(1, 2, sharex=True, squeeze=False)[0]
-        for layers, (panel, title) in enumerate(zip(axes, titles, strict=True)):
-            chosen = [one for one in self.comparisons if bool(one.case.model) == layers]
-            ratios = [one.ratio or 0 for one in chosen]
-            names = [one.case.name.removeprefix("layer ") for one in chosen]
-            panel.barh(names, ratios, color=[WIN if ratio >= 1 else LOSS for ratio in ratios])
-            panel.axvline(1, color="black", linewidth=1)
-            panel.set(title=title, xlabel="fastest peer's time / moekit's (below 1 is a loss)")
-            panel.invert_yaxis()
-            panel.margins(y=0.01)
-            panel.spines[["top", "right"]].set_visible(False)
-        # Text stays text, and the same figures give the same file.
-        with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moekit"}):
-            figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:], ""])
+            names += [table.name for table in fresh]
+    if not names:
+        raise ValueError("it has the cases of no table")
+    for path, panels in charts.items():
+        draw(panels, path)
+    for page in (readme, details):
+        page.path.write_text(page.text)
+    return names
 
 
 def main() -> None:
@@ -106,14 +128,12 @@ def main() -> None:
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[2], help="the checkout")
     arguments = parser.parse_args()
     try:
-        run = Run(arguments.json)
+        run: dict[str, Rows] = {}
+        for row in json.loads(arguments.json.read_text()):
+            run.setdefault(row["case"], {})[row["impl"]] = row
+        print("replaced:", *publish(run, arguments.root))
     except (OSError, ValueError) as error:
         sys.exit(f"{arguments.json}: {error}")
-    tables = {"headline": run.headline(), "gemms": run.details(False), "layers": run.details(True)}
-    run.draw(arguments.root / CHART)
-    marked = re.compile(r"^(<!-- peers: (\w+) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
-    for page in (arguments.root / name for name in PAGES):
-        page.write_text(marked.sub(lambda found: found[1] + tables[found[2]], page.read_text()))
 
 
 if __name__ == "__main__":
