@@ -26,7 +26,7 @@ Install ROCm, or plain clang with its linker. On Debian and Ubuntu:
 MOEKIT_HIP_CLANG names the compiler; without it, the build looks in $ROCM_PATH, /opt/rocm and $PATH.";
 
 pub fn build(out: &Path) -> Result<()> {
-    write_header(out, "mx_gemm", &params::header())?;
+    write_header(out, "params/mx_gemm", &params::header())?;
     let mut objects = Vec::new();
     if !compile::only_documenting() {
         let clang = find_clang()?;

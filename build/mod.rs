@@ -21,7 +21,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 pub fn build() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     for (name, header) in portable_params::HEADERS {
-        write_header(&out, name, &header())?;
+        write_header(&out, &format!("params/{name}"), &header())?;
     }
     #[cfg(feature = "cuda")]
     cuda::build(&out)?;
@@ -30,11 +30,11 @@ pub fn build() -> Result<()> {
     Ok(())
 }
 
-/// Writes `params/<name>.h` under `out/include`, which is on every kernel's include path.
+/// Writes `<name>.h` under `out/include`, which is on every kernel's include path.
 fn write_header(out: &Path, name: &str, text: &str) -> Result<()> {
-    let folder = out.join("include/params");
-    fs::create_dir_all(&folder)?;
-    Ok(fs::write(folder.join(format!("{name}.h")), text)?)
+    let file = out.join(format!("include/{name}.h"));
+    fs::create_dir_all(file.parent().unwrap_or(out))?;
+    Ok(fs::write(file, text)?)
 }
 
 /// Reads an environment variable that the result depends on.

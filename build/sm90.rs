@@ -1,6 +1,6 @@
 //! Generates what the Hopper kernels need from the variant table: entry points and WGMMA wrappers.
 
-#[path = "../src/backend/cuda/sm90/params.rs"]
+#[path = "../src/backend/cuda/sm90/params/mod.rs"]
 mod params;
 #[path = "../src/backend/cuda/sm90/variants.rs"]
 mod variants;
@@ -21,12 +21,14 @@ const LAYOUT: u32 = 1 << 30 | (1024 / 16);
 
 /// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
 pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
-    write_header(out, "sm90", &params::header())?;
+    for (name, header) in params::HEADERS {
+        write_header(out, &format!("sm90/params/{name}"), &header())?;
+    }
     let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).collect();
     let bf16: BTreeSet<_> =
         MX_VARIANTS.iter().flat_map(|variant| variant.widths).copied().collect();
     let wrappers = fp8.into_iter().map(wgmma_e4m3).chain(bf16.into_iter().map(wgmma_bf16));
-    write_header(out, "wgmma", &wrappers.collect::<String>())?;
+    write_header(out, "params/wgmma", &wrappers.collect::<String>())?;
 
     let mut sources = Vec::new();
     for (symbol, text) in MX_VARIANTS.iter().map(mx_gemm).chain(VARIANTS.iter().map(gemm)) {

@@ -5,7 +5,7 @@
 #include "params/groups.h"
 #include "params/rows.h"
 #include "params/mx_convert.h"
-#include "params/sm90.h"
+#include "sm90/params/gemm.h"
 
 #include "common.cuh"
 #include "ptx/mma.cuh"

@@ -8,6 +8,8 @@
 #include "sm90/gemm/block_scale.cuh"
 #include "sm90/gemm/gemv.cuh"
 
+#include "sm90/params/layer.h"
+
 namespace sm90 {
 
 enum class Format { FP8, MXFP8, MXFP4 };

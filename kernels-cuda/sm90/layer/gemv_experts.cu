@@ -3,6 +3,8 @@
 #include "sm90/gemm/epilogue.cuh"
 #include "sm90/layer/gemv_dot.cuh"
 
+#include "sm90/params/layer.h"
+
 using namespace sm90;
 
 namespace {

@@ -5,6 +5,8 @@
 #include "sm90/gemm/mx_decode.cuh"
 #include "sm90/prelude.cuh"
 
+#include "sm90/params/layer.h"
+
 namespace {
 
 constexpr int WARPS = SORT_QUANTIZE_THREADS / WAVE, WARP_COLUMNS = WAVE * PACK, BLOCK = 128;

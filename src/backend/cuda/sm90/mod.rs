@@ -9,7 +9,7 @@ mod variants;
 use std::sync::{Arc, OnceLock};
 
 use self::gemm::{fp8::GemmKernel, mx::MxKernel};
-use self::params::GemmParams;
+use self::params::gemm::GemmParams;
 use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS};
 use self::pipeline::tma::Boxes;
 use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};

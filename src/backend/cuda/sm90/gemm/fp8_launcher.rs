@@ -4,7 +4,7 @@ use std::ptr;
 
 use super::fp8_select::{Choice, Cluster};
 use crate::backend::Planning;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::{Boxes, Hopper, Load, launch};
 use crate::backend::gpu::{Entry, Launch};
 use crate::ops::gemm::{BoundGemm, Problem, Split};

@@ -1,6 +1,6 @@
 //! The dense FP8 GEMM for a few rows, whose warps read the weights straight into registers.
 
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::{Hopper, MEMORY_RATE, Machine, START_CLOCKS};
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::mx_launcher::{self, MxLauncher, Rated};
 use crate::backend::cuda::sm90::Hopper;
-use crate::backend::cuda::sm90::params::{ExpandParams, MxGemmParams, Scales};
+use crate::backend::cuda::sm90::params::gemm::{ExpandParams, MxGemmParams, Scales};
 use crate::backend::cuda::sm90::variants::MxRole;
 use crate::backend::gpu::Entry;
 use crate::backend::gpu::groups::GroupsPlan;

@@ -1,7 +1,7 @@
 //! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
 
 use crate::backend::Planning;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
 use crate::backend::cuda::sm90::{
     Boxes, CROWDED_CLOCKS, Hopper, Load, MEMORY_RATE, Machine, START_CLOCKS, launch,

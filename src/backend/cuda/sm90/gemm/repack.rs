@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::WorkspaceLayout;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
 use crate::tensor::Operand;
 use crate::{DType, Result, Stream};

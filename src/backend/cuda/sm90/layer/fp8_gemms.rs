@@ -4,7 +4,7 @@ use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::gemm::fp8_launcher::Launcher;
 use crate::backend::cuda::sm90::gemm::fp8_select::Choice;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
 use crate::format::{BLOCK, Fp8, Fp8Operand, ScaleBlock};
 use crate::ops::gemm::{BoundGemm, BoundSplit};

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use crate::backend::cuda::sm90::gemm::gemv::MAX_ROWS;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::{gemm::*, layer::*};
 use crate::backend::cuda::sm90::{CROWDED_CLOCKS, Hopper, MEMORY_RATE, Machine, START_CLOCKS};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::{Entry, Launch};

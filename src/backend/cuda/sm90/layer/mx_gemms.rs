@@ -3,7 +3,7 @@
 use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::gemm::mx_launcher::MxLauncher;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::variants::MxVariant;
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
 use crate::format::{MX_STEP, Mx};

@@ -1,7 +1,7 @@
 //! What every candidate works out from the shape of its experts.
 
 use crate::DType;
-use crate::backend::cuda::sm90::params::Activation;
+use crate::backend::cuda::sm90::params::gemm::Activation;
 use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::layer::{Buffer, Cost, ExpertsArgs, ExpertsShape};
 use crate::format::{Fp8Scales, MxScaleRule, mx_block};

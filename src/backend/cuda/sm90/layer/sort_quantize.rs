@@ -4,7 +4,7 @@
 use std::ptr;
 
 use crate::backend::cuda::sm90::Hopper;
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::{gemm::*, layer::*};
 use crate::backend::gpu::params::groups::{GROUPS_SPANS, GroupTable};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::sort::SortPlan;

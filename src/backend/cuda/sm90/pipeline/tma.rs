@@ -6,7 +6,7 @@ use cudarc::driver::sys::{
 };
 
 use crate::backend::cuda::context::call;
-use crate::backend::cuda::sm90::params::TmaDescriptor;
+use crate::backend::cuda::sm90::params::gemm::TmaDescriptor;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 

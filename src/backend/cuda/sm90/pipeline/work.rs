@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use crate::backend::cuda::sm90::params::*;
+use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::gpu::GpuDriver;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::gpu::params::groups::GroupTable;
