@@ -29,7 +29,10 @@ pub fn quantize(x: &Tensor, format: WeightFormat) -> Result<Weight<Tensor>> {
         }
         Quantizer::Mx(plan) => {
             let (layout, code_type) = (MxLayout::ShuffledB, format.codes());
-            let stored_as = if code_type == DType::E2M1 { Candle::F4 } else { Candle::F8E4M3 };
+            let stored_as = match format {
+                WeightFormat::Fp8 | WeightFormat::Mxfp8 => Candle::F8E4M3,
+                WeightFormat::Mxfp4 => Candle::F4,
+            };
             // `Tensor::zeros` refuses F4 and F8E8M0.
             let zeros = |dtype: DType, stored_as, shape: Vec<usize>| {
                 let bytes = vec![0; dtype.bytes(shape.iter().product())];

@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 
-use safetensors::Dtype;
-
 use super::layout::Expert;
 use super::matrix::{Codes, MX_RUN, Matrix, TILE, grid};
 use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
@@ -17,19 +15,19 @@ const BAND_ELEMENTS: usize = 1 << 23;
 /// The row-major arrays of a weight format.
 #[derive(Clone, Copy)]
 pub(super) struct Encoding {
-    pub codes: Codes,
-    scale_type: DType,
+    codes: DType,
+    scaling: Scaling,
+    /// The rows and columns under one scale.
     pub block: [usize; 2],
 }
 
 impl Encoding {
     pub fn of(format: WeightFormat) -> Self {
-        let (codes, scale_type, block) = match format {
-            WeightFormat::Fp8 => (Codes::E4M3, DType::F32, TILE),
-            WeightFormat::Mxfp8 => (Codes::E4M3, DType::E8M0, MX_RUN),
-            WeightFormat::Mxfp4 => (Codes::E2M1, DType::E8M0, MX_RUN),
+        let block = match format.scaling() {
+            Scaling::Tile => TILE,
+            Scaling::Mx(_) => MX_RUN,
         };
-        Self { codes, scale_type, block }
+        Self { codes: format.codes(), scaling: format.scaling(), block }
     }
 
     pub fn scale_shape(self, extent: [usize; 2]) -> [usize; 2] {
@@ -38,23 +36,27 @@ impl Encoding {
 
     /// Whether the matrix's own codes serve, with its scales repeated or widened at most.
     fn holds(self, matrix: &Matrix) -> bool {
-        matrix.codes() == self.codes
+        let scales_fit = match self.scaling {
+            Scaling::Tile => true,
+            Scaling::Mx(_) => matrix.has_exponent_scales(),
+        };
+        scales_fit
+            && matrix.codes().dtype() == self.codes
             && matrix.scales_are_constant_over(self.block)
-            && (self.scale_type == DType::F32 || matrix.has_exponent_scales())
     }
 }
 
 /// The format for experts that the caller has chosen none for.
 pub(super) fn stored_format(experts: &[Expert], device: Device) -> Result<WeightFormat> {
-    use WeightFormat::{Fp8, Mxfp4, Mxfp8};
-    // AMD's matrix instructions take only MX.
-    let [usual, other] = match device.id().backend {
-        BackendKind::Rocm => [Mxfp8, Fp8],
-        _ => [Fp8, Mxfp8],
+    let usual = match device.id().backend {
+        // AMD's matrix instructions take only MX.
+        BackendKind::Rocm => WeightFormat::Mxfp8,
+        BackendKind::Cuda | BackendKind::Cpu => WeightFormat::Fp8,
     };
     let mut needed = HashSet::new();
     for matrix in experts.iter().flatten().map(|projection| &projection.weight) {
-        let own = [usual, other, Mxfp4].into_iter().find(|&it| Encoding::of(it).holds(matrix));
+        let mut formats = std::iter::once(usual).chain(WeightFormat::all());
+        let own = formats.find(|&it| Encoding::of(it).holds(matrix));
         if let (None, Some(block)) = (own, matrix.scale_block()) {
             return Err(matrix.tensor().problem(format!(
                 "has scales for {block:?} blocks, which fit no weight format as they are; \
@@ -64,7 +66,7 @@ pub(super) fn stored_format(experts: &[Expert], device: Device) -> Result<Weight
         needed.insert(own.unwrap_or(usual));
     }
     // MXFP8 holds what any mixture means most closely.
-    Ok(needed.into_iter().reduce(|_, _| Mxfp8).unwrap_or(usual))
+    Ok(needed.into_iter().reduce(|_, _| WeightFormat::Mxfp8).unwrap_or(usual))
 }
 
 /// The row-major codes and scales of some rows, on the device.
@@ -117,12 +119,13 @@ impl<'a> Encoder<'a> {
     fn copy(&self, matrix: &Matrix, format: WeightFormat) -> Result<Band> {
         let (stream, extent, encoding) = (self.stream, matrix.extent(), Encoding::of(format));
         let (scales, shape) = (matrix.scales(encoding.block)?, encoding.scale_shape(extent));
-        let scales = if encoding.scale_type == DType::E8M0 {
-            let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
-            let exponents: Vec<_> = scales.iter().map(exponent).collect();
-            stream.upload_bytes(&exponents, DType::E8M0, &shape)?
-        } else {
-            stream.upload(&scales, &shape)?
+        let scales = match encoding.scaling {
+            Scaling::Tile => stream.upload(&scales, &shape)?,
+            Scaling::Mx(_) => {
+                let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
+                let exponents: Vec<_> = scales.iter().map(exponent).collect();
+                stream.upload_bytes(&exponents, DType::E8M0, &shape)?
+            }
         };
         let codes = stream.upload_bytes(&matrix.bytes()?, format.codes(), &extent)?;
         Ok(Band { codes, scales })
@@ -131,8 +134,10 @@ impl<'a> Encoder<'a> {
     fn quantize(&self, matrix: &Matrix, format: WeightFormat) -> Result<Band> {
         let (stream, extent @ [rows, columns]) = (self.stream, matrix.extent());
         let input = match matrix.codes() {
-            Codes::Float(dtype) => upload_floats(stream, &matrix.bytes()?, dtype, &extent)?,
-            _ => stream.upload(&matrix.values()?, &extent)?,
+            codes @ Codes::Float(_) => {
+                stream.upload_bytes(&matrix.bytes()?, codes.dtype(), &extent)?
+            }
+            Codes::E4M3 | Codes::E2M1 => stream.upload(&matrix.values()?, &extent)?,
         };
         Ok(match format.scaling() {
             Scaling::Tile => {
@@ -157,19 +162,4 @@ impl<'a> Encoder<'a> {
             }
         })
     }
-}
-
-/// `dtype` is one of [`FLOATS`](super::matrix::FLOATS).
-pub(super) fn upload_floats(
-    stream: &Stream,
-    bytes: &[u8],
-    dtype: Dtype,
-    shape: &[usize],
-) -> Result<Tensor> {
-    let dtype = match dtype {
-        Dtype::BF16 => DType::Bf16,
-        Dtype::F16 => DType::F16,
-        _ => DType::F32,
-    };
-    stream.upload_bytes(bytes, dtype, shape)
 }

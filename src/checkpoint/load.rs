@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::encode::{Band, Encoder, upload_floats};
+use super::encode::{Band, Encoder};
 use super::layout::Expert;
+use super::matrix::Codes;
 use super::{StoredLayer, TokenTable};
 use crate::error::require;
 use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
+use crate::ops::layer::Scaling;
 use crate::ops::{
     ExpertBiases, ExpertWeights, MoeConfig, MoeWeights, RouterWeights, Weight, WeightFormat,
 };
@@ -57,8 +59,8 @@ impl StoredLayer {
 
     fn load_router(&self, stream: &Stream) -> Result<RouterWeights> {
         let router = &self.router;
-        let weight =
-            upload_floats(stream, &router.map(0..router.bytes)?, router.dtype, &router.shape)?;
+        let dtype = Codes::of(router)?.dtype();
+        let weight = stream.upload_bytes(&router.map(0..router.bytes)?, dtype, &router.shape)?;
         let bias = |bias: &Option<Vec<f32>>| {
             bias.as_ref().map(|bias| stream.freeze(stream.upload(bias, &[bias.len()])?)).transpose()
         };
@@ -107,13 +109,13 @@ impl Loader<'_> {
                 })
             })
         };
-        Ok(match format {
-            WeightFormat::Fp8 => {
+        Ok(match format.scaling() {
+            Scaling::Tile => {
                 let mut whole = Fp8::zeros(stream, &shape, ScaleBlock::Tile)?;
                 fill([&mut whole.codes, &mut whole.scales], &Ok)?;
                 whole.freeze(stream)?.into()
             }
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
+            Scaling::Mx(_) => {
                 let mut whole = Mx::zeros(stream, format.codes(), &shape, MxLayout::ShuffledB)?;
                 fill([&mut whole.codes, &mut whole.scales], &|band| {
                     let plain = Mx::new(band.codes.view(), band.scales.view(), MxLayout::RowMajor);

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use super::file::StoredTensor;
 use crate::format::mx_block::{e2m1_pairs, scale_value};
 use crate::format::{BLOCK, MX_BLOCK, e4m3};
-use crate::{Result, bf16, f16};
+use crate::{DType, Result, bf16, f16};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 /// Byte `b` of these means `2^(b - 127)`.
@@ -35,13 +35,14 @@ impl Codes {
         })
     }
 
-    pub fn row_bytes(self, columns: usize) -> usize {
-        let bits = match self {
-            Self::Float(dtype) => dtype.bitsize(),
-            Self::E4M3 => 8,
-            Self::E2M1 => 4,
-        };
-        (columns * bits).div_ceil(8)
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Float(Dtype::BF16) => DType::Bf16,
+            Self::Float(Dtype::F16) => DType::F16,
+            Self::Float(_) => DType::F32,
+            Self::E4M3 => DType::E4M3,
+            Self::E2M1 => DType::E2M1,
+        }
     }
 }
 
@@ -155,7 +156,7 @@ impl Matrix {
     }
 
     fn row_bytes(&self) -> usize {
-        self.codes().row_bytes(self.stack.extent[1])
+        self.codes().dtype().bytes(self.stack.extent[1])
     }
 
     pub fn narrow(&self, rows: Range<usize>) -> Self {

@@ -74,7 +74,7 @@ impl StoredLayer {
                 "exclude": ["*.mlp.gate"],
             }),
             WeightFormat::Fp8 | WeightFormat::Mxfp8 => json!({
-                "quant_method": if layer.format == WeightFormat::Fp8 { "fp8" } else { "mxfp8" },
+                "quant_method": layer.format.to_string(),
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
                 "weight_block_size": Encoding::of(layer.format).block,
@@ -203,7 +203,7 @@ impl<'a> Contents<'a> {
         for (module, projection) in layout::PROJECTIONS.iter().zip(expert) {
             let matrix = &projection.weight;
             let extent @ [rows, columns] = matrix.extent();
-            let code_shape = [rows, encoding.codes.row_bytes(columns)];
+            let code_shape = [rows, format.codes().bytes(columns)];
             let codes = self.declare(&format!("{name}.{module}.weight"), code_type, &code_shape);
             let scales = format!("{name}.{module}.{scale_name}");
             let scales = self.declare(&scales, scale_type, &encoding.scale_shape(extent));

@@ -71,3 +71,9 @@ def test_output_does_not_replace_a_pipe(moekit, model, tokens):
     os.mkfifo(moekit.output)
     moekit.fails(*moekit.moe_arguments(model, tokens()), saying=["regular file"])
     assert stat.S_ISFIFO(moekit.output.stat().st_mode)
+
+
+def test_formats_are_listed_and_named_in_any_case(moekit):
+    assert re.search(r"mxfp4: +E2M1 with", moekit.succeeds("quantize", "--help"))
+    assert "(Mxfp8)" in moekit.succeeds("moe", "--tokens", 0, "--weights", "MXFP8")
+    moekit.fails("moe", "--weights", "int4", saying=["int4", "fp8, mxfp8, mxfp4"])

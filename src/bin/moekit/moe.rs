@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use comfy_table::CellAlignment;
 use moekit::checkpoint::{LoadedLayer, StoredLayer};
-use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage};
+use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage, WeightFormat};
 use moekit::{BackendKind, Device, Tensor};
 
 use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
-use crate::options::{DeviceOption, KernelOptions, Weights, open_layer};
+use crate::options::{DeviceOption, KernelOptions, open_layer, weight_format};
 use crate::report::{print, significant, table};
 use crate::tensor_files::{Input, Output};
 
@@ -28,8 +28,8 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
     /// Convert the experts on load [default: as stored; unquantized ones become fp8, or mxfp8 on ROCm]
-    #[arg(long, ignore_case = true)]
-    weights: Option<Weights>,
+    #[arg(long, ignore_case = true, value_parser = weight_format())]
+    weights: Option<WeightFormat>,
     /// A safetensors file with `hidden_states` [tokens, hidden] [default: seeded ones]
     #[arg(long, value_name = "FILE", requires = "model")]
     input: Option<PathBuf>,
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: usize) -> Result<()> {
-    let stored = open_layer(model, index)?.format(args.weights.map(Into::into));
+    let stored = open_layer(model, index)?.format(args.weights);
     let (config, table) = (stored.config(device)?, stored.token_table());
     let input = match &args.input {
         Some(path) => Input::read(path, config.hidden, table.is_some())?,
@@ -73,7 +73,7 @@ fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     let builtin = Builtin::new();
     let folder = tempfile::tempdir().context("the built-in layer needs a temporary folder")?;
     builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
-    let stored = open_layer(folder.path(), 0)?.format(args.weights.map(Into::into));
+    let stored = open_layer(folder.path(), 0)?.format(args.weights);
     let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
     let outcome = execute(device, &args.kernel, "built-in", stored, &input)?;
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use moekit::checkpoint::{Checkpoint, StoredLayer};
 use moekit::ops::WeightFormat;
@@ -61,24 +61,14 @@ impl KernelOptions {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Weights {
-    /// E4M3 with an FP32 scale for each 128x128 block
-    Fp8,
-    /// E4M3 with a power-of-two scale for every 32 values
-    Mxfp8,
-    /// E2M1 with a power-of-two scale for every 32 values
-    Mxfp4,
-}
-
-impl From<Weights> for WeightFormat {
-    fn from(weights: Weights) -> Self {
-        match weights {
-            Weights::Fp8 => Self::Fp8,
-            Weights::Mxfp8 => Self::Mxfp8,
-            Weights::Mxfp4 => Self::Mxfp4,
-        }
-    }
+/// Parses the name of any format that the library has, and lists them in the help.
+pub fn weight_format() -> impl TypedValueParser<Value = WeightFormat> {
+    let value = |format: WeightFormat| {
+        // clap wants names that live for ever.
+        PossibleValue::new(&*format.to_string().leak()).help(format!("{format:#}"))
+    };
+    PossibleValuesParser::new(WeightFormat::all().map(value))
+        .try_map(|name| name.to_ascii_lowercase().parse::<WeightFormat>())
 }
 
 /// Finds a layer, which shows a progress bar on a terminal when it is read.

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use moekit::ops::WeightFormat;
 
-use crate::options::{DeviceOption, Weights, open_layer};
+use crate::options::{DeviceOption, open_layer, weight_format};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,8 +16,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     layer: usize,
     /// The format of the saved experts
-    #[arg(long, ignore_case = true)]
-    weights: Weights,
+    #[arg(long, ignore_case = true, value_parser = weight_format())]
+    weights: WeightFormat,
     /// A new or empty folder, for config.json and model.safetensors
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
@@ -26,5 +27,5 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let layer = open_layer(&args.model, args.layer)?;
-    Ok(layer.save(&args.device.open()?.stream()?, args.weights.into(), &args.output)?)
+    Ok(layer.save(&args.device.open()?.stream()?, args.weights, &args.output)?)
 }

@@ -54,7 +54,10 @@ impl Spec {
     pub fn in_format(mut self, format: WeightFormat) -> Self {
         let widths =
             [&mut self.router.hidden, &mut self.intermediate].into_iter().chain(&mut self.shared);
-        let multiple = if format == WeightFormat::Fp8 { 16 } else { 32 };
+        let multiple = match format {
+            WeightFormat::Fp8 => 16,
+            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => 32,
+        };
         widths.for_each(|width| *width = width.next_multiple_of(multiple));
         Self { formats: [format; 2], ..self }
     }
@@ -96,12 +99,9 @@ impl Spec {
     }
 }
 
-pub const FORMATS: [WeightFormat; 3] =
-    [WeightFormat::Fp8, WeightFormat::Mxfp8, WeightFormat::Mxfp4];
-
 /// Adds the format to the case's name, and skips it where that format has no GEMM.
 pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
-    case.name = format!("{}::{format:?}", case.name).to_lowercase();
+    case.name = format!("{}::{format}", case.name);
     match format {
         WeightFormat::Fp8 => {
             case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
@@ -111,13 +111,12 @@ pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    let [fp8, _, mxfp4] = FORMATS;
+    let (fp8, mxfp4) = (WeightFormat::Fp8, WeightFormat::Mxfp4);
     let mixed = Spec { shared: Some(64), formats: [mxfp4, fp8], ..Spec::sized([5, 2, 4, 160, 96]) };
     let mixed =
         Case::small("layer::shared_expert_in_another_format", move |rig| check(rig, &mixed));
     let of_format = |format| cases_in(format).map(move |case| with_weights(format, case));
-    FORMATS
-        .into_iter()
+    WeightFormat::all()
         .flat_map(of_format)
         .chain([with_weights(mxfp4, with_weights(fp8, mixed))])
         .collect()

@@ -10,7 +10,8 @@ use crate::{DType, Error, Result};
 
 /// How an expert's weights are stored. Its inputs are quantized to match as the layer runs.
 ///
-/// It is displayed as its lower-case name, such as `mxfp4`, and parsed from that.
+/// It is displayed as its lower-case name, such as `mxfp4`, and parsed from that. `{:#}` displays a
+/// one-line summary instead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WeightFormat {
@@ -35,22 +36,52 @@ pub(crate) enum Scaling {
 }
 
 struct Description {
+    format: WeightFormat,
     name: &'static str,
+    summary: &'static str,
     codes: DType,
     scaling: Scaling,
 }
 
-impl WeightFormat {
-    const ALL: [Self; 3] = [Self::Fp8, Self::Mxfp8, Self::Mxfp4];
+const DESCRIPTIONS: [Description; 3] = [
+    Description {
+        format: WeightFormat::Fp8,
+        name: "fp8",
+        summary: "E4M3 with an FP32 scale for each 128x128 block",
+        codes: DType::E4M3,
+        scaling: Scaling::Tile,
+    },
+    Description {
+        format: WeightFormat::Mxfp8,
+        name: "mxfp8",
+        summary: "E4M3 with a power-of-two scale for every 32 values",
+        codes: DType::E4M3,
+        scaling: Scaling::Mx(MxScaleRule::RoundUp),
+    },
+    Description {
+        format: WeightFormat::Mxfp4,
+        name: "mxfp4",
+        summary: "E2M1 with a power-of-two scale for every 32 values",
+        codes: DType::E2M1,
+        // With only eight magnitudes, clipping the largest a little costs less than halving all.
+        scaling: Scaling::Mx(MxScaleRule::Even),
+    },
+];
 
-    fn description(self) -> Description {
-        let (name, codes, scaling) = match self {
-            Self::Fp8 => ("fp8", DType::E4M3, Scaling::Tile),
-            Self::Mxfp8 => ("mxfp8", DType::E4M3, Scaling::Mx(MxScaleRule::RoundUp)),
-            // With only eight magnitudes, clipping the largest a little costs less than halving all.
-            Self::Mxfp4 => ("mxfp4", DType::E2M1, Scaling::Mx(MxScaleRule::Even)),
-        };
-        Description { name, codes, scaling }
+impl WeightFormat {
+    /// Every format of this release.
+    pub fn all() -> impl Iterator<Item = Self> {
+        DESCRIPTIONS.iter().map(|description| description.format)
+    }
+
+    fn description(self) -> &'static Description {
+        // A new format needs an arm here, and so a row that `all` will find.
+        let [fp8, mxfp8, mxfp4] = &DESCRIPTIONS;
+        match self {
+            Self::Fp8 => fp8,
+            Self::Mxfp8 => mxfp8,
+            Self::Mxfp4 => mxfp4,
+        }
     }
 
     pub(crate) fn codes(self) -> DType {
@@ -94,7 +125,8 @@ impl WeightFormat {
 
 impl fmt::Display for WeightFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.description().name)
+        let Description { name, summary, .. } = self.description();
+        f.pad(if f.alternate() { summary } else { name })
     }
 }
 
@@ -102,8 +134,8 @@ impl FromStr for WeightFormat {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|format| format.description().name == name).ok_or_else(|| {
-            let names = Self::ALL.map(|format| format.description().name).join(", ");
+        Self::all().find(|format| format.description().name == name).ok_or_else(|| {
+            let names = DESCRIPTIONS.map(|description| description.name).join(", ");
             Error::invalid("weights", "format", format_args!("be one of {names}"), name)
         })
     }

@@ -3,7 +3,7 @@
 use moekit::DType;
 use moekit::conformance::placed::{FLOATS, Integers, Margins, Rows};
 use moekit::conformance::{Case, Rig, combine, layer, permute, quantize, router, swiglu};
-use moekit::ops::Routing;
+use moekit::ops::{Routing, WeightFormat};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -26,7 +26,7 @@ pub fn cases() -> Vec<Case> {
         property("combine", 32, combines, |rig, spec| combine::check(rig, &spec)),
         property("router", 24, || routers(width(300)), |rig, spec| router::check(rig, &spec)),
     ];
-    cases.extend(layer::FORMATS.map(layer_in));
+    cases.extend(WeightFormat::all().map(layer_in));
     cases
 }
 
