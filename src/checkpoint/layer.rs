@@ -6,7 +6,7 @@ use super::TokenTable;
 use super::encode::{Encoder, stored_format};
 use super::file::StoredTensor;
 use super::layout::{self, Expert, ExpertReader};
-use super::matrix::{FLOATS, read_floats};
+use super::matrix::{read_floats, read_router_bias};
 use super::model::Model;
 use super::shards::Block;
 use crate::ops::{MoeConfig, WeightFormat};
@@ -33,8 +33,7 @@ impl StoredLayer {
         let MoeConfig { experts, hidden, shared, .. } = model.layer;
         // First, since its shape proves the number of experts before anything is sized by it.
         let router = block.take(&layout::ROUTER)?;
-        router.expect_dtype(&FLOATS)?;
-        router.expect_shape(&[experts, hidden])?;
+        read_floats(&router, &[experts, hidden])?;
 
         let hashed = model.is_hashed(index)?;
         let token_table = hashed.then(|| {
@@ -45,7 +44,7 @@ impl StoredLayer {
         let corrected = model.family.has_correction_bias()
             && (!hashed || layout::CORRECTION_BIAS.iter().any(|name| block.has(name)));
         let mut bias = |present: bool, names| {
-            present.then(|| read_floats(&block.take(names)?, &[experts])).transpose()
+            present.then(|| read_router_bias(&block.take(names)?, experts)).transpose()
         };
         let logit_bias = bias(model.family.has_biases(), &layout::LOGIT_BIAS)?;
         let correction_bias = bias(corrected, &layout::CORRECTION_BIAS)?;

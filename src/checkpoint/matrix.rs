@@ -6,9 +6,10 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::file::StoredTensor;
+use super::finite;
 use crate::format::mx_block::{e2m1_pairs, scale_value};
 use crate::format::{BLOCK, MX_BLOCK, e4m3};
-use crate::{DType, Result, bf16, f16};
+use crate::{DType, Error, Result, bf16, f16};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 /// Byte `b` of these means `2^(b - 127)`.
@@ -187,8 +188,32 @@ impl Matrix {
         self.stack.scales.as_ref().is_some_and(|(scales, _)| EXPONENTS.contains(&scales.dtype))
     }
 
-    /// Its codes or values, dense and row-major.
+    /// Its codes or values, dense and row-major. They are all finite.
     pub fn bytes(&self) -> Result<Bytes> {
+        let bytes = self.unchecked_bytes()?;
+        let fault = match self.codes() {
+            Codes::Float(dtype) => finite::in_floats(dtype, &bytes),
+            Codes::E4M3 => finite::in_e4m3(&bytes),
+            Codes::E2M1 => None,
+        };
+        fault.map_or(Ok(bytes), |(at, value)| Err(self.not_finite("holds", at, value)))
+    }
+
+    /// `at` counts the elements of these rows.
+    fn not_finite(&self, verb: &str, at: usize, value: f32) -> Error {
+        let columns = self.extent()[1];
+        let place = [self.first + at / columns * self.step, at % columns];
+        self.refusal(self.tensor(), verb, place, value)
+    }
+
+    fn refusal(&self, tensor: &StoredTensor, verb: &str, place: [usize; 2], value: f32) -> Error {
+        let [output, input] = place;
+        let stacked = self.tensor().shape.len() > 2;
+        let expert = if stacked { format!(" of expert {}", self.index) } else { String::new() };
+        tensor.problem(format!("{verb} {value} for output {output} and input {input}{expert}"))
+    }
+
+    fn unchecked_bytes(&self) -> Result<Bytes> {
         let ([all_rows, columns], row_bytes) = (self.stack.extent, self.row_bytes());
         let start = self.index * all_rows * row_bytes;
         let rows = (self.first..).step_by(self.step).take(self.rows);
@@ -211,7 +236,7 @@ impl Matrix {
         Ok(Bytes::Owned(dense))
     }
 
-    /// The stored scale at the start of each `block`. Float values have scales of 1.
+    /// The stored scale at the start of each `block`, which is finite. Float values have scales of 1.
     pub fn scales(&self, block: [usize; 2]) -> Result<Vec<f32>> {
         let [rows, columns] = grid(self.extent(), block);
         let Some((tensor, stored_block)) = &self.stack.scales else {
@@ -225,6 +250,10 @@ impl Matrix {
         for row in 0..rows {
             let stored_row = (self.first + row * block[0] * self.step) / stored_block[0];
             let stored = to_floats(tensor.dtype, &whole[stored_row * row_bytes..][..row_bytes]);
+            if let Some((column, scale)) = finite::in_values(&stored) {
+                let place = [stored_row * stored_block[0], column * stored_block[1]];
+                return Err(self.refusal(tensor, "holds", place, scale));
+            }
             scales.extend((0..columns).map(|column| stored[column * block[1] / stored_block[1]]));
         }
         Ok(scales)
@@ -243,19 +272,37 @@ impl Matrix {
         for (run, scale) in runs.zip(self.scales([1, run])?) {
             run.iter_mut().for_each(|value| *value *= scale);
         }
-        Ok(values)
+        let overflow = finite::in_values(&values);
+        overflow.map_or(Ok(values), |(at, value)| Err(self.not_finite("is scaled to", at, value)))
     }
 }
 
-/// Reads a whole float tensor of a known shape.
+/// Reads a whole float tensor of a known shape, whose values must be finite.
 pub(super) fn read_floats(tensor: &StoredTensor, shape: &[usize]) -> Result<Vec<f32>> {
+    read_floats_where(tensor, shape, f32::is_finite)
+}
+
+/// Likewise for a router's bias, in which minus infinity switches an expert off.
+pub(super) fn read_router_bias(tensor: &StoredTensor, experts: usize) -> Result<Vec<f32>> {
+    read_floats_where(tensor, &[experts], |value| value < f32::INFINITY)
+}
+
+fn read_floats_where(
+    tensor: &StoredTensor,
+    shape: &[usize],
+    allowed: fn(f32) -> bool,
+) -> Result<Vec<f32>> {
     tensor.expect_dtype(&FLOATS)?;
     tensor.expect_shape(shape)?;
-    Ok(to_floats(tensor.dtype, &tensor.map(0..tensor.bytes)?))
+    let values = to_floats(tensor.dtype, &tensor.map(0..tensor.bytes)?);
+    match values.iter().position(|&value| !allowed(value)) {
+        Some(at) => Err(tensor.problem(format!("holds {} in element {at}", values[at]))),
+        None => Ok(values),
+    }
 }
 
 /// `dtype` is one of [`FLOATS`] or [`EXPONENTS`]. A tensor need not be aligned in its file.
-fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
+pub(super) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
     fn each<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
         bytes.as_chunks().0.iter().copied().map(convert).collect()
     }

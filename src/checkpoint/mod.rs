@@ -28,6 +28,7 @@
 mod config;
 mod encode;
 mod file;
+mod finite;
 mod json;
 mod layer;
 mod layout;
@@ -52,7 +53,8 @@ use shards::Shards;
 
 /// A model folder: `config.json`, with `model.safetensors` or `model.safetensors.index.json`.
 ///
-/// Whatever is wrong with its files is reported as [`Error::Checkpoint`].
+/// Whatever is wrong with its files is reported as [`Error::Checkpoint`]. That includes a weight
+/// or a scale that is NaN or infinite.
 pub struct Checkpoint {
     model: Model,
     shards: Shards,

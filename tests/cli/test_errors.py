@@ -109,6 +109,66 @@ def test_unusable_tensor(refused, tmp_path, part):
     refused(tiny.save(tmp_path / "model"), f"`{EXPERT}.{part}`", *saying)
 
 
+NAN, INF = float("nan"), float("inf")
+
+
+def spoil(tiny, ending, value):
+    """Sets the last element of the last tensor with this ending, and returns the tensor's name."""
+    name = max(name for name in tiny.tensors if name.endswith(ending))
+    tiny.tensors[name] = tensor = tiny.tensors[name].clone(memory_format=torch.contiguous_format)
+    (tensor.view(torch.uint8) if isinstance(value, int) else tensor).view(-1)[-1] = value
+    return name
+
+
+@pytest.mark.parametrize(
+    ("family", "ending", "value", "saying"),
+    [
+        ("mixtral", "w2.weight", NAN, "NaN for output 255 and input"),
+        ("mixtral", "w1.weight", -INF, "-inf for output"),
+        ("mixtral", "gate.weight", INF, "inf in element 2047"),
+        ("granite", "input_linear.weight", NAN, "input 255 of expert 7"),
+        ("qwen3", "up_proj.weight", 0xFF, "NaN for output 191 and input 255"),
+        ("qwen3", "up_proj.weight_scale_inv", INF, "inf for output 128 and input 128"),
+        ("deepseek-v3", "shared_experts.down_proj.weight", 0x7F, "NaN"),
+        ("deepseek-v3", "e_score_correction_bias", NAN, "NaN"),
+        ("gpt-oss", "down_proj_scales", 0xFF, "NaN"),
+        ("gpt-oss", "gate_up_proj_bias", -INF, "-inf"),
+    ],
+)
+def test_number_that_is_not_finite(moekit, tmp_path, family, ending, value, saying):
+    tiny = families.RELEASED[family]()
+    saying = [f"`{spoil(tiny, ending, value)}`", saying]
+    place = "--model", tiny.save(tmp_path / "model"), "--layer", families.LAYER
+    # One command copies quantized weights, and the other converts them.
+    moekit.fails("moe", *place, "--tokens", 1, saying=saying)
+    saved = moekit.outputs / "saved"
+    moekit.fails("quantize", *place, "--weights", "mxfp8", "--output", saved, saying=saying)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_only_the_largest_float_is_finite(moekit, tmp_path, dtype):
+    tiny = families.mixtral()
+    tiny.tensors = {name: tensor.to(dtype) for name, tensor in tiny.tensors.items()}
+    spoil(tiny, "w2.weight", torch.finfo(dtype).max)
+    moekit.quantize(tiny.save(tmp_path / "finite"), "fp8", tmp_path / "saved")
+    name = spoil(tiny, "w2.weight", INF)
+    model = tiny.save(tmp_path / "infinite")
+    moekit.fails("moe", "--model", model, "--layer", 1, saying=[name, "holds inf"])
+
+
+def test_value_that_overflows_under_its_scale(moekit, tmp_path):
+    tiny = families.qwen3()
+    name = spoil(tiny, "up_proj.weight_scale_inv", 1e38).removesuffix("_scale_inv")
+    place = "--model", tiny.save(tmp_path / "model"), "--layer", 1
+    moekit.fails("moe", *place, "--weights", "mxfp8", saying=[f"`{name}` is scaled to", "inf"])
+
+
+def test_an_expert_that_is_switched_off_is_no_error(moekit, tmp_path, tokens):
+    tiny = families.deepseek_v3()
+    spoil(tiny, "e_score_correction_bias", -INF)
+    assert moekit.moe(tiny.save(tmp_path / "model"), tokens()).isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("change", "saying"),
     [
