@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use moekit::checkpoint::{Checkpoint, LoadedLayer, StoredLayer};
 use moekit::ops::{MoeLayer, MoeLayerArgs, WeightFormat};
 use moekit::{DType, Device, DeviceId, Error, Result, Stream};
-use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 
 const LAYER: usize = 1;
 const EXPERTS: usize = 3;
@@ -174,4 +175,30 @@ fn every_format_has_a_saved_layer_under_its_name() -> Result<()> {
         assert_eq!(name.parse::<WeightFormat>()?, format);
     }
     Ok(())
+}
+
+#[test]
+fn errors_name_arguments_and_no_flag() -> Result<()> {
+    let (fixture, folder) = (Fixture::open("mxfp8")?, tempfile::tempdir().unwrap());
+    let beyond = fixture.stored.load_experts(&fixture.stream, 0..EXPERTS + 1).unwrap_err();
+    assert!(beyond.to_string().contains("`experts` must lie within 0..3"), "{beyond}");
+
+    // BF16 scales for each 32 fit no format.
+    let file = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
+    let ones = bytemuck::pod_collect_to_vec::<_, u8>(&[moekit::bf16::ONE; 1 << 12]);
+    let tensors =
+        SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(|(name, it)| {
+            let (shape, bytes) = (it.shape().to_vec(), 2 * it.data().len());
+            match name.ends_with("scale_inv") {
+                true => (name, TensorView::new(Dtype::BF16, shape, &ones[..bytes]).unwrap()),
+                false => (name, it),
+            }
+        });
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors"))
+        .unwrap();
+    std::fs::copy(fixture.folder.join("config.json"), folder.path().join("config.json")).unwrap();
+    let stored = Checkpoint::open(&folder)?.layer(LAYER)?;
+    let unfit = stored.load(&fixture.stream).unwrap_err().to_string();
+    assert!(unfit.ends_with("give a `format` to convert it to"), "{unfit}");
+    stored.format(WeightFormat::Fp8).load(&fixture.stream).map(drop)
 }

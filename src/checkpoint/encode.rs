@@ -60,7 +60,7 @@ pub(super) fn stored_format(experts: &[Expert], device: Device) -> Result<Weight
         if let (None, Some(block)) = (own, matrix.scale_block()) {
             return Err(matrix.tensor().problem(format!(
                 "has scales for {block:?} blocks, which fit no weight format as they are; \
-                 choose one to convert it to, as `--weights fp8` does"
+                 give a `format` to convert it to"
             )));
         }
         needed.insert(own.unwrap_or(usual));

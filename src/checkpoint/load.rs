@@ -35,13 +35,13 @@ impl StoredLayer {
 
     /// Loads one shard, for [`MoeLayer::held_experts`](crate::ops::MoeLayer::held_experts). The
     /// shared expert goes with expert 0, so the outputs of all shards add up to the layer's.
-    pub fn load_experts(&self, stream: &Stream, held: Range<usize>) -> Result<LoadedLayer> {
+    pub fn load_experts(&self, stream: &Stream, experts: Range<usize>) -> Result<LoadedLayer> {
         let mut config = self.config(stream.device())?;
         let MoeConfig { experts: count, hidden, intermediate, format, .. } = config;
-        let inside = held.start <= held.end && held.end <= count;
-        require!(inside, "load_experts", "held", "lie within 0..{count}", held);
-        config.shared = config.shared.filter(|_| held.contains(&0));
-        let (routed, shared) = (&self.experts[held], self.shared.as_ref().zip(config.shared));
+        let inside = experts.start <= experts.end && experts.end <= count;
+        require!(inside, "load_experts", "experts", "lie within 0..{count}", experts);
+        config.shared = config.shared.filter(|_| experts.contains(&0));
+        let (routed, shared) = (&self.experts[experts], self.shared.as_ref().zip(config.shared));
 
         let encoder = self.encoder(stream, routed.iter().chain(shared.map(|(expert, _)| expert)));
         let mut loader = Loader { stream, encoder, hidden };

@@ -52,6 +52,7 @@ def test_profile_prints_a_table_and_writes_a_trace(moekit):
         (["-s", "2,16"], ["three positive sizes"]),
         (["--data-init", "trig", "trig", "trig"], ["as many values"]),
         (["--kernel", "fastest"], ["fastest"]),
+        (["-s", "2,16,128", "--trace", "t.json"], ["--trace", "--mode profile"]),
     ],
 )
 def test_refusals(moekit, options, saying):

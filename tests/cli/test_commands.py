@@ -8,6 +8,7 @@ import stat
 import families
 import pytest
 import torch
+from safetensors.torch import load_file
 
 
 def test_devices(moekit):
@@ -77,3 +78,25 @@ def test_formats_are_listed_and_named_in_any_case(moekit):
     assert re.search(r"mxfp4: +E2M1 with", moekit.succeeds("quantize", "--help"))
     assert "(Mxfp8)" in moekit.succeeds("moe", "--tokens", 0, "--weights", "MXFP8")
     moekit.fails("moe", "--weights", "int4", saying=["int4", "fp8, mxfp8, mxfp4"])
+
+
+def test_output_of_seeded_tokens(moekit, model):
+    for layer, hidden in (([], 1024), (["--model", model, "--layer", 1], 256)):
+        moekit.succeeds("moe", *layer, "--tokens", 16, "--output", moekit.output)
+        output = load_file(moekit.output)["output"]
+        assert output.shape == (16, hidden)
+        assert output.float().norm(dim=1).min() > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "saying"),
+    [
+        (["--tokens", 1, "--layer", 1], "--model"),
+        (["--tokens", 1, "--model", "m"], "--layer"),
+        (["--input", "i"], "--model"),
+        (["--model", "m", "--layer", 1, "--input", "i", "--tokens", 1], "cannot be used with"),
+        (["--tokens", 1, "--tokens", 2], "multiple times"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(moekit, options, saying):
+    moekit.fails("moe", *options, saying=[saying])

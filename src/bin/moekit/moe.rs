@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use comfy_table::CellAlignment;
 use moekit::checkpoint::{LoadedLayer, StoredLayer};
 use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage, WeightFormat};
@@ -34,13 +34,20 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "model")]
     input: Option<PathBuf>,
     /// The safetensors file to write `output` to
-    #[arg(long, value_name = "FILE", requires = "input")]
+    #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// The number of seeded tokens [default: 4096 on a GPU, 128 on the CPU]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     tokens: Option<usize>,
     #[command(flatten)]
     kernel: KernelOptions,
+}
+
+impl Args {
+    fn prepare_output(&self) -> Result<Option<Output>> {
+        let prepare = |path| Output::prepare(path, self.input.as_deref(), self.model.as_deref());
+        self.output.as_deref().map(prepare).transpose()
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -56,13 +63,16 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: usize) -> Result<()> {
     let stored = open_layer(model, index)?.format(args.weights);
-    let (config, table) = (stored.config(device)?, stored.token_table());
+    let config = stored.config(device).map_err(|error| match args.weights {
+        Some(_) => anyhow!(error),
+        None => anyhow!("{error} (`--weights` chooses the format)"),
+    })?;
+    let table = stored.token_table();
     let input = match &args.input {
         Some(path) => Input::read(path, config.hidden, table.is_some())?,
         None => seeded_input(tokens, config.hidden, table.map(|table| table.vocabulary()))?,
     };
-    let files = args.output.as_deref().zip(args.input.as_deref());
-    let output = files.map(|(output, input)| Output::prepare(output, input, model)).transpose()?;
+    let output = args.prepare_output()?;
     let name = format!("{index} of {}", model.display());
     let outcome = execute(device, &args.kernel, &name, stored, &input)?;
     print_stages(&outcome)?;
@@ -70,6 +80,7 @@ fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: us
 }
 
 fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
+    let output = args.prepare_output()?;
     let builtin = Builtin::new();
     let folder = tempfile::tempdir().context("the built-in layer needs a temporary folder")?;
     builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
@@ -85,7 +96,7 @@ fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     ))?;
     print_stages(&outcome)?;
     ensure!(whole <= limit && worst_token <= token_limit, "the output differs from the reference");
-    Ok(())
+    output.map_or(Ok(()), |output| output.write(&input, &outcome.output))
 }
 
 struct Outcome {

@@ -75,20 +75,26 @@ fn integers(ids: &TensorView<'_>) -> Result<Vec<i64>> {
     })
 }
 
+fn same_place(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
 /// A place for a file, which appears there whole or not at all.
 pub struct Output(PathBuf);
 
 impl Output {
     /// Refuses a bad place now, and not after the work.
-    pub fn prepare(path: &Path, input: &Path, model: &Path) -> Result<Self> {
+    pub fn prepare(path: &Path, input: Option<&Path>, model: Option<&Path>) -> Result<Self> {
         let check = || {
             let output = Self(path.canonicalize().or_else(|_| std::path::absolute(path))?);
             // A new file of this name would hide the shards.
             let mut needed = output.0.ends_with("model.safetensors")
-                && output.0.with_file_name("").canonicalize().ok() == Some(model.canonicalize()?);
+                && model.is_some_and(|model| same_place(&output.0.with_file_name(""), model));
             if let Ok(existing) = output.0.metadata() {
                 ensure!(existing.is_file(), "the output must be a regular file");
-                needed |= output.is(input) || !output.is_earlier_output() && output.is_under(model);
+                needed |= input.is_some_and(|input| same_place(&output.0, input));
+                needed |=
+                    !output.is_earlier_output() && model.is_some_and(|it| output.is_under(it));
             }
             ensure!(!needed, "the output would overwrite the input or the model");
             output.partial()?;
@@ -97,15 +103,11 @@ impl Output {
         check().with_context(|| path.display().to_string())
     }
 
-    fn is(&self, path: &Path) -> bool {
-        path.canonicalize().is_ok_and(|it| it == self.0)
-    }
-
     /// A shard may have any name, lie in a subfolder, and be a link to a file elsewhere.
     fn is_under(&self, folder: &Path) -> bool {
         let has_it = |entry: fs::DirEntry| match entry.file_type() {
             Ok(kind) if kind.is_dir() => self.is_under(&entry.path()),
-            _ => self.is(&entry.path()),
+            _ => same_place(&self.0, &entry.path()),
         };
         fs::read_dir(folder).is_ok_and(|entries| entries.flatten().any(has_it))
     }

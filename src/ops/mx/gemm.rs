@@ -134,7 +134,7 @@ pub(super) fn validate_product(
     let tile = MxLayout::ShuffledB.code_tile().rows;
     require!(n.is_multiple_of(tile), op, "n", "be a multiple of {tile}", n);
     let steps = k > 0 && k.is_multiple_of(MX_STEP);
-    require!(steps, op, "k", "be a positive multiple of {MX_STEP}, as `Mx::shuffled` pads it", k);
+    require!(steps, op, "k", "be a positive multiple of {MX_STEP}, to which shuffling pads it", k);
     grouping.map_or(Ok(()), |grouping| grouping.validate(op, b.count(), m))
 }
 

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use inputs::{DataInit, ScaleInit};
 use measure::{Measured, Prepared, Problem};
@@ -88,9 +88,9 @@ pub struct Args {
     /// Print JSON, not Markdown
     #[arg(long)]
     json: bool,
-    /// Where the mode `profile` writes
-    #[arg(long, value_name = "FILE", default_value = "moekit_mx_trace.json")]
-    trace: PathBuf,
+    /// Where the mode `profile` writes [default: moekit_mx_trace.json]
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 impl Args {
@@ -115,6 +115,8 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let traced = args.mode == Mode::Profile;
+    ensure!(traced || args.trace.is_none(), "--trace needs --mode profile, which makes the trace");
     let (problems, device) = (args.problems()?, args.device.open()?);
     let options = args.kernel.plan_options();
     // Whatever can be refused is refused before anything is allocated.
@@ -123,7 +125,6 @@ pub fn run(args: &Args) -> Result<()> {
         Prepared::new(device, problem, &options).with_context(|| format!("shape {m},{n},{k}"))
     };
     let prepared = problems.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
-    let traced = args.mode == Mode::Profile;
 
     let (began, mut rows, mut events) = (Instant::now(), Vec::new(), Vec::new());
     for prepared in &prepared {
@@ -140,8 +141,9 @@ pub fn run(args: &Args) -> Result<()> {
         let name = format!("{} ({})", device.id(), device.info().name);
         events.push(json!({"name": "process_name", "ph": "M", "pid": 0, "args": {"name": name}}));
         let trace = json!({"traceEvents": events}).to_string();
-        fs::write(&args.trace, trace).with_context(|| args.trace.display().to_string())?;
-        eprintln!("the trace is in {}", args.trace.display());
+        let path = args.trace.as_deref().unwrap_or("moekit_mx_trace.json".as_ref());
+        fs::write(path, trace).with_context(|| path.display().to_string())?;
+        eprintln!("the trace is in {}", path.display());
     }
     ensure_none_failed(&rows)
 }
