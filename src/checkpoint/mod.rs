@@ -35,6 +35,8 @@ mod layout;
 mod load;
 mod matrix;
 mod model;
+#[doc(hidden)]
+pub mod partial;
 mod save;
 mod shards;
 mod token_table;

@@ -14,6 +14,7 @@ use super::encode::Encoding;
 use super::layout::{self, Expert};
 use super::matrix::Matrix;
 use super::model::FORMAT_VERSION;
+use super::partial::Partial;
 use super::shards::SINGLE_FILE;
 use super::{InFile, StoredLayer, problem};
 use crate::format::Fp8Scales;
@@ -38,18 +39,18 @@ impl StoredLayer {
         // A folder that exists is kept: it may be a mount point, or someone's working directory.
         let exists = exists_empty(folder)?;
         let place = folder.parent().filter(|_| !exists).unwrap_or(folder);
-        let partial =
-            tempfile::Builder::new().prefix(".partial-").tempdir_in(place).in_file(folder)?;
+        let partial = Partial::new_in(place).in_file(folder)?;
 
         let mut file = File::create(partial.path().join(CONFIG_FILE)).in_file(folder)?;
         writeln!(file, "{:#}", self.saved_config(&config)).in_file(folder)?;
         file.sync_all().in_file(folder)?;
         let file = File::create(partial.path().join(SINGLE_FILE)).in_file(folder)?;
         self.write_tensors(stream, &config, file, folder)?;
-        match exists {
-            true => move_files(partial.path(), folder).in_file(folder),
-            false => fs::rename(partial.path(), folder).in_file(folder),
-        }
+        let move_out = |from: &Path| match exists {
+            true => move_files(from, folder),
+            false => fs::rename(from, folder),
+        };
+        partial.publish(move_out).in_file(folder)
     }
 
     fn saved_config(&self, layer: &MoeConfig) -> Value {

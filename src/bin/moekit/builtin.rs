@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
+use crate::memory;
 use crate::tensor_files::Input;
 
 // The sizes of Granite 3.1 1B.
@@ -54,6 +55,7 @@ fn bell(bits: u64) -> f32 {
 
 /// BF16 hidden states and token ids, for a layer of any width.
 pub fn seeded_input(tokens: usize, hidden: usize, vocabulary: Option<usize>) -> Result<Input> {
+    memory::needed_for(format_args!("{tokens} tokens"));
     let distinct = seeded(1, DISTINCT_TOKENS * hidden, bell);
     let mut bytes = Vec::new();
     let size = tokens.saturating_mul(hidden * size_of::<bf16>());

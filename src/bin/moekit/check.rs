@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use moekit::conformance::{self, Case, Verdict};
 use moekit::{BackendKind, DeviceInfo};
 
+use crate::memory;
 use crate::options::DeviceOption;
 use crate::report::print;
 
@@ -45,6 +46,7 @@ pub fn run(args: &Args) -> Result<()> {
         // The name goes out first, so that the report shows which case hung or crashed. If that
         // fails, so does the next `print`.
         let _ = write!(io::stdout(), "{:width$}  ", case.name).and_then(|()| io::stdout().flush());
+        memory::needed_for(&case.name);
         match judge(case) {
             Verdict::Passed => print("ok").map(|()| passed += 1),
             Verdict::Skipped(why) => print(format_args!("skipped: {why}")).map(|()| skipped += 1),

@@ -4,14 +4,18 @@ mod bench;
 mod builtin;
 mod check;
 mod devices;
+mod memory;
 mod moe;
 mod options;
 mod quantize;
 mod report;
+#[cfg(unix)]
+mod signals;
 mod tensor_files;
 
 use std::process::ExitCode;
 
+use anyhow::{Context, Result};
 use clap::Parser;
 
 /// Low-precision Mixture-of-Experts kernels for NVIDIA Hopper, AMD gfx1250 and CPUs.
@@ -32,18 +36,27 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Devices(args) => devices::run(&args),
-        Command::Moe(args) => moe::run(&args),
-        Command::Quantize(args) => quantize::run(&args),
-        Command::Bench(which) => bench::run(&which),
-        Command::Check(args) => check::run(&args),
-    };
-    match outcome {
+    match run(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    #[cfg(unix)]
+    signals::watch().context("cannot start the thread that waits for signals")?;
+    // Left to its first use, the pool would panic if a limit on memory or threads refused it.
+    rayon::ThreadPoolBuilder::new()
+        .build_global()
+        .context("cannot start the worker threads; RAYON_NUM_THREADS sets their number")?;
+    match command {
+        Command::Devices(args) => devices::run(&args),
+        Command::Moe(args) => moe::run(&args),
+        Command::Quantize(args) => quantize::run(&args),
+        Command::Bench(which) => bench::run(&which),
+        Command::Check(args) => check::run(&args),
     }
 }

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use comfy_table::CellAlignment;
+use moekit::checkpoint::partial::Partial;
 use moekit::checkpoint::{LoadedLayer, StoredLayer};
 use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage, WeightFormat};
 use moekit::{BackendKind, Device, Tensor};
 
 use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
+use crate::memory;
 use crate::options::{DeviceOption, KernelOptions, open_layer, weight_format};
 use crate::report::{print, significant, table};
 use crate::tensor_files::{Input, Output};
@@ -81,13 +83,16 @@ fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: us
 
 fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     let output = args.prepare_output()?;
+    memory::needed_for("the built-in layer");
     let builtin = Builtin::new();
-    let folder = tempfile::tempdir().context("the built-in layer needs a temporary folder")?;
+    let folder = Partial::new_in(&std::env::temp_dir())
+        .context("the built-in layer needs a temporary folder")?;
     builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
     let stored = open_layer(folder.path(), 0)?.format(args.weights);
     let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
     let outcome = execute(device, &args.kernel, "built-in", stored, &input)?;
 
+    memory::needed_for("the reference");
     let Errors { whole, worst_token } = builtin.errors(&input, &outcome.output);
     let Errors { whole: limit, worst_token: token_limit } = TOLERANCE;
     print(format_args!(
@@ -131,13 +136,16 @@ fn execute(
     let lookup = stored.token_table().zip(input.token_ids.as_ref());
     let ids = lookup.map(|(table, ids)| stream.upload(&table.experts_of(ids)?, &[tokens, top_k]));
     let ids = ids.transpose()?;
+    memory::needed_for(format_args!("the workspace and the output of {tokens} tokens"));
     let mut workspace = stream.workspace(plan.workspace_bytes())?;
     let states = stream.upload_bytes(&input.bytes, input.dtype, &[tokens, hidden])?;
     let mut out = stream.zeros(input.dtype, &[tokens, hidden])?;
+    memory::needed_for("the layer's weights");
     let layer = stored.load(&stream)?;
     // This clears its progress bar.
     drop(stored);
 
+    memory::needed_for(format_args!("running the layer on {tokens} tokens"));
     let args = operands(&layer, &states, ids.as_ref(), &mut out);
     let stages = plan.profile(&stream, args, workspace.view_mut())?;
     let mut times = Vec::new();

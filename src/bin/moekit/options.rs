@@ -10,6 +10,8 @@ use moekit::ops::WeightFormat;
 use moekit::{Device, Op, Plan, PlanOptions};
 use serde_json::Value;
 
+use crate::memory;
+
 /// Less than this loads before a bar could be read.
 const LONG_LOAD_BYTES: u64 = 256 << 20;
 
@@ -73,6 +75,7 @@ pub fn weight_format() -> impl TypedValueParser<Value = WeightFormat> {
 
 /// Finds a layer, which shows a progress bar on a terminal when it is read.
 pub fn open_layer(model: &Path, layer: usize) -> Result<StoredLayer> {
+    memory::needed_for(format_args!("the index and the router of layer {layer}"));
     let layer = Checkpoint::open(model)?.layer(layer)?;
     let style =
         ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use moekit::ops::WeightFormat;
 
+use crate::memory;
 use crate::options::{DeviceOption, open_layer, weight_format};
 
 #[derive(clap::Args)]
@@ -27,5 +28,6 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let layer = open_layer(&args.model, args.layer)?;
+    memory::needed_for("the weights that are being converted");
     Ok(layer.save(&args.device.open()?.stream()?, args.weights, &args.output)?)
 }

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use moekit::DType;
+use moekit::checkpoint::partial::Partial;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use tempfile::NamedTempFile;
+
+use crate::memory;
 
 const FLOATS: [(Dtype, DType); 3] =
     [(Dtype::BF16, DType::Bf16), (Dtype::F16, DType::F16), (Dtype::F32, DType::F32)];
@@ -25,6 +27,7 @@ pub struct Input {
 
 impl Input {
     pub fn read(path: &Path, hidden: usize, hashed: bool) -> Result<Self> {
+        memory::needed_for(path.display());
         let parse = || {
             let file = fs::read(path)?;
             let tensors = SafeTensors::deserialize(&file).context("this is not safetensors")?;
@@ -123,25 +126,22 @@ impl Output {
         header().is_some_and(|tensors: serde_json::Map<_, _>| tensors.keys().eq(["output"]))
     }
 
-    fn partial(&self) -> Result<NamedTempFile> {
-        // Made by `File`, which honours the umask.
-        let folder = self.0.parent().unwrap_or(&self.0);
-        Ok(tempfile::Builder::new()
-            .prefix(".partial-")
-            .make_in(folder, |path| fs::File::create_new(path))?)
+    fn partial(&self) -> Result<Partial> {
+        Ok(Partial::new_in(self.0.parent().unwrap_or(&self.0))?)
     }
 
     /// Writes `output`, with the type and shape of the input.
     pub fn write(&self, like: &Input, bytes: &[u8]) -> Result<()> {
+        memory::needed_for(self.0.display());
         let write = || -> Result<()> {
             let stored =
                 FLOATS.iter().find(|row| row.1 == like.dtype).context("not a float type")?;
             let tensor = TensorView::new(stored.0, like.shape.clone(), bytes)?;
-            let mut partial = self.partial()?;
-            partial.write_all(&safetensors::serialize([("output", tensor)], None)?)?;
-            partial.as_file().sync_all()?;
-            partial.persist(&self.0).map_err(|failure| failure.error)?;
-            Ok(())
+            let (partial, name) = (self.partial()?, "output.safetensors");
+            let mut file = fs::File::create_new(partial.path().join(name))?;
+            file.write_all(&safetensors::serialize([("output", tensor)], None)?)?;
+            file.sync_all()?;
+            Ok(partial.publish(|folder| fs::rename(folder.join(name), &self.0))?)
         };
         write().with_context(|| self.0.display().to_string())
     }

@@ -11,6 +11,7 @@ use moekit::{DType, Device, Plan, PlanOptions};
 use serde_json::{Value, json};
 
 use super::{ensure_none_failed, parse_shape, print_rows, rotation};
+use crate::memory;
 use crate::options::{DeviceOption, KernelOptions};
 
 const COLUMNS: [&str; 8] = ["M", "N", "K", "kernel", "us", "TFLOPS", "TB/s", "result"];
@@ -75,6 +76,7 @@ fn measure(
     options: &PlanOptions,
 ) -> Outcome<Value> {
     let [m, n, k] = shape;
+    memory::needed_for(format_args!("shape {m},{n},{k}"));
     let spec = Spec::dense(m, n, k);
     let us = time(rig, &spec, plan)?.as_secs_f64() * 1e6;
     let checked = gemm::check(rig, &spec, Kernels::Chosen(options.clone()));

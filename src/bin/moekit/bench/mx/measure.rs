@@ -10,6 +10,7 @@ use moekit::{DType, Device, Plan, PlanOptions, Stream};
 use super::inputs::{BAND_ELEMENTS, DataInit, ScaleInit, Synthetic};
 use super::reference::{self, PANEL};
 use crate::bench::rotation;
+use crate::memory;
 
 #[derive(Clone, Copy)]
 pub struct Problem {
@@ -72,6 +73,7 @@ impl Prepared {
 
     pub fn measure(&self, seed: u64, timed: bool, traced: bool) -> Result<Measured> {
         let Problem { weights, shape: [m, n, k], data, scales, .. } = self.problem;
+        memory::needed_for(format_args!("shape {m},{n},{k}"));
         let a = Synthetic::new(DType::E4M3, [m, k], data, scales, seed);
         let b = Synthetic::new(weights, [n, k], data, scales, !seed);
         let stream = &self.device.stream()?;
