@@ -214,8 +214,8 @@ template <class C> class SplitKEpilogue {
   DEVICE void store_activated(int row) const {
     const Gating& gating = p.gating;
     const int lane = lane_index(), column = tile.first_column + 4 * lane;
-    float4 sums[2] = {total(row, lane), total(row, WAVE + lane)};
-    float *gate = &sums[0].x, *up = &sums[1].x, largest = 0;
+    const float4 g = total(row, lane), u = total(row, WAVE + lane);
+    float gate[4] = {g.x, g.y, g.z, g.w}, up[4] = {u.x, u.y, u.z, u.w}, largest = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (gating.biases[0].address && column < p.work.n) {

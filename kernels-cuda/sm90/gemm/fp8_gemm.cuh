@@ -57,7 +57,7 @@ struct TmaSource {
   int first_k;
 
   template <class C> static DEVICE TmaSource of(const GemmParams& p, const Tile& tile, int operand) {
-    if (!C::ROW_SCALES || !p.group_descriptors || tile.k_blocks == 0) return {&p.a + operand, tile.first_k_block * TILE_K};
+    if (!C::ROW_SCALES || !p.group_descriptors || tile.k_blocks == 0) return {operand ? &p.b : &p.a, tile.first_k_block * TILE_K};
     const TmaDescriptor* descriptor = p.group_descriptors + 2 * i64(tile.group) + operand;
     acquire_tma_descriptor(descriptor);
     return {descriptor, 0};
@@ -471,8 +471,10 @@ template <class C> struct Fp8Gemm {
 
   // Each consumer warp prefetches one TMA descriptor.
   DEVICE void prefetch_descriptor(int warp) {
-    const bool is_used = warp == 0 ? !C::GATHERS : warp == 2 ? !C::GATED && !C::SPLIT_K : warp == 1 || warp == 3 && C::GATED;
-    if (is_used) prefetch_tma_descriptor(&p.a + warp);
+    if (warp == 0 && !C::GATHERS) prefetch_tma_descriptor(&p.a);
+    if (warp == 1) prefetch_tma_descriptor(&p.b);
+    if (warp == 2 && !C::GATED && !C::SPLIT_K) prefetch_tma_descriptor(&p.out_descriptor);
+    if (warp == 3 && C::GATED) prefetch_tma_descriptor(&p.gating.up);
     if (warp >= 4 && warp <= 4 + C::ROW_SCALES && p.scales_use_tma) prefetch_tma_descriptor(&p.scale_descriptors[warp - 4]);
   }
 

@@ -16,7 +16,10 @@ constexpr int SCALED_K = 128;
 DEVICE int lane_row() { return lane_index() / 4; }
 DEVICE int lane_quarter() { return lane_index() % 4; }
 
-DEVICE u32 word_of(const uint4& words, int index) { return (&words.x)[index]; }
+DEVICE u32 word_of(const uint4& words, int index) {
+  const u32 all[4] = {words.x, words.y, words.z, words.w};
+  return all[index];
+}
 
 // Two of a word's four E4M3 codes.
 DEVICE u32 e4m3_pair(u32 word, int pair) {

@@ -379,7 +379,9 @@ template <class C> struct MxGemm {
   DEVICE void init_barriers() {}
 
   DEVICE void prefetch_descriptor(int warp) {
-    if (warp >= C::GATED && warp < (p.scales_use_tma ? 5 : 3)) prefetch_tma_descriptor(&p.a + warp);
+    if (warp < 2) prefetch_tma_descriptor(&p.b[warp]);
+    else if (warp < 4 && p.scales_use_tma) prefetch_tma_descriptor(&p.scale_descriptors[warp - 2]);
+    else if (warp == 4 && !C::GATED) prefetch_tma_descriptor(&p.a);
   }
 
   DEVICE Tile own_part(const Tile& tile) { return tile; }
