@@ -13,12 +13,14 @@ struct TmaCoord {
   int column, row, matrix;
 };
 
-// The other value is how NVIDIA's own kernels say that there is no policy. A policy of evict_normal is
-// not the same: loads that several blocks make of one line then get a quarter less out of L2.
-DEVICE u64 cache_policy(bool evict_first) {
-  u64 first;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  return evict_first ? first : u64(1) << 60;
+// No hint is not the same as a policy of evict_normal: with that, loads that several blocks make of one line
+// get a quarter less out of L2. The hint is a template argument, so that a producer's loop has no branch on it.
+enum class CacheHint { NONE, EVICT_FIRST };
+
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
 DEVICE void prefetch_tma_descriptor(const TmaDescriptor* descriptor) {
@@ -30,19 +32,36 @@ DEVICE void acquire_tma_descriptor(const TmaDescriptor* descriptor) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(descriptor) : "memory");
 }
 
-DEVICE void tma_load(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mbarrier& full, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-               ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
-                 "r"(shared_address(&full)), "l"(policy) : "memory");
+template <CacheHint HINT = CacheHint::NONE>
+DEVICE void tma_load(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mbarrier& full) {
+  if constexpr (HINT == CacheHint::EVICT_FIRST) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
+                   "r"(shared_address(&full)), "l"(evict_first_policy()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
+                   "r"(shared_address(&full)) : "memory");
+  }
 }
 
 // The box lands at the same address, and on the same mbarrier, in blocks 0 and 1 of the cluster.
-DEVICE void tma_load_multicast(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mbarrier& full, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-               ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
-                 "r"(shared_address(&full)), "h"(u16(0b11)), "l"(policy) : "memory");
+template <CacheHint HINT = CacheHint::NONE>
+DEVICE void tma_load_multicast(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mbarrier& full) {
+  constexpr u16 BOTH_BLOCKS = 0b11;
+  if constexpr (HINT == CacheHint::EVICT_FIRST) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                 ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
+                   "r"(shared_address(&full)), "h"(BOTH_BLOCKS), "l"(evict_first_policy()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(shared_address(to)), "l"(descriptor), "r"(at.column), "r"(at.row), "r"(at.matrix),
+                   "r"(shared_address(&full)), "h"(BOTH_BLOCKS) : "memory");
+  }
 }
 
 DEVICE void tma_store(const TmaDescriptor* descriptor, TmaCoord at, const void* from) {

@@ -94,9 +94,8 @@ DEVICE void producer_loop(Fp8Shared<C>& shared, PipelineState<C::STAGES>& state,
   }
 }
 
-template <class C> DEVICE void produce_b(const GemmParams& p, Fp8Shared<C>& shared) {
+template <CacheHint HINT, class C> DEVICE void produce_b(const GemmParams& p, Fp8Shared<C>& shared) {
   constexpr int HALF_BYTES = C::TILE_N / 2 * TILE_K;
-  const u64 policy = cache_policy(p.b_is_streamed);
   PipelineState<C::STAGES> state;
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     const TmaSource source = TmaSource::of<C>(p, tile, 1);
@@ -114,17 +113,17 @@ template <class C> DEVICE void produce_b(const GemmParams& p, Fp8Shared<C>& shar
       const int half = uniform(cluster_rank());
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {
         const TmaCoord at = b.coord(half, source.first_k + block * TILE_K);
-        tma_load_multicast(shared.codes[stage].b + half * HALF_BYTES, b.descriptor(half), at, full, policy);
+        tma_load_multicast<HINT>(shared.codes[stage].b + half * HALF_BYTES, b.descriptor(half), at, full);
       });
     } else if (!C::GATED && !p.work.multicast) {
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {
-        tma_load(shared.codes[stage].b, source.descriptor, b.coord(0, source.first_k + block * TILE_K), full, policy);
+        tma_load<HINT>(shared.codes[stage].b, source.descriptor, b.coord(0, source.first_k + block * TILE_K), full);
       });
     } else if (uniform(tile.rows) > 0) {
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          tma_load(shared.codes[stage].b + half * HALF_BYTES, b.descriptor(half), b.coord(half, source.first_k + block * TILE_K), full, policy);
+          tma_load<HINT>(shared.codes[stage].b + half * HALF_BYTES, b.descriptor(half), b.coord(half, source.first_k + block * TILE_K), full);
       });
     } else {
       fill(0, [](int, int, Mbarrier&) {});
@@ -137,20 +136,19 @@ template <class C> DEVICE void produce_b(const GemmParams& p, Fp8Shared<C>& shar
 // stale data, and are never stored.
 template <class C> DEVICE void produce_a(const GemmParams& p, Fp8Shared<C>& shared) {
   constexpr int SCALE_BYTES = sizeof(float) * (C::TILE_M + SCALE_SLACK + (C::ROW_SCALES ? C::TILE_N : 0));
-  const u64 policy = cache_policy(false);
   PipelineState<C::STAGES> state;
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     const TmaSource source = TmaSource::of<C>(p, tile, 0);
     const int rows = uniform((tile.rows + p.a_box_rows - 1) & -p.a_box_rows), matrix = tile.group * p.a_per_group;
     const auto load_codes = [&](int block, int stage, Mbarrier& full, int row) {
       const TmaCoord at = {source.first_k + block * TILE_K, tile.first_row + row, matrix};
-      tma_load(shared.codes[stage].a + row * TILE_K, source.descriptor, at, full, policy);
+      tma_load(shared.codes[stage].a + row * TILE_K, source.descriptor, at, full);
     };
     const auto load_scales = [&](int block, int stage, Mbarrier& full) {
       const int line = tile.first_k_block + block;
-      tma_load(shared.scales[stage].a, &p.scale_descriptors[0], {tile.first_row & -SCALE_SLACK, line, matrix}, full, policy);
+      tma_load(shared.scales[stage].a, &p.scale_descriptors[0], {tile.first_row & -SCALE_SLACK, line, matrix}, full);
       if constexpr (C::ROW_SCALES)
-        tma_load(shared.scales[stage].b, &p.scale_descriptors[1], {tile.first_column, line, tile.group * p.b_per_group}, full, policy);
+        tma_load(shared.scales[stage].b, &p.scale_descriptors[1], {tile.first_column, line, tile.group * p.b_per_group}, full);
     };
     const bool with_scales = p.scales_use_tma && rows > 0;
     const int bytes = rows * TILE_K + (with_scales ? SCALE_BYTES : 0);
@@ -488,7 +486,10 @@ template <class C> struct Fp8Gemm {
     return tile;
   }
 
-  DEVICE void main_producer() { produce_b(p, shared); }
+  DEVICE void main_producer() {
+    if (p.b_is_streamed) produce_b<CacheHint::EVICT_FIRST>(p, shared);
+    else produce_b<CacheHint::NONE>(p, shared);
+  }
 
   DEVICE void extra_producer(int index) {
     if constexpr (C::GATHERS) produce_gathered_a(p, shared, index * WGMMA_M);

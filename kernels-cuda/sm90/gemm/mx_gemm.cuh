@@ -55,8 +55,7 @@ template <class C> DEVICE TmaCoord weight_coord(const MxGemmParams& p, const Til
   return p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MxShared<C>::ROW_BYTES, row, tile.group};
 }
 
-template <class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>& shared) {
-  const u64 a_policy = cache_policy(false), b_policy = cache_policy(p.b_is_streamed);
+template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>& shared) {
   PipelineState<C::STAGES> state;
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     const int a_rows = C::GATED ? 0 : (tile.rows + p.a_box_rows - 1) & -p.a_box_rows;
@@ -71,17 +70,17 @@ template <class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>
         full.arrive_and_expect_tx(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b) + (p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          tma_load(codes.b[half], &p.b[half], weight_coord<C>(p, tile, half, block), full, b_policy);
+          tma_load<B_HINT>(codes.b[half], &p.b[half], weight_coord<C>(p, tile, half, block), full);
           // To TMA, each 32 rows of shuffled scales are one row, with 32 words for each block of k.
           const TmaCoord scales = {block * 32, first_weight_row<C>(tile, half) / 32, tile.group};
-          if (p.scales_use_tma) tma_load(shared.b_scales[state.stage][half], &p.scale_descriptors[half], scales, full, b_policy);
+          if (p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][half], &p.scale_descriptors[half], scales, full);
         }
 #pragma unroll 1
         for (int row = 0; row < a_rows; row += p.a_box_rows) {
 #pragma unroll
           for (int panel = 0; panel < TILE_K / PANEL_K; ++panel) {
             const TmaCoord at = {block * TILE_K + panel * PANEL_K, tile.first_row + row, tile.group * p.a_per_group};
-            tma_load(codes.a[panel] + row * PANEL_K, &p.a, at, full, a_policy);
+            tma_load(codes.a[panel] + row * PANEL_K, &p.a, at, full);
           }
         }
       }
@@ -385,7 +384,12 @@ template <class C> struct MxGemm {
   }
 
   DEVICE Tile own_part(const Tile& tile) { return tile; }
-  DEVICE void main_producer() { produce_by_tma(p, shared); }
+
+  DEVICE void main_producer() {
+    if (p.b_is_streamed) produce_by_tma<CacheHint::EVICT_FIRST>(p, shared);
+    else produce_by_tma<CacheHint::NONE>(p, shared);
+  }
+
   DEVICE void extra_producer(int index) { produce_by_cp_async(p, shared, index); }
 
   DEVICE void consumer(int warp) {
