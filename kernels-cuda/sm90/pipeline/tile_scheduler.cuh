@@ -36,6 +36,8 @@ struct TileQueue {
 
   DEVICE void push(State& state, const Tile& tile) {
     pipeline.producer_acquire(state);
+    // Otherwise the stage could be filled and released while a lane still waits for its previous phase.
+    __syncwarp();
     if (lane_index() == 0) {
       tiles[state.stage] = tile;
       pipeline.full[state.stage].arrive();
