@@ -12,7 +12,11 @@ DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_depend
 // Waits for the grid dependency: the previous kernel has then ended, and its writes are visible.
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Lets the next kernel start, and read before its own wait whatever was written before this call.
+// Lets the next kernel start, and read before its own wait whatever was written before this call, by this
+// kernel or by earlier ones. It must be its block's first `launch_dependents`, since later ones do nothing.
+//
+// The PTX manual promises this under `griddepcontrol`: a release fence of scope gpu that precedes
+// `launch_dependents` synchronizes with the start of a dependent grid in the same memory synchronization domain.
 DEVICE void pdl_release_dependents() {
   pdl_wait();
   __threadfence();

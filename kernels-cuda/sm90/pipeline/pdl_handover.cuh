@@ -3,6 +3,12 @@
 // Under PDL the next kernel starts once every block of this one has allowed it. A gated block does so when
 // its first tile is stored. Clusters take their first tiles in order, so the groups before that of the last
 // cluster are then complete, and the next kernel can read their rows without waiting.
+//
+// Each step from a store to the load that reads it is ordered as the PTX memory model requires:
+//   1. The gated consumers store their tile and arrive on an mbarrier, on which their scheduler waits.
+//   2. That scheduler calls `pdl_release_dependents`, which synchronizes with the start of the down GEMM.
+//   3. The down GEMM's scheduler acquires the count of rows, and issues a proxy fence, since TMA loads them.
+//   4. It queues each tile through an mbarrier. For a tile past that count, the producers call `pdl_wait`.
 #pragma once
 
 #include "sm90/pipeline/tile_scheduler.cuh"
@@ -33,7 +39,7 @@ struct PdlHandover {
   // The scheduler of the down GEMM calls this to learn how many rows are complete.
   static DEVICE int acquire(const Work& work) {
     if (!work.finished_rows) return 0;
-    const int rows = *static_cast<volatile u32*>(work.finished_rows);
+    const int rows = load_acquire(work.finished_rows);
     fence_proxy_async_global();
     return rows;
   }
