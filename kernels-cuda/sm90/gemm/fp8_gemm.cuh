@@ -146,6 +146,9 @@ template <class C> DEVICE void produce_a(const GemmParams& p, Fp8Shared<C>& shar
     };
     const auto load_scales = [&](int block, int stage, Mbarrier& full) {
       const int line = tile.first_k_block + block;
+      // The consumers read the scales through the generic proxy, and TMA overwrites them through the async proxy.
+      // The codes need no fence, since WGMMA reads them, and so they are already on their way.
+      fence_proxy_async_shared();
       tma_load(shared.scales[stage].a, &p.scale_descriptors[0], {tile.first_row & -SCALE_SLACK, line, matrix}, full);
       if constexpr (C::ROW_SCALES)
         tma_load(shared.scales[stage].b, &p.scale_descriptors[1], {tile.first_column, line, tile.group * p.b_per_group}, full);
