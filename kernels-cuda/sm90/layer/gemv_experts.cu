@@ -46,9 +46,14 @@ template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
   const int first_row = block_index() / slots * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows[2] = {{p.weights[0], u32(first_row)}, {p.weights[1], u32(first_row)}};
   inputs[warp].init();
-  // The wait comes first, so that the ids are complete when the next kernel starts.
-  pdl_wait();
-  pdl_launch_dependents();
+  // The down kernel reads the ids, the routing weights and its weights before its own wait. Earlier kernels wrote
+  // those, and it cannot start until every block has allowed it, so one block's release covers them.
+  if (block_index() == 0) {
+    pdl_release_dependents();
+  } else {
+    pdl_wait();
+    pdl_launch_dependents();
+  }
   const int expert = expert_of(p, slot);
   if (p.slot_experts && first_row == 0 && thread_index() == 0) p.slot_experts[slot] = expert;
   if (expert == DROPPED) return;
