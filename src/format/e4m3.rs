@@ -16,7 +16,7 @@ pub(crate) fn values() -> &'static [f32; 256] {
 
 /// Rounds to nearest even and saturates; every NaN becomes one code. Unlike the libraries' encoders
 /// it has no branches, so loops over it are vectorized.
-#[inline]
+#[inline(always)]
 pub(crate) fn encode(value: f32) -> u8 {
     const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
     const DROPPED_BITS: u32 = 20;

@@ -14,6 +14,7 @@ const F32_BIAS: u32 = 127;
 pub(crate) const NAN_SCALE: u8 = 0xFF;
 
 /// The value of an E8M0 scale.
+#[inline]
 pub(crate) fn scale_value(scale: u8) -> f32 {
     match scale {
         0 => f32::MIN_POSITIVE / 2.0,
@@ -33,6 +34,7 @@ pub(crate) fn e2m1_pairs() -> &'static [[f32; 2]; 256] {
 
 /// Every rule is one integer subtraction: take this from the bits of a block's largest magnitude,
 /// and the exponent field that remains is the scale.
+#[inline]
 pub(crate) fn scale_offset(codes: DType, rule: MxScaleRule) -> u32 {
     const MANTISSA: u32 = (1 << F32_MANTISSA_BITS) - 1;
     let (largest, code_mantissa_bits) =
@@ -47,6 +49,7 @@ pub(crate) fn scale_offset(codes: DType, rule: MxScaleRule) -> u32 {
 }
 
 /// Returns the codes of a block, of which E2M1 fills the first half, and its scale.
+#[inline(always)]
 pub(crate) fn quantize(
     values: &[f32; MX_BLOCK],
     codes: DType,
@@ -59,20 +62,24 @@ pub(crate) fn quantize(
     }
     let scale = magnitude.saturating_sub(scale_offset(codes, rule)) >> F32_MANTISSA_BITS;
     let inverse = f32::from_bits((2 * F32_BIAS - scale) << F32_MANTISSA_BITS);
+    let mut packed = [0; MX_BLOCK];
     if codes == DType::E4M3 {
-        return (values.map(|value| e4m3::encode(value * inverse)), scale as u8);
+        for (code, value) in packed.iter_mut().zip(values) {
+            *code = e4m3::encode(value * inverse);
+        }
+    } else {
+        for (byte, [low, high]) in packed.iter_mut().zip(values.as_chunks().0) {
+            *byte = e2m1_code(low * inverse) | e2m1_code(high * inverse) << 4;
+        }
     }
-    let (nibbles, mut packed) = (values.map(|value| e2m1_code(value * inverse)), [0; MX_BLOCK]);
-    packed
-        .iter_mut()
-        .zip(nibbles.chunks(2))
-        .for_each(|(byte, pair)| *byte = pair[0] | pair[1] << 4);
     (packed, scale as u8)
 }
 
 /// Counts the midpoints that a value has passed. A tie passes only those below an even code.
+#[inline(always)]
 fn e2m1_code(value: f32) -> u8 {
     let x = value.abs();
-    let passed = [x > 0.25, x >= 0.75, x > 1.25, x >= 1.75, x > 2.5, x >= 3.5, x > 5.0];
-    passed.into_iter().map(u8::from).sum::<u8>() | u8::from(value.is_sign_negative()) << 3
+    let below_even = u8::from(x >= 0.75) + u8::from(x >= 1.75) + u8::from(x >= 3.5);
+    let below_odd = u8::from(x > 0.25) + u8::from(x > 1.25) + u8::from(x > 2.5) + u8::from(x > 5.0);
+    (below_even + below_odd) | u8::from(value.is_sign_negative()) << 3
 }

@@ -4,10 +4,12 @@ use crate::tensor::Operand;
 
 impl Operand {
     /// The element at `index`. Axes that `index` leaves out are at 0.
+    #[inline(always)]
     pub(super) fn element<T>(&self, index: &[usize]) -> *mut T {
         debug_assert_eq!(8 * size_of::<T>(), self.dtype.bits());
         debug_assert!(index.iter().zip(self.shape()).all(|(i, size)| i < size));
-        let offset = index.iter().zip(self.strides()).map(|(i, stride)| i * stride).sum();
+        let strides = &self.strides()[..index.len()];
+        let offset = index.iter().zip(strides).map(|(i, stride)| i * stride).sum();
         self.as_ptr::<T>().wrapping_add(offset)
     }
 

@@ -4,15 +4,14 @@ mod access;
 mod combine;
 mod convert;
 mod gemm;
-mod groups;
 mod mx;
 mod permute;
 mod pool;
 mod quantize;
 mod router;
 mod runtime;
+mod simd;
 mod swiglu;
-mod tiles;
 mod workers;
 mod write_slice;
 
@@ -29,9 +28,11 @@ fn register(kernels: &mut Registry) {
     add::<ops::Quantize>(kernels, quantize::quantize);
     add::<ops::Router>(kernels, router::run);
     add::<ops::SwiGlu>(kernels, swiglu::run);
-    add::<ops::Gemm>(kernels, gemm::run);
-    add::<ops::GroupedGemm>(kernels, gemm::run);
-    add::<ops::KGroupedGemm>(kernels, gemm::run);
+    add::<ops::Gemm>(kernels, gemm::fp8);
+    add::<ops::GroupedGemm>(kernels, gemm::fp8);
+    add::<ops::KGroupedGemm>(kernels, gemm::fp8);
+    add::<ops::MxGemm>(kernels, gemm::mx);
+    add::<ops::Fp8Fp4Gemm>(kernels, gemm::fp8_fp4);
     add::<ops::WriteSlice>(kernels, write_slice::run);
     mx::register(kernels);
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::simd::vectorized;
 use super::workers::{Workers, pieces};
 use crate::Result;
 use crate::format::{BLOCK, ScaleBlock, e4m3};
@@ -59,11 +60,19 @@ pub(super) unsafe fn quantize(
     workers: &Workers<'_>,
 ) -> Result<()> {
     // SAFETY: pieces lie within the shapes that `bind` checked, and share no code or scale.
-    unsafe { for_each_piece(bound, workers, |piece| quantize_piece(op, bound, &piece)) }
+    unsafe {
+        for_each_piece(bound, workers, |piece| {
+            vectorized(
+                #[inline(always)]
+                || quantize_piece(op, bound, &piece),
+            )
+        })
+    }
 }
 
 /// # Safety
 /// The piece lies within the bound operands, and no other thread uses its codes or scales.
+#[inline(always)]
 unsafe fn quantize_piece(op: &Quantize, bound: &BoundConversion, piece: &Piece) {
     let (width, scales) = (piece.columns.len(), piece.scale_count(bound));
     let values = &mut [0.0; BLOCK][..width];

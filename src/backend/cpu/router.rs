@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use super::simd::vectorized;
 use super::workers::{Workers, piece};
 use crate::Result;
 use crate::ops::router::{BoundRouter, RENORMALIZATION_EPSILON};
@@ -28,7 +29,10 @@ pub(super) unsafe fn run(op: &Router, bound: &BoundRouter, workers: &Workers<'_>
     workers.for_each(op.tokens.div_ceil(TOKENS_PER_TASK), &|index| {
         let tokens = piece(0..op.tokens, TOKENS_PER_TASK, index);
         // SAFETY: these tokens exist.
-        let mut logits = unsafe { logits(op, bound, tokens.start, tokens.len()) };
+        let mut logits = vectorized(
+            #[inline(always)]
+            || unsafe { logits(op, bound, tokens.start, tokens.len()) },
+        );
         for (token, logits) in tokens.zip(logits.chunks_exact_mut(op.experts)) {
             logits.iter_mut().zip(logit_bias.iter().flatten()).for_each(|(l, bias)| *l += bias);
             // SAFETY: the token exists, and is this task's alone.
@@ -39,6 +43,7 @@ pub(super) unsafe fn run(op: &Router, bound: &BoundRouter, workers: &Workers<'_>
 
 /// # Safety
 /// The operands were bound on the CPU, and have these tokens.
+#[inline(always)]
 unsafe fn logits(op: &Router, bound: &BoundRouter, first: usize, count: usize) -> Vec<f32> {
     let mut logits = vec![0.0; count * op.experts];
     if op.hidden == 0 {
@@ -59,15 +64,25 @@ unsafe fn logits(op: &Router, bound: &BoundRouter, first: usize, count: usize) -
     logits
 }
 
-/// Sums in one order, whereas the `gemm` crate's depends on the number of rows.
+/// Sums in one order, whatever the width of the processor's vectors.
+#[inline(always)]
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     const LANES: usize = 32;
     let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut sums = [0.0; LANES];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
-        (0..LANES).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+        for lane in 0..LANES {
+            sums[lane] += a[lane] * b[lane];
+        }
     }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+    let rest: f32 = a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum();
+    // By halves, so that these are sums of vectors too.
+    for width in [16, 8, 4, 2, 1] {
+        for lane in 0..width {
+            sums[lane] += sums[lane + width];
+        }
+    }
+    sums[0] + rest
 }
 
 /// # Safety

@@ -28,7 +28,7 @@ pub(crate) struct Cpu {
 impl Cpu {
     pub fn new() -> Self {
         // A child that was forked while another thread filled a table would wait for it for ever.
-        let _ = (e4m3::values(), mx_block::e2m1_pairs());
+        let _ = (e4m3::values(), mx_block::e2m1_pairs(), fearless_simd::Level::new());
         Self { opened: Instant::now() }
     }
 }

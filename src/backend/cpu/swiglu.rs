@@ -1,6 +1,7 @@
 //! The gated activations.
 
 use super::Workers;
+use super::simd::vectorized;
 use crate::Result;
 use crate::ops::swiglu::{BoundSwiGlu, Coefficients};
 use crate::ops::{GateLayout, SwiGlu};
@@ -15,7 +16,10 @@ pub(super) unsafe fn run(op: &SwiGlu, bound: &BoundSwiGlu, workers: &Workers<'_>
         let buffer = &mut vec![0.0; 4 * op.batch.columns];
         for row in rows {
             // SAFETY: the row is within the bound shapes, and is this task's alone.
-            unsafe { activate_row(op, bound, matrix, row, buffer) };
+            vectorized(
+                #[inline(always)]
+                || unsafe { activate_row(op, bound, matrix, row, buffer) },
+            );
         }
     };
     // SAFETY: `bind` checked a count for each matrix.
@@ -24,6 +28,7 @@ pub(super) unsafe fn run(op: &SwiGlu, bound: &BoundSwiGlu, workers: &Workers<'_>
 
 /// # Safety
 /// The row exists, and no other thread uses it in `out`.
+#[inline(always)]
 unsafe fn activate_row(
     op: &SwiGlu,
     bound: &BoundSwiGlu,
@@ -48,14 +53,21 @@ unsafe fn activate_row(
             let expert = bound.row_experts.map_or(Some(matrix), |ids| {
                 ids.index_below(matrix * op.batch.rows + row, gate_bias.shape()[0])
             });
-            gate_bias.add_row(expert, gate, &mut spare[..width]);
-            up_bias.add_row(expert, up, &mut spare[..width]);
+            if let Some(expert) = expert {
+                gate_bias.add_floats(&[expert, 0], gate);
+                up_bias.add_floats(&[expert, 0], up);
+            }
         }
     }
     let Coefficients { limit, alpha, up_offset } = op.activation.coefficients();
-    for (gate, up) in gate.iter_mut().zip(up) {
-        let cut = gate.clamp(f32::NEG_INFINITY, limit);
-        *gate = cut / (1.0 + (-alpha * cut).exp()) * (up.clamp(-limit, limit) + up_offset);
+    // The exponentials are calls, so they have a loop of their own and the other is vectorized.
+    let powers = &mut spare[..width];
+    let cut = |gate: f32| if gate > limit { limit } else { gate };
+    for (power, &gate) in powers.iter_mut().zip(&*gate) {
+        *power = (-alpha * cut(gate)).exp();
+    }
+    for ((gate, up), power) in gate.iter_mut().zip(up).zip(powers) {
+        *gate = cut(*gate) / (1.0 + *power) * (up.clamp(-limit, limit) + up_offset);
     }
     // SAFETY: the caller's promise.
     unsafe { bound.out.store_floats(&start, gate) };

@@ -10,7 +10,7 @@ use crate::tensor::Operand;
 use crate::{Error, Result, Stream};
 
 /// The elements that a task converts. With fewer, waking another thread costs more than it saves.
-const TASK_ELEMENTS: usize = 1 << 16;
+pub(super) const TASK_ELEMENTS: usize = 1 << 16;
 
 /// The calling thread and its helpers, for one run of an op.
 pub(super) struct Workers<'a> {

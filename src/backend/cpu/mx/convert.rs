@@ -3,6 +3,7 @@
 use super::{Block, Row};
 use crate::Result;
 use crate::backend::cpu::Workers;
+use crate::backend::cpu::simd::vectorized;
 use crate::format::{MX_BLOCK, Mx, PADDING_SCALE, mx_block};
 use crate::ops::mx::quantize::BoundConversion;
 use crate::ops::mx::shuffle::BoundShuffle;
@@ -18,11 +19,16 @@ pub(super) unsafe fn quantize(
     workers: &Workers<'_>,
 ) -> Result<()> {
     let block = |matrix, row, block| {
-        let mut values = [0.0; MX_BLOCK];
-        // SAFETY: `fill` keeps to the shape that `bind` checked `x` against.
-        unsafe { floats.load_floats(&[matrix, row, block * MX_BLOCK], &mut values) };
-        let (codes, scale) = mx_block::quantize(&values, op.out.codes, op.rule);
-        Block { codes: bytemuck::cast(codes), scale }
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut values = [0.0; MX_BLOCK];
+                // SAFETY: `fill` keeps to the shape that `bind` checked `x` against.
+                unsafe { floats.load_floats(&[matrix, row, block * MX_BLOCK], &mut values) };
+                let (codes, scale) = mx_block::quantize(&values, op.out.codes, op.rule);
+                Block { codes: bytemuck::cast(codes), scale }
+            },
+        )
     };
     // SAFETY: the caller's promise.
     unsafe { fill(&op.out, mx, counts.as_ref(), workers, block) }

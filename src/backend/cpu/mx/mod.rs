@@ -1,7 +1,6 @@
 //! The MX ops. They move through every layout one block of 32 elements at a time.
 
 mod convert;
-mod gemm;
 
 use super::add;
 use crate::backend::Registry;
@@ -13,8 +12,6 @@ pub(super) fn register(kernels: &mut Registry) {
     add::<ops::MxQuantize>(kernels, convert::quantize);
     add::<ops::MxDequantize>(kernels, convert::dequantize);
     add::<ops::MxShuffle>(kernels, convert::shuffle);
-    add::<ops::MxGemm>(kernels, gemm::mx);
-    add::<ops::Fp8Fp4Gemm>(kernels, gemm::fp8_fp4);
 }
 
 /// The bytes of a row that are adjacent in every layout.
