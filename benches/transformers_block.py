@@ -1,7 +1,8 @@
-"""Times a randomly initialized Qwen3-30B-A3B MoE block: moekit's against transformers' own.
+"""Times a randomly initialized MoE block of a released model: moekit's against transformers' own.
 
-Each of transformers' experts implementations that runs here is timed in BF16, and moekit is
-compared with the fastest. No time counts unless its output agrees with the float32 block's.
+Each of transformers' experts implementations that runs here is timed in BF16, and on a CPU also in
+FP32. moekit is compared with the fastest. All of them take turns, so that a busy machine slows
+each alike. No time counts unless its output agrees with the float32 block's.
 """
 
 import argparse
@@ -16,20 +17,32 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.models.granitemoe import GraniteMoeConfig
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 from transformers.models.qwen3_moe import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from moekit.transformers import replace_moe_blocks
 
-# Hidden size, width of an expert, experts and top-k.
-FULL, SMALL = (2048, 768, 128, 8), (256, 128, 16, 4)
+Call = Callable[[], object]
+# Each input, and the float32 block's output for it.
+Batches = list[tuple[Tensor, Tensor]]
+
+# Hidden size, width of an expert, experts and top-k, of Qwen3-30B-A3B and Granite 3.1 1B-A400M.
+MODELS = {"qwen3": (2048, 768, 128, 8), "granite": (1024, 512, 32, 8)}
+SMALL = (256, 128, 16, 4)
 # The relative L2 error allowed to a token. Formats are given what rounding their operands costs.
-LIMITS = {"bf16": 0.02, "fp8": 0.10, "mxfp8": 0.10, "mxfp4": 0.30}
+LIMITS = {"fp32": 0.02, "bf16": 0.02, "fp8": 0.10, "mxfp8": 0.10, "mxfp4": 0.30}
+# `batched_mm` copies an expert's weights for each slot. A GPU refuses a copy that does not fit, but
+# the host would end the process.
+LARGEST_HOST_COPY = 2 << 30
+ROUNDS = 9
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--model", choices=MODELS, default="qwen3")
     parser.add_argument("--small", action="store_true", help="a block that a CPU runs quickly")
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 4096])
     formats = ["fp8", "mxfp8", "mxfp4"]
@@ -43,87 +56,102 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def random_block(hidden: int, width: int, experts: int, top_k: int) -> Any:
-    sizes: dict[str, Any] = {"hidden_size": hidden, "moe_intermediate_size": width}
-    sizes |= {"num_experts": experts, "num_experts_per_tok": top_k, "norm_topk_prob": True}
-    block = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**sizes, experts_implementation="eager"))
+def random_block(model: str, hidden: int, width: int, experts: int, top_k: int) -> Any:
+    sizes: dict[str, Any] = {"hidden_size": hidden, "num_experts_per_tok": top_k}
+    block: torch.nn.Module
+    if model == "granite":
+        sizes |= {"intermediate_size": width, "num_local_experts": experts}
+        block = GraniteMoeMoE(GraniteMoeConfig(**sizes, experts_implementation="eager"))
+    else:
+        sizes |= {"moe_intermediate_size": width, "num_experts": experts, "norm_topk_prob": True}
+        block = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**sizes, experts_implementation="eager"))
     for weight in block.requires_grad_(False).bfloat16().parameters():
         weight.normal_(std=weight.shape[-1] ** -0.5)
     return block.eval()
 
 
-def clearly_routed(exact: Any, count: int) -> Tensor:
+def router_of(block: Any) -> Any:
+    return block.router if isinstance(block, GraniteMoeMoE) else block.gate
+
+
+def clearly_routed(router: Any, count: int) -> Tensor:
     """Random tokens, without those whose experts would depend on rounding the logits to BF16."""
-    top_k = exact.gate.top_k
     kept: list[Tensor] = []
     while sum(len(part) for part in kept) < count:
-        tokens = (
-            torch.randn(2 * count, exact.gate.hidden_dim).to(exact.gate.weight.device).bfloat16()
-        )
-        best = (tokens.float() @ exact.gate.weight.T).topk(top_k + 1).values
+        tokens = torch.randn(2 * count, router.weight.shape[1]).to(router.weight.device).bfloat16()
+        best = (tokens.float() @ router.weight.T).topk(router.top_k + 1).values
         kept.append(tokens[best[:, -2] - best[:, -1] > 2**-5])
     return torch.cat(kept)[None, :count]
 
 
-def microseconds(call: Callable[[], object], device: torch.device, seconds: float) -> float:
+def microseconds(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
     """The median over rounds of calls that are queued back to back. The host's time counts."""
 
-    def run(calls: int) -> float:
+    def run(call: Call, count: int) -> float:
         began = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(count):
             call()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        return (time.perf_counter() - began) / calls
+        return (time.perf_counter() - began) / count
 
-    run(2)
-    rounds = 5
-    calls = max(1, round(seconds / rounds / run(1)))
-    return statistics.median(run(calls) for _ in range(rounds)) * 1e6
+    rounds: dict[str, list[float]] = {name: [] for name in calls}
+    probes = {name: run(call, 1) for name, call in calls.items()}
+    for turn in range(ROUNDS):
+        for name, probe in probes.items():
+            # A call that outlasts the whole budget by itself gets only one round.
+            if probe < seconds or turn == 0:
+                count = max(1, round(seconds / ROUNDS / probe))
+                rounds[name].append(run(calls[name], count))
+    return {name: statistics.median(times) * 1e6 for name, times in rounds.items()}
 
 
-def measure(
-    block: Any, batches: list[tuple[Tensor, Tensor]], limit: float, seconds: float
-) -> tuple[float, float | None]:
-    """The worst token's error and, if that is within the limit, the time of a call."""
+def check(block: Callable[[Tensor], Tensor], batches: Batches) -> tuple[float, Call]:
+    """The worst token's error, and a call that takes the batches in turn."""
     errors = [(block(x) - exact).norm(dim=-1) / exact.norm(dim=-1) for x, exact in batches]
-    error = torch.cat(errors).max().item()
-    if not error <= limit:
-        return error, None
     turns = itertools.cycle(x for x, _ in batches)
-    return error, microseconds(lambda: block(next(turns)), errors[0].device, seconds)
+    return torch.cat(errors).max().item(), lambda: block(next(turns))
 
 
-def compare(original: Any, ours: dict[str, Any], batches: Any, seconds: float) -> bool:
+def check_peer(block: Any, implementation: str, batches: Batches) -> tuple[float, Call]:
+    weights, first = list(block.experts.parameters()), batches[0][0]
+    copied = first.shape[1] * router_of(block).top_k * sum(each[0].nbytes for each in weights)
+    if implementation == "batched_mm" and first.is_cpu and copied > LARGEST_HOST_COPY:
+        raise MemoryError(f"it would copy {copied / 2**30:.0f} GiB of weights")
+
+    def forward(x: Tensor) -> Any:
+        block.experts.config._experts_implementation = implementation
+        return block(x)
+
+    return check(forward, [(x.to(weights[0].dtype), exact) for x, exact in batches])
+
+
+def compare(peers: dict[str, Any], ours: dict[str, Any], batches: Batches, seconds: float) -> bool:
     """Prints a row for each implementation. Returns whether moekit was right and had a peer."""
-    times = {}
-    for name in ["eager", *ALL_EXPERTS_FUNCTIONS]:
-        original.experts.config._experts_implementation = name
+    checked: dict[str, tuple[str, float, Call]] = {}
+    for dtype, implementation in itertools.product(peers, ["eager", *ALL_EXPERTS_FUNCTIONS]):
+        name = f"transformers {implementation} {dtype}"
         try:
-            error, took = measure(original, batches, LIMITS["bf16"], seconds)
+            checked[name] = dtype, *check_peer(peers[dtype], implementation, batches)
         except Exception as failure:  # noqa: BLE001  Each lacks hardware or memory in its own way.
-            print(f"  transformers {name:12} cannot run: {str(failure).partition(chr(10))[0]:.90}")
-            continue
-        print(row(f"transformers {name}", error, took))
-        if took is not None:
-            times[name] = took
-    best, right = min(times, key=lambda name: times[name], default=None), True
-    for format, block in ours.items():
-        error, took = measure(block, batches, LIMITS[format], seconds)
-        ratio = f"  {times[best] / took:.2f} times the speed of {best}" if best and took else ""
-        print(row(f"moekit {format}", error, took) + ratio)
-        right &= took is not None
-    return right and best is not None
-
-
-def row(name: str, error: float, took: float | None) -> str:
-    return f"  {name:25} error {error:.3f}  " + ("WRONG" if took is None else f"{took:10.1f} us")
+            print(f"  {name:30} cannot run: {str(failure).partition(chr(10))[0]:.90}")
+    theirs = set(checked)
+    checked |= {f"moekit {kind}": (kind, *check(block, batches)) for kind, block in ours.items()}
+    right = {name: call for name, (kind, error, call) in checked.items() if error <= LIMITS[kind]}
+    times = microseconds(right, batches[0][0].device, seconds)
+    best = min(theirs & set(times), key=lambda name: times[name], default=None)
+    for name, (_, error, _) in checked.items():
+        result = f"{times[name]:10.1f} us" if name in times else "WRONG"
+        if best and name in times and name not in theirs:
+            result += f"  {times[best] / times[name]:.2f} times the speed of {best}"
+        print(f"  {name:30} error {error:.3f}  {result}")
+    return best is not None and set(checked) - theirs <= set(times)
 
 
 def benchmark(options: argparse.Namespace) -> bool:
-    sizes = SMALL if options.small else FULL
+    sizes = SMALL if options.small else MODELS[options.model]
     with options.device:
-        original = random_block(*sizes)
+        original = random_block(options.model, *sizes)
     exact, ours = copy.deepcopy(original).float(), {}
     for format in options.formats:
         holder = torch.nn.Sequential(copy.deepcopy(original))
@@ -131,15 +159,17 @@ def benchmark(options: argparse.Namespace) -> bool:
         ours[format] = holder[0]
 
     on_gpu = options.device.type == "cuda"
-    device = torch.cuda.get_device_name(options.device) if on_gpu else "the CPU"
+    peers = {"bf16": original} if on_gpu else {"bf16": original, "fp32": copy.deepcopy(exact)}
+    host = f"the CPU, with {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name(options.device) if on_gpu else host
     print("hidden {}, width {}, {} experts, top-{}, on".format(*sizes), device)
     passed = True
     for tokens in options.tokens:
         print(f"{tokens} tokens")
-        # Small batches take turns, or their few experts would stay in the GPU's cache.
-        inputs = [clearly_routed(exact, tokens) for _ in range(max(1, 32 // tokens))]
+        # Small batches take turns, or their few experts would stay in the cache.
+        inputs = [clearly_routed(router_of(exact), tokens) for _ in range(max(1, 32 // tokens))]
         batches = [(x, exact(x.float())) for x in inputs]
-        passed &= compare(original, ours, batches, options.seconds)
+        passed &= compare(peers, ours, batches, options.seconds)
     return passed
 
 
