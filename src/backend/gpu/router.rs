@@ -1,6 +1,7 @@
 //! Plans `router_logits.cu`, and `router_choice.cu` after it.
 
 use std::cmp::Ordering;
+use std::ptr;
 use std::sync::Arc;
 
 use super::params::router::*;
@@ -10,7 +11,7 @@ use super::{Entry, GpuDriver, Launch};
 use crate::backend::ranking::Grounds;
 use crate::backend::{Kernel, Planning, Ranking};
 use crate::ops::router::{BoundRouter, RENORMALIZATION_EPSILON};
-use crate::ops::{Router, Scoring};
+use crate::ops::{Router, Routing, Scoring};
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, Stream};
 
@@ -30,8 +31,8 @@ fn choice_blocks(op: &Router) -> usize {
 }
 
 /// Groups matter only if some are left out.
-fn groups(op: &Router) -> usize {
-    if op.routing.limits_groups() { op.routing.groups } else { 1 }
+fn groups(routing: Routing) -> usize {
+    if routing.limits_groups() { routing.groups } else { 1 }
 }
 
 pub(super) struct RouterKernel {
@@ -51,7 +52,7 @@ pub(super) fn plan(
     for (what, count, most) in [
         ("experts", op.experts, MAX_ROUTED_EXPERTS as usize),
         ("experts for each token", op.top_k, WAVE as usize),
-        ("groups", groups(op), WAVE as usize),
+        ("groups", groups(op.routing), WAVE as usize),
         ("thread blocks", blocks(op, TILES[0]).max(choice_blocks(op)), MAX_BLOCKS),
     ] {
         if count > most {
@@ -83,19 +84,19 @@ pub(super) fn plan(
     })
 }
 
-impl RouterKernel {
-    fn choice_params(&self, args: &BoundRouter, logits: Matrices) -> ChoiceParams {
-        let Router { tokens, experts, top_k, routing, .. } = self.op;
-        ChoiceParams {
-            logits,
-            correction: Matrices::optional(args.router.correction_bias.as_ref()),
-            given_ids: Integers::optional(args.ids_given.then_some(&args.ids)),
-            chosen_ids: args.ids.as_ptr(),
-            weights: args.weights.as_ptr(),
+impl ChoiceParams {
+    /// The rule and the sizes, with no operands yet.
+    pub fn new(tokens: usize, top_k: usize, experts: usize, routing: Routing) -> Self {
+        Self {
+            logits: Matrices::optional(None),
+            correction: Matrices::optional(None),
+            given_ids: Integers::optional(None),
+            chosen_ids: ptr::null_mut(),
+            weights: ptr::null_mut(),
             tokens: tokens as i32,
             experts: experts as i32,
             top_k: top_k as i32,
-            groups: groups(&self.op) as i32,
+            groups: groups(routing) as i32,
             kept_groups: routing.kept_groups as i32,
             scoring: match routing.scoring {
                 Scoring::Softmax => SCORING_SOFTMAX,
@@ -105,6 +106,24 @@ impl RouterKernel {
             renormalize: routing.renormalize.into(),
             epsilon: RENORMALIZATION_EPSILON,
             scale: routing.scale,
+        }
+    }
+
+    /// The twin of the function in Hopper's `choice.cuh`. There are at most 32 groups.
+    #[cfg(feature = "cuda")]
+    pub fn experts_per_lane(&self) -> i32 {
+        let groups = self.groups as u32;
+        (self.experts as u32 / groups).div_ceil(WAVE / groups.next_power_of_two()) as i32
+    }
+
+    pub fn of(op: &Router, args: &BoundRouter, logits: Matrices) -> Self {
+        Self {
+            logits,
+            correction: Matrices::optional(args.router.correction_bias.as_ref()),
+            given_ids: Integers::optional(args.ids_given.then_some(&args.ids)),
+            chosen_ids: args.ids.as_ptr(),
+            weights: args.weights.as_ptr(),
+            ..Self::new(op.tokens, op.top_k, op.experts, op.routing)
         }
     }
 }
@@ -145,7 +164,7 @@ impl Kernel<Router> for RouterKernel {
         // the limits of the second kernel, which bounds the ids that it is given.
         unsafe {
             entry.launch(stream, &logits_launch, &params)?;
-            self.choice.launch(stream, &choice_launch, &self.choice_params(args, logits))
+            self.choice.launch(stream, &choice_launch, &ChoiceParams::of(&self.op, args, logits))
         }
     }
 }
