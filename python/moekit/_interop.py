@@ -59,11 +59,11 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
     function: Callable[..., None] = native
 
     def run(args: tuple[Any, ...]) -> None:
-        function(*args)
-        # So that a backward pass which saved an output's old values raises.
+        # So that a backward pass which saved an output's old values raises, even after Ctrl-C.
         for at in written:
             if isinstance(args[at], Tensor):
                 increment_version(args[at])
+        function(*args)
 
     torch.library.impl(name, "CompositeExplicitAutograd", lambda *args: run(args))
 

@@ -11,7 +11,11 @@ use pyo3::sync::PyOnceLock;
 
 use crate::dlpack::{Borrowed, Description, Object};
 use crate::error::{Error, Result};
+use crate::interrupt::interruptibly;
 use crate::plans;
+
+/// As [`moekit::Plan::run`] asks.
+const WORKSPACE_ALIGNMENT: usize = 256;
 
 /// Views borrow from it, since it keeps their memory allocated.
 pub struct Call<'py> {
@@ -258,10 +262,7 @@ impl<'py> Call<'py> {
         let id = self.operands.borrow()[0].tensor.device;
         let plan = plans::find(self.open(id)?, op)?;
         let bytes = plan.workspace_bytes();
-        let lent = match bytes > 0 && id.backend != BackendKind::Cpu {
-            true => self.lent_workspace(bytes)?,
-            false => None,
-        };
+        let lent = if bytes > 0 { self.lent_workspace(bytes)? } else { None };
         self.on_stream(move |stream| match lent {
             None if bytes > 0 => plan.run(stream, args, stream.workspace(bytes)?.view_mut()),
             lent => plan.run(stream, args, lent),
@@ -278,18 +279,32 @@ impl<'py> Call<'py> {
             (anchor.device, anchor.stream)
         };
         let device = self.open(id)?;
-        Ok(self.anchor.py().detach(move || {
+        self.anchor.py().detach(move || {
             // SAFETY: it is the producer's current stream on this device, and is not kept.
-            work(&unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) })
-        })?)
+            let stream =
+                unsafe { Stream::from_raw(device, ptr::with_exposed_provenance_mut(handle)) };
+            // A GPU only queues the work.
+            if id.backend == BackendKind::Cpu {
+                interruptibly(stream, work)
+            } else {
+                Ok(work(&stream)?)
+            }
+        })
     }
 
     /// Scratch memory from PyTorch's allocator, which is quick and knows about graph capture.
     fn lent_workspace(&self, bytes: usize) -> Result<Option<ViewMut<'_>>> {
         static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let allocate = ALLOCATE.import(self.anchor.py(), "moekit._interop", "workspace")?;
-        let tensor = allocate.call1((&self.anchor, bytes))?;
-        (!tensor.is_none()).then(|| self.write("workspace", &tensor)).transpose()
+        // PyTorch aligns a CPU's memory to only 64 bytes.
+        let tensor = allocate.call1((&self.anchor, bytes + WORKSPACE_ALIGNMENT))?;
+        if tensor.is_none() {
+            return Ok(None);
+        }
+        let whole = self.write("workspace", &tensor)?;
+        let address = whole.view().as_ptr().addr();
+        let skipped = address.next_multiple_of(WORKSPACE_ALIGNMENT) - address;
+        Ok(Some(whole.narrow(0, skipped..skipped + bytes)?))
     }
 }
 

@@ -5,6 +5,8 @@ use std::fmt::{Debug, Display};
 use pyo3::PyErr;
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyValueError};
 
+use crate::arguments::source_of;
+
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
 /// A `PyErr` that `?` can also make from a [`moekit::Error`].
@@ -25,7 +27,12 @@ impl Error {
 
 impl From<moekit::Error> for Error {
     fn from(error: moekit::Error) -> Self {
-        let message = error.to_string();
+        let mut message = error.to_string();
+        if let moekit::Error::Invalid { op, operand, .. } = &error
+            && let Some(source) = source_of(op, operand)
+        {
+            message = format!("{message} (`{operand}` is {source})");
+        }
         Self(match error {
             moekit::Error::Invalid { .. } | moekit::Error::Checkpoint { .. } => {
                 PyValueError::new_err(message)

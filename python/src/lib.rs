@@ -1,12 +1,14 @@
 //! `moekit._native`: each op as a function of DLPack tensors that writes into given outputs.
 //! docs/python.md says how to add one.
 
+mod arguments;
 mod call;
 mod checkpoint;
 mod devices;
 mod dlpack;
 mod error;
 mod footprint;
+mod interrupt;
 mod ops;
 mod plans;
 mod values;
@@ -32,8 +34,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::plans::{
-        batch_invariant, last_plan, max_compute_units, set_batch_invariant, set_max_compute_units,
-        swap_forced_kernel,
+        batch_invariant, last_plan, max_compute_units, pdl, set_batch_invariant,
+        set_max_compute_units, set_pdl, swap_forced_kernel,
     };
 
     #[pymodule_export]

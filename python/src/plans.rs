@@ -16,6 +16,7 @@ const CAPACITY: usize = 4096;
 /// 0 means no limit.
 static MAX_COMPUTE_UNITS: AtomicUsize = AtomicUsize::new(0);
 static BATCH_INVARIANT: AtomicBool = AtomicBool::new(false);
+static PDL: AtomicBool = AtomicBool::new(true);
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
@@ -46,7 +47,7 @@ impl<O: Op> Described for Plan<O> {
 
 pub fn find<O: Op + Eq + Hash>(device: Device, op: O) -> moekit::Result<Arc<Plan<O>>> {
     STATE.with_borrow_mut(|state| {
-        let mut options = PlanOptions::new().batch_invariant(batch_invariant());
+        let mut options = PlanOptions::new().batch_invariant(batch_invariant()).pdl(pdl());
         if let Some(units) = max_compute_units() {
             options = options.max_compute_units(units);
         }
@@ -101,4 +102,14 @@ pub fn batch_invariant() -> bool {
 #[pyfunction]
 pub fn set_batch_invariant(invariant: bool) {
     BATCH_INVARIANT.store(invariant, Ordering::Relaxed);
+}
+
+#[pyfunction]
+pub fn pdl() -> bool {
+    PDL.load(Ordering::Relaxed)
+}
+
+#[pyfunction]
+pub fn set_pdl(allowed: bool) {
+    PDL.store(allowed, Ordering::Relaxed);
 }

@@ -202,6 +202,13 @@ REFUSALS = {
     "`c` must be a tensor": lambda: moekit.gemm(fp8(2, 128), fp8(16, 128), c=1.0),
     "`tokens` must be at least 0": lambda: moekit.permute_capacity(-1, 2, 4),
     "share no scale block": lambda: moekit.Experts.from_fused(fp8(384, 16, block="tile"), None),
+    "`n` is the number of rows of `b`": lambda: moekit.gemm(fp8(2, 128), fp8(17, 128)),
+    "`input` is the type of `x`": lambda: moekit.quantize(randn(2, 128).double()),
+    "`dtype` is the type of `gate_up`": lambda: moekit.swiglu(ints([[1, 2]])),
+    "starts at `first_expert`": lambda: layer(
+        router=moekit.Router(randn(2, 256), 1), first_expert=1
+    ),
+    "is `router.groups`": lambda: layer(router=moekit.Router(randn(2, 256), 1, groups=3)),
     "`units` must be at least 1": lambda: moekit.set_max_compute_units(0),
 }
 
