@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ._autograd import refuse_backward
 from ._moe import combine, permute, permute_capacity, route
+from ._state import LoadsWhole
 from ._types import Permuted, Routes, WeightFormat, flatten_experts, unflatten_experts
 from .nn import _FLOATS, MoeLayer, _rows
 
@@ -43,7 +44,7 @@ class _Outgoing(NamedTuple):
     """Each sorted row's ids, then the bits of its weights: `int32 [capacity, 2 * top_k]`."""
 
 
-class ExpertParallel(torch.nn.Module):
+class ExpertParallel(LoadsWhole):
     """A layer whose experts are spread over the ranks of a process group, for inference.
 
     Building it and calling it are collective: every rank does so, in the same order. A rank may

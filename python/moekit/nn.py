@@ -13,6 +13,7 @@ from torch import Tensor
 from . import _library, _native
 from ._autograd import is_recording
 from ._interop import is_traced, shape_of
+from ._state import LoadsWhole
 from ._types import (
     NO_ROUTER,
     Activation,
@@ -42,7 +43,7 @@ _ALL_BUFFERS = itemgetter(*_TENSORS)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class MoeLayer(torch.nn.Module):
+class MoeLayer(LoadsWhole):
     """`moekit.moe_layer` with its weights, or a shard of them, for inference.
 
     The weights are buffers, and are not copied. `to` moves them and never changes their types.
@@ -215,10 +216,9 @@ class MoeLayer(torch.nn.Module):
             else:
                 setattr(self, name, None)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # PyTorch would overwrite the buffers first.
-        self.set_extra_state(state.get(f"{prefix}_extra_state", self.get_extra_state()))
-        super()._load_from_state_dict(state, prefix, *rest)
+    def _check_extra_state(self, state: Tensor | None) -> None:
+        if state is not None:
+            self.set_extra_state(state)
 
     def _run(
         self,
