@@ -384,3 +384,24 @@ def test_granite_keeps_its_perplexity(run, device):
     assert status == 0, output
     assert int(output.split()[0]) >= 1000
     assert "Paris" in output
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize(
+    "name", ["experts.down_proj", "gate.weight", "shared_experts.up_proj.weight"]
+)
+def test_a_weight_that_is_not_finite_leaves_the_model_unchanged(name, value):
+    model = tiny_model("deepseek_v3", first_k_dense_replace=0)
+    model.get_parameter(f"model.layers.1.mlp.{name}").detach().view(-1)[-3] = value
+    modules = list(model.modules())
+    with pytest.raises(ValueError, match=f"`model.layers.1.mlp.{name}` must be finite"):
+        replace_moe_blocks(model)
+    assert list(model.modules()) == modules
+
+
+def test_a_block_that_refuses_a_state_keeps_its_router():
+    ours, theirs = (swapped("mixtral", format).model.layers[0].mlp for format in ("fp8", "mxfp8"))
+    before = ours.gate.weight.clone()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        torch.nn.Sequential(ours).load_state_dict(torch.nn.Sequential(theirs).state_dict())
+    assert torch.equal(ours.gate.weight, before)

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._moe import route
+from .._state import LoadsWhole
 from .._types import Router
 from ..nn import MoeLayer
-from ._experts import has_hooks
+from ._hooks import has_global_hooks, has_own_additions, has_patched_class, is_steered, is_watched
 
 SHARED = "shared_experts"
 
@@ -85,7 +86,7 @@ def _router_name(block: Module) -> str:
 def is_known(block: Module) -> bool:
     """Whether `MoeBlock` can stand in for it, given its experts and its shared expert."""
     name, kind = _router_name(block), type(block)
-    if kind.__name__ not in _RULES or block._forward_hooks or block._forward_pre_hooks:
+    if kind.__name__ not in _RULES or has_own_additions(block) or has_patched_class(block):
         return False
     if not {child for child, _ in block.named_children()} <= {name, "experts", SHARED}:
         return False
@@ -111,8 +112,11 @@ def can_route(block: Module) -> bool:
     return True
 
 
-class MoeBlock(Module):
-    """Routes with the parameters of the block's own router, which keeps its name and its hooks."""
+class MoeBlock(LoadsWhole):
+    """Routes with the parameters of the block's own router, which keeps its name and its hooks.
+
+    Once the router is hooked, patched or wrapped, the block uses what that router returns instead.
+    """
 
     def __init__(self, block: Module, experts: MoeLayer) -> None:
         super().__init__()
@@ -120,21 +124,46 @@ class MoeBlock(Module):
         self._returns_weights = type(block).__name__ == "GptOssMLP"
         self.add_module(self._router_name, getattr(block, self._router_name))
         self.experts = experts
+        self._note_the_router()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_router_type" not in state:  # Release 0.1.0 did not pickle it.
+            self._note_the_router()
 
     def forward(
         self, hidden_states: Tensor, input_ids: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        module = getattr(self, self._router_name)
-        rows, ids = hidden_states.flatten(0, -2).contiguous(), None
-        token_table = getattr(module, "tid2eid", None)
-        if token_table is not None:
-            if input_ids is None:
-                raise ValueError("a hash-routed block needs `input_ids`, but got None")
-            ids = token_table.index_select(0, input_ids.flatten())
-        if has_hooks(module):
-            # A hook on the router is how `output_router_logits` gets them.
-            module(rows) if token_table is None else module(rows, input_ids)
-        router = self._rule(module)
-        ids, weights = route(rows, router, ids=ids)
-        out: Tensor = self.experts(hidden_states, ids, weights)
+        module, experts = getattr(self, self._router_name), self.experts
+        if self._hashed and input_ids is None:
+            raise ValueError("a hash-routed block needs `input_ids`, but got None")
+        changed = (
+            has_global_hooks() or type(module) is not self._router_type or has_patched_class(module)
+        )
+        if changed or is_watched(module):
+            # DeepSeek's blocks give their routers the leading axes, and the others do not.
+            given = hidden_states.flatten(0, -2) if self._rule is _softmax else hidden_states
+            routes = module(given, input_ids) if self._hashed else module(given)
+            if changed or is_steered(module):
+                _, weights, ids = routes
+                return self._run_experts(hidden_states, ids, weights)
+
+        router, ids = self._rule(module), None
+        if self._hashed and input_ids is not None:
+            ids = module.tid2eid.index_select(0, input_ids.flatten())
+        if self._returns_weights or type(experts) is not MoeLayer or is_watched(experts):
+            rows = hidden_states.flatten(0, -2).contiguous()
+            return self._run_experts(hidden_states, *route(rows, router, ids=ids))
+        # Nobody looks at the routes, so routing and experts can share their launches.
+        return experts._run(hidden_states, ids, None, router=router)
+
+    def _run_experts(
+        self, hidden_states: Tensor, ids: Tensor, weights: Tensor
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        rows = hidden_states.flatten(0, -2)
+        out: Tensor = self.experts(rows, ids, weights).reshape(hidden_states.shape)
         return (out, weights.to(out.dtype)) if self._returns_weights else out
+
+    def _note_the_router(self) -> None:
+        module = getattr(self, self._router_name)
+        self._router_type, self._hashed = type(module), getattr(module, "tid2eid", None) is not None

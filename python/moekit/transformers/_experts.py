@@ -12,6 +12,7 @@ from torch.nn import Linear, Module
 from .._moe import swiglu
 from .._types import Activation, Clamped, GptOss
 from ..nn import _FLOATS
+from ._hooks import has_patched_class, is_customized
 
 Projections = tuple[Tensor, Tensor, Tensor]
 
@@ -24,10 +25,6 @@ class FloatExperts(NamedTuple):
     projections: Projections
     biases: Projections | None
     activation: Activation
-
-
-def has_hooks(module: Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
 
 
 def has_experts_interface(module: Module) -> bool:
@@ -43,8 +40,10 @@ def read_routed(module: Any) -> FloatExperts:
         raise NotImplementedError("it does not have transformers' common interface for experts")
     if not module.has_gate:
         raise NotImplementedError("its experts have no gate")
-    if getattr(module, "_is_expert_parallel", False) or has_hooks(module):
-        raise NotImplementedError("it is sharded or has hooks, which its replacement would lose")
+    if getattr(module, "_is_expert_parallel", False):
+        raise NotImplementedError("it is sharded, which its replacement would not be")
+    if is_customized(module) or has_patched_class(module):
+        raise NotImplementedError("it has hooks or a patched `forward`, which replacing would lose")
     _check_tensors(module)
 
     gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
@@ -71,7 +70,8 @@ def read_shared(module: Any, activation: Activation) -> Projections | None:
         any(type(linear) is not Linear for linear in linears)
         or set(weights) != {f"{name}.weight" for name in _LINEARS}
         or any(_fault_of(weight) or not weight.numel() for weight in weights.values())
-        or has_hooks(module)
+        or is_customized(module)
+        or has_patched_class(module)
     ):
         return None
     # With these weights, it maps a gate and an up value to their activation.

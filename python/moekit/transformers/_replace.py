@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 from torch.nn import Module
 
 from .._moe import quantize_experts
+from .._state import check_finite
 from .._types import WeightFormat, check_format
 from ..nn import MoeLayer
 from . import _blocks
@@ -39,7 +40,8 @@ def replace_moe_blocks(model: Module, format: WeightFormat = "fp8") -> list[str]
 
     Raises:
         NotImplementedError: moekit cannot run some block. The model is unchanged.
-        ValueError: There is no block left to replace, or some have another format. Likewise.
+        ValueError: There is no block left to replace, some have another format, or a weight is
+            NaN or infinite. Likewise.
     """
     check_format(_OP, "format", format)
     if not isinstance(model, Module):
@@ -81,6 +83,9 @@ def _check(model: Module, name: str, format: WeightFormat) -> None:
     except (NotImplementedError, ValueError) as error:
         kind = type(model.get_submodule(name)).__name__
         raise NotImplementedError(f"{_OP}: cannot run `{name}` ({kind}): {error}") from None
+    replaced = name.rpartition(".")[0] if source.is_whole_block else name
+    for key, weight in model.get_submodule(replaced).state_dict(prefix=f"{replaced}.").items():
+        check_finite(_OP, key, weight)
 
 
 def _read(model: Module, name: str) -> _Source:
