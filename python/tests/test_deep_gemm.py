@@ -1,7 +1,18 @@
+from functools import partial
+
 import deep_gemm_problems as problems
 import pytest
 import torch
-from reference import assert_rounds_to, dequantize, ints, poisoned, quantize, randn, same_bits
+from reference import (
+    assert_rounds_to,
+    dequantize,
+    ints,
+    poisoned,
+    quantize,
+    quantize_fp4,
+    randn,
+    same_bits,
+)
 
 import moekit
 from moekit import deep_gemm
@@ -133,3 +144,101 @@ def test_a_missing_output_is_refused():
     ):
         with pytest.raises(TypeError, match=r"`d` must be a torch.Tensor"):
             call()
+
+
+@pytest.mark.parametrize("fp4", [False, True])
+def test_alpha_and_a_bias_row(device, fp4):
+    a, bias, d = quantize(randn(20, 256)), randn(1, 32), poisoned(20, 32)
+    if fp4:
+        b, values = quantize_fp4(randn(32, 256))
+    else:
+        values = dequantize(b := quantize(randn(32, 256), "tile"), "tile")
+    recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32) if fp4 else (128, 128)}
+    deep_gemm.fp8_fp4_gemm_nt(a, b, d, c=bias, alpha=-0.3, epilogue=None, **recipes)
+    product = -0.3 * dequantize(a) @ values.T
+    # With FP4, the product is rounded before `c` is added.
+    assert_rounds_to(d, (product.bfloat16().float() if fp4 else product) + bias, 1 + 2 * fp4)
+
+
+def every_gemm():
+    """Each function with its output, as a call that takes further keywords."""
+    a, b = quantize(randn(16, 128)), quantize(randn(1, 16, 128), "tile")
+    columns, d = quantize(randn(128, 16), "column"), poisoned(1, 16, 16)
+    stacked, k_first = (a[0][None], a[1][None]), (b[0].mT.contiguous(), b[1].mT)
+    return d, [
+        partial(deep_gemm.fp8_gemm_nt, a, (b[0][0], b[1][0]), d[0]),
+        partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, a, b, d[0], ints([0] * 16)),
+        partial(deep_gemm.m_grouped_fp8_gemm_nn_contiguous, a, k_first, d[0], ints([0] * 16)),
+        partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, stacked, b, d, ints([16]), 16),
+        partial(
+            deep_gemm.k_grouped_fp8_gemm_tn_contiguous, columns, columns, d, [128], ints([128])
+        ),
+    ]
+
+
+def test_what_is_not_supported_is_refused_by_name():
+    d, calls = every_gemm()
+    refusals = [(call, "epilogue") for call in calls] + [(calls[4], "use_psum_layout")]
+    refusals += [(calls[3], name) for name in ("enable_overlap", "max_block_n", "signal")]
+    for call, name in refusals:
+        with pytest.raises(NotImplementedError, match=f"`{name}` is not supported"):
+            call(**{name: 1})
+    assert d.isnan().all()
+
+
+def test_compile_mode_runs_nothing(device):
+    d, calls = every_gemm()
+    for call in calls:
+        d.fill_(torch.nan)
+        deep_gemm.set_compile_mode(1)
+        try:
+            assert deep_gemm.get_compile_mode() == 1
+            call()
+        finally:
+            deep_gemm.set_compile_mode(0)
+        assert d.isnan().all()
+        call(epilogue=None)
+        assert d.isfinite().all()
+    with pytest.raises(ValueError, match="`new_compile_mode` must be 0 or 1"):
+        deep_gemm.set_compile_mode(2)
+
+
+def test_deterministic_algorithms_give_a_row_the_same_bits_in_any_batch(device):
+    a, b = quantize(randn(300, 4096)), quantize(randn(128, 4096), "tile")
+    outputs = [poisoned(m, 128) for m in (1, 17, 300)]
+    assert not deep_gemm.get_deterministic_algorithms()
+    deep_gemm.use_deterministic_algorithms(True)
+    try:
+        assert moekit.batch_invariant()
+        for d in outputs:
+            deep_gemm.fp8_gemm_nt((a[0][: len(d)], a[1][: len(d)]), b, d)
+    finally:
+        deep_gemm.use_deterministic_algorithms(False)
+    assert all(same_bits(d, outputs[-1][: len(d)]) for d in outputs)
+
+
+def test_pdl_can_be_turned_off_and_changes_no_result(device):
+    d, (call, *_) = every_gemm()
+    assert deep_gemm.get_pdl()
+    call()
+    expected = d.clone()
+    deep_gemm.set_pdl(False)
+    try:
+        assert not deep_gemm.get_pdl()
+        d.fill_(torch.nan)
+        call()
+    finally:
+        deep_gemm.set_pdl(True)
+    assert same_bits(d, expected)
+
+
+def test_scales_in_the_padding_of_a_psum_layout_may_hold_anything(device):
+    scales, ends = torch.ones(256, 4), ints([3, 130])
+    scales[3:128] = torch.nan
+    packed = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales, psum_layout=ends)
+    assert packed[[0, 2, 128, 129], 0].tolist() == [0x7F7F7F7F] * 4
+    moved = deep_gemm.transform_sf_into_required_layout(
+        scales, 256, 512, (1, 128), psum_layout=ends
+    )
+    assert same_bits(moved, scales)
+    assert deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(4, num_groups=2) == 128

@@ -9,7 +9,7 @@ from moekit import aiter
 from moekit.aiter import test_common
 from moekit.aiter.jit.utils.chip_info import get_gfx_runtime
 from moekit.aiter.ops import shuffle
-from moekit.aiter.utility.fp4_utils import e8m0_to_f32, mxfp4_to_f32
+from moekit.aiter.utility.fp4_utils import e8m0_to_f32, f32_to_mxfp4, mxfp4_to_f32
 
 FORMATS = ["mxfp8", "mxfp4"]
 
@@ -177,3 +177,55 @@ def test_aiter_test_helpers(tmp_path, monkeypatch):
     assert list(tmp_path.glob("aiter_logs/*/*.json"))
     assert aiter.dtypes.str2tuple(v="2,16,128") == (2, 16, 128)
     assert (get_gfx_runtime() == "none") == (not (torch.version.hip and torch.cuda.is_available()))
+
+
+def test_aiter_encodes_fp4_to_the_nearest_even_code(device):
+    ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
+    values = torch.tensor([*ties, 0.0, 0.26, 0.74, 2.51, 4.9, 7.0, torch.inf])
+    codes = [0, 2, 2, 4, 4, 6, 6, 0, 1, 1, 5, 6, 7, 7]
+    packed = f32_to_mxfp4(torch.stack((values, -values), 1))
+    assert packed.dtype == aiter.dtypes.fp4x2
+    assert packed.view(torch.uint8).tolist() == [[code + 16 * (code + 8)] for code in codes]
+    every = torch.arange(256, dtype=torch.uint8).view(2, 4, 32)
+    assert same_bits(f32_to_mxfp4(mxfp4_to_f32(every)), every)
+    with pytest.raises(ValueError, match="even length, but got 3"):
+        f32_to_mxfp4(torch.ones(3))
+
+
+def test_aiter_check_allclose(caplog):
+    b, check = torch.full((10,), 4.0), test_common.checkAllclose
+    near, far = b + (torch.arange(10) == 3), b + 3 * (torch.arange(10) == 3)
+    for arguments, options, logged in [
+        ((), {"tol_err_ratio": 0.2, "msg": "x"}, "x: warning: 1 of 10"),
+        ((0.01, 0.01, 0.05, "y"), {"catastrophic_check": True}, "y: failed"),
+        (
+            (0.01, 0.01, "z"),
+            {"printNum": 0},
+            "z: failed: 1 of 10 elements are not close, by up to 1: []",
+        ),
+    ]:
+        assert check(near, b, *arguments, **options) == 0.1
+        assert logged in caplog.records[-1].getMessage()
+    for a, options in (near, {"max_abs_delta": 0.5}), (far, {"catastrophic_check": True}):
+        with pytest.raises(AssertionError, match="catastrophic"):
+            check(a, b, **options)
+        assert check(a, b, tol_err_ratio=0.2, printLog=False, **options) == 1
+    assert len(caplog.records) == 5
+
+
+def test_aiter_run_perftest_options(device):
+    x, seen = torch.ones(4), set()
+
+    def add(x, offset):
+        seen.add(x.data_ptr())
+        return x + offset
+
+    options = {"num_iters": 6, "num_rotate_args": 3, "testGraph": False, "use_cuda_event": False}
+    assert test_common.run_perftest(add, x, offset=1, **options)[0].tolist() == [2] * 4
+    assert len(seen) == 3
+    for name in ("testGraph", "use_cuda_event"):
+        if device == "cpu":
+            with pytest.raises(NotImplementedError, match=f"`{name}` needs tensors on a GPU"):
+                test_common.run_perftest(add, x, 1, **{name: True})
+        else:
+            assert test_common.run_perftest(add, x, 1, **{name: True})[1] > 0

@@ -1,7 +1,7 @@
 """The GEMMs. Each writes into `d`.
 
 `compiled_dims` and `disable_ue8m0_cast` have no effect: nothing is compiled at run time, and scales
-are used as they are given, as DeepGEMM does on Hopper.
+are used as they are given, as DeepGEMM does on Hopper. An `epilogue` is refused, as it is there.
 
 `b` of a dense or M-grouped GEMM may be FP4, as `per_token_cast_to_fp4` makes it. Its scales must
 be powers of two: any other turns its columns of `d` into NaN.
@@ -17,6 +17,7 @@ from .._gemm import gemm, grouped_gemm, k_grouped_gemm
 from .._interop import shape_of
 from .._types import BLOCK, Groups, Masked, Pair, PrefixSums, RowIds, unpack
 from . import _fp4, _scales
+from ._settings import get_compile_mode
 from .utils.layout import get_mk_alignment_for_contiguous_layout
 
 __all__ = [
@@ -40,6 +41,13 @@ __all__ = [
 ]
 
 Recipe = Sequence[int] | None
+
+
+def _refuse_given(**arguments: object) -> None:
+    """For DeepGEMM's arguments that moekit has nothing for."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"deep_gemm: `{name}` is not supported, but got {value!r}")
 
 
 def _operand(name: str, pair: Pair, stored_k_first: bool = False) -> Pair:
@@ -95,12 +103,19 @@ def _multiply(
     c: Tensor | None = None,
     rows: Groups | None = None,
     expected_rows: int | None = None,
+    alpha: float | None = None,
 ) -> None:
     # Given None, moekit's GEMMs would write to a new tensor.
     shape_of("deep_gemm", "d", d, 2, 3)
     if _fp4.is_fp4(a[0]):
         raise NotImplementedError(f"deep_gemm: only `b` may be FP4, but `a` is {a[0].dtype}")
+    if get_compile_mode():
+        return
     a = _with_float_scales("a", a)
+    if alpha is not None:
+        a = a[0], a[1] * alpha
+    if isinstance(c, Tensor) and c.shape == (1, d.shape[-1]):
+        c = c.expand(d.shape).contiguous()
     if _fp4.is_fp4(b[0]):
         _fp4.multiply(a, b, d, recipe_b, c, rows, expected_rows)
         return
@@ -125,6 +140,8 @@ class _Dense(Protocol):
         recipe_b: Recipe = None,
         compiled_dims: str = "",
         disable_ue8m0_cast: bool = False,
+        alpha: float | None = None,
+        epilogue: object = None,
     ) -> None: ...
 
 
@@ -139,13 +156,16 @@ def _dense(layout: str) -> _Dense:
         recipe_b: Recipe = None,
         compiled_dims: str = "",
         disable_ue8m0_cast: bool = False,
+        alpha: float | None = None,
+        epilogue: object = None,
     ) -> None:
+        _refuse_given(epilogue=epilogue)
         a, b = _operand("a", a, layout[0] == "t"), _operand("b", b, layout[1] == "n")
-        _multiply(a, b, d, _recipe_of_b(recipe, recipe_a, recipe_b), c)
+        _multiply(a, b, d, _recipe_of_b(recipe, recipe_a, recipe_b), c, alpha=alpha)
 
     run.__name__ = run.__qualname__ = f"fp8_fp4_gemm_{layout}"
     a, b = "a.T" if layout[0] == "t" else "a", "b.T" if layout[1] == "t" else "b"
-    run.__doc__ = f"`d = {a} @ {b} (+ c)`."
+    run.__doc__ = f"`d = (alpha *) {a} @ {b} (+ c)`. A `c` of one row is added to every row."
     return run
 
 
@@ -176,12 +196,14 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: object = None,
 ) -> None:
     """`d[row] = a[row] @ b[group].T`, with each row's group or -1 in `grouped_layout`.
 
     With `use_psum_layout` it holds each group's end instead. The padding between groups is then
     zeroed only with `ensure_zero_padding`, which costs a few small launches.
     """
+    _refuse_given(epilogue=epilogue)
     a, b = _operand("a", a), _operand("b", b)
     recipe_b = _recipe_of_b(recipe, recipe_a, recipe_b)
     rows: Groups = RowIds(grouped_layout)
@@ -207,6 +229,7 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
+    epilogue: object = None,
 ) -> None:
     """Like the NT form, for a `b` of `[groups, k, n]`."""
     m_grouped_fp8_fp4_gemm_nt_contiguous(
@@ -219,6 +242,7 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
         recipe_b,
         use_psum_layout=use_psum_layout,
         ensure_zero_padding=ensure_zero_padding,
+        epilogue=epilogue,
     )
 
 
@@ -233,8 +257,22 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
+    epilogue: object = None,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int | None = None,
+    signal: Tensor | None = None,
 ) -> None:
-    """`d[g] = a[g] @ b[g].T` on the first `masked_m[g]` rows. `expected_m` is only a hint."""
+    """`d[g] = a[g] @ b[g].T` on the first `masked_m[g]` rows. `expected_m` is only a hint.
+
+    The last three arguments are those of SGLang's fork, and are refused.
+    """
+    _refuse_given(
+        epilogue=epilogue,
+        enable_overlap=bool(enable_overlap),
+        max_block_n=max_block_n,
+        signal=signal,
+    )
     a, b = _operand("a", a), _operand("b", b)
     recipe_b = _recipe_of_b(recipe, recipe_a, recipe_b)
     _multiply(a, b, d, recipe_b, rows=Masked(masked_m), expected_rows=expected_m)
@@ -257,6 +295,7 @@ class _KGrouped(Protocol):
         recipe: Sequence[int] = ...,
         compiled_dims: str = "",
         use_psum_layout: bool = False,
+        epilogue: object = None,
     ) -> None: ...
 
 
@@ -281,11 +320,13 @@ def _k_grouped(layout: Literal["tn", "nt"]) -> _KGrouped:
         recipe: Sequence[int] = (1, 1, BLOCK),
         compiled_dims: str = "",
         use_psum_layout: bool = False,
+        epilogue: object = None,
     ) -> None:
         """One product for each part of `k`. `grouped_layout` is `ks_cpu` on the device."""
-        if tuple(recipe) != (1, 1, BLOCK) or use_psum_layout:
-            rule = "k-grouped GEMMs take the recipe (1, 1, 128) and no prefix sums"
-            raise NotImplementedError(f"deep_gemm: {rule}, but got {recipe}, {use_psum_layout=}")
+        _refuse_given(use_psum_layout=bool(use_psum_layout), epilogue=epilogue)
+        if tuple(recipe) != (1, 1, BLOCK):
+            rule = "the `recipe` of a k-grouped GEMM is (1, 1, 128)"
+            raise NotImplementedError(f"deep_gemm: {rule}, but got {recipe}")
         a, b = _operand("a", a), _operand("b", b)
         groups, m, n = shape_of("deep_gemm", "d", d, 3)
         if layout == "nt":
@@ -298,7 +339,8 @@ def _k_grouped(layout: Literal["tn", "nt"]) -> _KGrouped:
         ):
             rule = f"be {groups} multiples of {BLOCK} that add up to {k}"
             raise ValueError(f"deep_gemm: `ks_cpu` must {rule}, but got {list(ks_cpu)}")
-        k_grouped_gemm(a, b, grouped_layout, layout=layout, c=c, out=d)
+        if not get_compile_mode():
+            k_grouped_gemm(a, b, grouped_layout, layout=layout, c=c, out=d)
 
     run.__name__ = run.__qualname__ = f"k_grouped_fp8_gemm_{layout}_contiguous"
     return run

@@ -40,10 +40,10 @@ def bench(
         fn()
     if high_precision:
         torch.cuda._sleep(10_000_000)
-    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(num_tests):
         fn()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1e3 / num_tests
+    return float(start.elapsed_time(end)) / 1e3 / num_tests

@@ -42,7 +42,9 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     _group_alignment = new_value
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     """128, as DeepGEMM answers on Hopper."""
     return BLOCK
 
@@ -64,8 +66,13 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     return sf.new_empty((*batch, blocks, column)).mT[..., :mn, :].copy_(sf)
 
 
-def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
-    """The same layout, of powers of two that are packed four to an `int32`."""
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Tensor, psum_layout: Tensor | None = None
+) -> Tensor:
+    """The same layout, of powers of two that are packed four to an `int32`.
+
+    `psum_layout` tells DeepGEMM which rows are padding and may hold anything. Here any row may.
+    """
     return get_mn_major_tma_aligned_tensor(_scales.to_words(sf))
 
 
@@ -77,11 +84,13 @@ def transform_sf_into_required_layout(
     num_groups: int | None = None,
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
 ) -> Tensor:
     """Checks the shape of scales, and makes those with a row each column-major.
 
     Scales for blocks of 32, which are those of FP4 weights, come back packed and row-major, with a
     row for each of `mn`. That is the form that the GEMMs read without a conversion.
+    Rows of padding may hold anything, with or without `psum_layout`.
     """
     if (len(recipe) == 3) != (is_sfa is not None):
         raise ValueError(f"`is_sfa` goes with a recipe of three sizes, but got {recipe}, {is_sfa}")

@@ -1,12 +1,12 @@
 """Rounding, casts to FP8 by moekit's own kernels, and casts of weights to FP4."""
 
-from itertools import pairwise
 from math import nan
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ... import _e2m1
 from ..._quantize import Block, quantize
 from ..._types import BLOCK, E2M1_MAGNITUDES, E2M1_VALUES, Pair
 from .. import _scales
@@ -24,8 +24,6 @@ __all__ = [
     "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
 ]
-
-_FP4_SIGN = 8
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -89,17 +87,6 @@ def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK) -> Pa
     return _cast(x, "tile", use_ue8m0, gran_k)
 
 
-def _pack_fp4(codes: Tensor) -> Tensor:
-    if codes.shape[-1] % 2:
-        raise ValueError(f"a row of FP4 must have an even length, but got {codes.shape[-1]}")
-    return (codes[..., 0::2] | (codes[..., 1::2] << 4)).contiguous()
-
-
-def _unpack_fp4(packed: Tensor) -> Tensor:
-    data = packed.view(torch.uint8)
-    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
-
-
 def per_token_cast_to_fp4(
     x: Tensor, use_ue8m0: bool, gran_k: int = BLOCK, use_packed_ue8m0: bool = False
 ) -> Pair:
@@ -115,17 +102,14 @@ def per_token_cast_to_fp4(
     scales = largest.clamp(min=1e-4) / E2M1_MAGNITUDES[-1]
     scales = torch.where(largest.isfinite(), ceil_to_ue8m0(scales) if use_ue8m0 else scales, nan)
     values = (blocks * scales.reciprocal().unsqueeze(-1)).flatten(-2)[..., :k]
-    magnitudes = values.abs()
-    codes = torch.zeros_like(values, dtype=torch.uint8)
-    for below, above in pairwise(E2M1_MAGNITUDES):
-        codes += magnitudes > (below + above) / 2
-    codes = torch.where((values < 0) & (codes > 0), codes | _FP4_SIGN, codes)
-    return _pack_fp4(codes).view(torch.int8), _packed_if(use_packed_ue8m0, use_ue8m0, scales)
+    codes = _e2m1.encode(values.abs(), ties_to_even=False)
+    codes = torch.where((values < 0) & (codes > 0), codes | _e2m1.SIGN, codes)
+    return _e2m1.pack(codes).view(torch.int8), _packed_if(use_packed_ue8m0, use_ue8m0, scales)
 
 
 def transpose_packed_fp4(a: Tensor) -> Tensor:
     """`[..., rows, columns / 2]` bytes of FP4 to `[..., columns, rows / 2]`."""
-    return _pack_fp4(_unpack_fp4(a).mT).view(a.dtype)
+    return _e2m1.pack(_e2m1.unpack(a).mT).view(a.dtype)
 
 
 def cast_back_from_fp4(
@@ -133,6 +117,6 @@ def cast_back_from_fp4(
 ) -> Tensor:
     """Each code times its scale, as `float32`."""
     _scales.check_sizes("gran_k", gran_k)
-    codes = torch.tensor(E2M1_VALUES, device=packed.device)[_unpack_fp4(packed).int()]
+    codes = torch.tensor(E2M1_VALUES, device=packed.device)[_e2m1.unpack(packed).int()]
     scales = _scales.to_floats(sf) if use_packed_ue8m0 else sf
     return codes * scales.repeat_interleave(gran_k, -1)[..., : codes.shape[-1]]

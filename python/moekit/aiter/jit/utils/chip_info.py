@@ -10,4 +10,4 @@ def get_gfx_runtime() -> str:
     if torch.version.hip is None or not torch.cuda.is_available():
         return "none"
     target: str = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
-    return target.partition(":")[0]
+    return target.partition(":")[0].partition("-")[0]
