@@ -147,17 +147,17 @@ def test_a_missing_output_is_refused():
 
 
 @pytest.mark.parametrize("fp4", [False, True])
-def test_alpha_and_a_bias_row(device, fp4):
-    a, bias, d = quantize(randn(20, 256)), randn(1, 32), poisoned(20, 32)
+def test_alpha_scales_the_product_and_not_c(device, fp4):
+    a, c, d = quantize(randn(20, 256)), randn(20, 32), poisoned(20, 32)
     if fp4:
         b, values = quantize_fp4(randn(32, 256))
     else:
         values = dequantize(b := quantize(randn(32, 256), "tile"), "tile")
     recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32) if fp4 else (128, 128)}
-    deep_gemm.fp8_fp4_gemm_nt(a, b, d, c=bias, alpha=-0.3, epilogue=None, **recipes)
+    deep_gemm.fp8_fp4_gemm_nt(a, b, d, c=c, alpha=-0.3, epilogue=None, **recipes)
     product = -0.3 * dequantize(a) @ values.T
     # With FP4, the product is rounded before `c` is added.
-    assert_rounds_to(d, (product.bfloat16().float() if fp4 else product) + bias, 1 + 2 * fp4)
+    assert_rounds_to(d, (product.bfloat16().float() if fp4 else product) + c, 1 + 2 * fp4)
 
 
 def every_gemm():

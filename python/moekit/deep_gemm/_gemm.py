@@ -114,8 +114,6 @@ def _multiply(
     a = _with_float_scales("a", a)
     if alpha is not None:
         a = a[0], a[1] * alpha
-    if isinstance(c, Tensor) and c.shape == (1, d.shape[-1]):
-        c = c.expand(d.shape).contiguous()
     if _fp4.is_fp4(b[0]):
         _fp4.multiply(a, b, d, recipe_b, c, rows, expected_rows)
         return
@@ -165,7 +163,7 @@ def _dense(layout: str) -> _Dense:
 
     run.__name__ = run.__qualname__ = f"fp8_fp4_gemm_{layout}"
     a, b = "a.T" if layout[0] == "t" else "a", "b.T" if layout[1] == "t" else "b"
-    run.__doc__ = f"`d = (alpha *) {a} @ {b} (+ c)`. A `c` of one row is added to every row."
+    run.__doc__ = f"`d = (alpha *) {a} @ {b} (+ c)`."
     return run
 
 
