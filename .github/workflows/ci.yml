@@ -51,6 +51,22 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      # Each step builds dependencies in its own way, so each has its own cache of them.
+      - uses: Swatinem/rust-cache@v2
+        with:
+          key: ${{ matrix.step }}
+          save-if: ${{ github.ref == 'refs/heads/main' }}
+      # A code object is named by a hash of its sources, so an older cache still serves the others.
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/moekit/kernels
+          key: kernels-${{ matrix.step }}-${{ hashFiles('kernels-*/**', 'build/**', 'src/backend/**', 'ci/nvcc.txt') }}
+          restore-keys: kernels-${{ matrix.step }}-
+      - if: matrix.step == 'cli' || matrix.step == 'python'
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface/hub
+          key: granite-3.1-1b-a400m-instruct
       - env:
           STEP: ${{ matrix.step }}
         run: |

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # The conformance harness on the real ROCm backend, with the wave model in place of a GPU.
 need_hip_runtime
-# This also builds the stand-in HIP library.
-MOEKIT_REQUIRE_HIP_RUNTIME=1 cargo_with "$FULL_FEATURES" test --test rocm discovery
+# This also builds the stand-in HIP library, and one for each mutant.
+MOEKIT_REQUIRE_HIP_RUNTIME=1 cargo_with "$FULL_FEATURES" test --test rocm
 
 export MOEKIT_HIP_LIBRARY=$TARGET/tmp/wave_model/libhip_stand_in.so MOEKIT_REQUIRE=rocm
 conformance() { cargo_with "$FULL_FEATURES" test --test conformance -- --quiet --test-threads 1 "$@"; }
@@ -19,7 +19,6 @@ need_program
 moekit() { "$TARGET/debug/moekit" "$@" --device rocm; }
 moekit check mx_gemm::a8w4::decode
 moekit bench mx --mode func --shape 35,272,384 --apre 0 1
-cargo_with "$FULL_FEATURES" test --test rocm mutant::wrong_fp8_interleave
 MOEKIT_HIP_LIBRARY=$TARGET/tmp/mutant_wrong_fp8_interleave/libhip_stand_in.so
 report=$(moekit check mx_gemm::a8w4::one_row) && fail "check passed a wrong kernel"
 grep -F "out[0, " <<<"$report" || fail "check did not show the wrong value: $report"
