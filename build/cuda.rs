@@ -12,17 +12,24 @@ mod targets;
 /// The first release that interleaves the scaling multiplies with the tensor-core work unaided.
 const OLDEST_NVCC: (u32, u32) = (12, 9);
 
+/// The oldest driver API that has every function that the backend calls.
+const OLDEST_BINDINGS: (u32, u32) = (12, 8);
+
 const HOW_TO_GET_NVCC: &str = "\
 Install the CUDA toolkit, or only its compiler, which takes seconds and needs no root:
     pip install --target DIR nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
     export MOEKIT_NVCC=DIR/nvidia/cu13/bin/nvcc
+Code from nvcc 13 needs a driver for CUDA 13. For a 12.8 or 12.9 driver, use nvcc 12.9:
+    micromamba create --prefix DIR --channel conda-forge cuda-nvcc-impl=12.9
+    export MOEKIT_NVCC=DIR/bin/nvcc
 Without MOEKIT_NVCC, the build looks in $CUDA_HOME, $CUDA_PATH, $PATH and /usr/local/cuda.";
 
 pub fn build(out: &Path) -> Result<()> {
     let (nvcc, major) = (!compile::only_documenting()).then(find_nvcc).transpose()?.unzip();
     // A cubin loads only on a driver of its compiler's major version or later.
     println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={}", major.unwrap_or(0));
+    warn_of_old_bindings();
     let mut modules = Vec::new();
     for target in TARGETS {
         let objects = nvcc.clone().map_or(Ok(Vec::new()), |nvcc| compile_for(target, nvcc, out))?;
@@ -71,6 +78,20 @@ fn find_nvcc() -> Result<(Compiler, u32)> {
         "the feature `cuda` needs nvcc {major}.{minor} or later:\n{passed_over}{HOW_TO_GET_NVCC}"
     )
     .into())
+}
+
+/// cudarc's build binds the driver API of the nvcc on the path, and no setting here can reach it.
+/// Cargo shows this warning beside the errors about missing functions.
+fn warn_of_old_bindings() {
+    let on_path = compile::version_of(Path::new("nvcc")).and_then(|version| release_of(&version));
+    if let Some((major, minor)) = on_path.filter(|&release| release < OLDEST_BINDINGS)
+        && setting("CUDARC_CUDA_VERSION").is_none()
+    {
+        println!(
+            "cargo::warning=cudarc does not read MOEKIT_NVCC, and the nvcc on the path is \
+             {major}.{minor}. If the build fails, set CUDARC_CUDA_VERSION=12080."
+        );
+    }
 }
 
 /// nvcc takes flags from the environment too, so a cached cubin has to depend on those.

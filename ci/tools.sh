@@ -75,6 +75,29 @@ need_nvcc() {
     export MOEKIT_NVCC=$folder/nvidia/cu13/bin/nvcc
 }
 
+# The oldest compiler that is supported. pip has no nvcc before 13, so it comes from conda-forge.
+need_nvcc_12() {
+    need_conda nvcc-12.9 cuda-nvcc-impl=12.9
+    export MOEKIT_NVCC=$CONDA/bin/nvcc
+}
+
+# Code from nvcc 13 needs a driver of release 580 or later. Older ones get nvcc 12.9: an installed
+# one if there is any. A MOEKIT_NVCC that is already set wins.
+need_nvcc_for_driver() {
+    local driver nvcc
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
+    [[ $driver =~ ^[0-9]+$ ]] || fail "nvidia-smi does not give the driver's version"
+    [[ -z ${MOEKIT_NVCC:-} ]] && ((driver < 580)) || return 0
+    for nvcc in {"${CUDA_HOME:-}","${CUDA_PATH:-}",/usr/local/cuda{,-12.9}}/bin/nvcc nvcc; do
+        if [[ $("$nvcc" --version 2>/dev/null) == *"release 12.9,"* ]]; then
+            export MOEKIT_NVCC=$nvcc
+            return
+        fi
+    done
+    echo "driver $driver cannot run code from nvcc 13, so nvcc 12.9 is used" >&2
+    need_nvcc_12
+}
+
 # What candle's CUDA backend needs to build: an installed toolkit, or else its libraries alone.
 need_cuda_toolkit() {
     export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda}
@@ -105,6 +128,14 @@ need_hip_runtime() {
     HIP_PATH=/usr
 }
 
+# cudarc's build binds the API of whichever nvcc is on the path, and fails on a release that it does
+# not know. If that is not the chosen compiler, it is told to bind the oldest driver that is supported.
+shield_cudarc() {
+    local on_path
+    on_path=$(command -v nvcc) || return 0
+    [[ $on_path -ef $(command -v "$MOEKIT_NVCC") ]] || export CUDARC_CUDA_VERSION=${CUDARC_CUDA_VERSION:-12080}
+}
+
 # cargo_with FEATURES SUBCOMMAND ARGUMENT...: installs the compilers that the features need, then
 # runs cargo with them. FEATURES is separated by commas, or is `none`.
 cargo_with() {
@@ -112,7 +143,7 @@ cargo_with() {
     shift 2
     need_rust
     [[ $features != *candle-cuda* ]] || need_cuda_toolkit
-    [[ $features != *cuda* ]] || need_nvcc
+    [[ $features != *cuda* ]] || { need_nvcc; shield_cudarc; }
     [[ $features != *rocm* && $features != *hip-sys* ]] || need_hip_clang
     [[ $features != *hip-sys* ]] || need_hip_runtime
     echo "--> cargo $subcommand --features '$features' $*" >&2

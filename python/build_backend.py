@@ -77,6 +77,10 @@ def _gpu_backends() -> list[str]:
 def _with_features(settings: Settings) -> Settings:
     backends = _gpu_backends()
     print("moekit: building the backends", ", ".join([*backends, "cpu"]), file=sys.stderr)
+    # cudarc would bind the API of the nvcc on the path, whichever one compiles the kernels.
+    other_nvcc = os.environ.get("MOEKIT_NVCC") or not _any_release(["nvcc"], "release", (12, 9))
+    if other_nvcc and shutil.which("nvcc"):
+        os.environ.setdefault("CUDARC_CUDA_VERSION", "12080")
     arguments = maturin.get_maturin_pep517_args(settings)
     arguments += [f"--features={backend}" for backend in backends]
     return {**(settings or {}), "maturin.build-args": shlex.join(arguments)}

@@ -33,3 +33,10 @@ for name in NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS; do
     done
 done
 [[ $(compiled) == 0 ]] || fail "the cubins without flags were not reused"
+
+# The script also warns if cudarc, which looks only at the path, will find an older nvcc.
+mkdir "$work/old"
+printf '#!/bin/sh\necho release 11.8, V11.8.89\n' | install /dev/stdin "$work/old/nvcc"
+warns() { compiled PATH="$work/old:$PATH" "$1" >/dev/null && grep -q 'warning=.*CUDARC_CUDA_VERSION=' "$work/log"; }
+warns CUDARC_CUDA_VERSION= || fail "an old nvcc on the path drew no warning"
+! warns CUDARC_CUDA_VERSION=12080 || fail "the warning stays when its advice is taken"

@@ -38,6 +38,11 @@ def test_unusable_driver(moekit, driver, reason):
     assert reason in refused.stderr
 
 
+def test_a_driver_that_needs_an_older_compiler_is_told_so(moekit):
+    row = devices(moekit, with_driver(version=12080))["cuda:0"]
+    assert row["usable"] or "a build with nvcc 12.9 runs on it" in row["reason"]
+
+
 def test_the_first_hopper_is_the_default(moekit):
     rows = devices(moekit, with_driver(devices="Ampere,Hopper"))
     assert "unsupported architecture: Ampere is sm_80" in rows["cuda:0"]["reason"]

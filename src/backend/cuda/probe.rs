@@ -45,7 +45,8 @@ fn check_driver() -> Result<(), Unusable> {
     let needed = OLDEST_API.max(1000 * env!("MOEKIT_NVCC_MAJOR").parse().unwrap_or(0));
     let name = |version: i32| format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
     if found < needed {
-        return Err(Unusable::DriverTooOld { found: name(found), needed: name(needed) });
+        let remedy = if found < OLDEST_API { "" } else { " (a build with nvcc 12.9 runs on it)" };
+        return Err(Unusable::DriverTooOld { found: name(found) + remedy, needed: name(needed) });
     }
     Ok(())
 }
