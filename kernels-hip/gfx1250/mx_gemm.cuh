@@ -1,11 +1,12 @@
 // D = A x B^T for MXFP8 A and preshuffled MXFP8 or MXFP4 B, on scaled WMMA.
 //
-// Four waves, one per SIMD, share a ring of K steps in LDS. A wave splits its rows of each operand
+// Four waves, one per SIMD, share a pipeline of stages in LDS, each of which holds one K step. Every
+// wave is the producer of one operand and a consumer of all. A wave splits its rows of each operand
 // into two halves and multiplies them quadrant by quadrant. While one quadrant runs, a half that it
 // does not use is read from LDS, which hides the latency with no second copy of any register.
 #pragma once
 
-#include "gfx1250/mx_loader.cuh"
+#include "gfx1250/mx_producer.cuh"
 
 template <int VALUE> struct Index {
   static constexpr int value = VALUE;
@@ -45,7 +46,7 @@ struct Half {
 
 // One wave's part of a tile.
 template <class Config> class WaveTile {
-  using Stage = RingStage<Config>;
+  using Stage = PipelineStage<Config>;
   static constexpr int WAVES_N = MX_GEMM_THREADS / WAVE / Config::WAVES_M;
   static constexpr int ROWS = Config::TILE_M / Config::WAVES_M;
   static constexpr int COLUMNS = Config::TILE_N / WAVES_N;
@@ -61,9 +62,9 @@ template <class Config> class WaveTile {
       Half<HALF_N, Stage::B_FRAGMENT_BYTES / B_PIECE_STRIDE, B_PIECE_STRIDE, Stage::B_FRAGMENT_BYTES>;
 
  public:
-  // Reads what the first quadrant of the ring's first stage needs.
-  DEVICE WaveTile(const Stage* ring, u32 wave, u32 lane)
-      : ring_(reinterpret_cast<const u8*>(ring)),
+  // Reads what the first quadrant of the first stage needs.
+  DEVICE WaveTile(const Stage* stages, u32 wave, u32 lane)
+      : stages_(reinterpret_cast<const u8*>(stages)),
         lane_(lane),
         top_(wave / WAVES_N * ROWS),
         left_(wave % WAVES_N * COLUMNS) {
@@ -100,7 +101,7 @@ template <class Config> class WaveTile {
     quadrant<1, 1, HALF_N>([&](int index) { read_b(0, index); }, nothing);
   }
 
-  DEVICE void store(const MxGemmParams& p, const Tile& tile) const {
+  DEVICE void epilogue(const MxGemmParams& p, const Tile& tile) const {
     const u32 row = top_ + lane_ % FRAGMENT_ROWS;
     const u32 column = left_ + lane_ / FRAGMENT_ROWS * 8;
     // Zeroed rows have no group, but then there is only one matrix and the stride is 0.
@@ -125,11 +126,11 @@ template <class Config> class WaveTile {
   }
 
   DEVICE void read_a(int half, int index) {
-    a_[half].read(half, index, ring_ + at_.a, ring_ + at_.a_scales);
+    a_[half].read(half, index, stages_ + at_.a, stages_ + at_.a_scales);
   }
 
   DEVICE void read_b(int half, int index) {
-    b_[half].read(half, index, ring_ + at_.b, ring_ + at_.b_scales);
+    b_[half].read(half, index, stages_ + at_.b, stages_ + at_.b_scales);
   }
 
   // Spreads `READS` fragment reads over the first half of the WMMAs, so that they have landed by
@@ -153,9 +154,9 @@ template <class Config> class WaveTile {
     });
   }
 
-  const u8* const ring_;
+  const u8* const stages_;
   const u32 lane_, top_, left_;
-  // Where this lane reads the current stage, in bytes from the start of the ring.
+  // Where this lane reads the current stage, in bytes from the start of the first.
   struct {
     u32 a, a_scales, b, b_scales;
   } at_;
@@ -166,9 +167,9 @@ template <class Config> class WaveTile {
 
 template <class Config>
 DEVICE void mx_gemm(const MxGemmParams& p) {
-  using Stage = RingStage<Config>;
+  using Stage = PipelineStage<Config>;
   constexpr int STAGES = Config::STAGES;
-  SHARED Stage ring[STAGES];
+  SHARED Stage stages[STAGES];
   constexpr int STAGE_BYTES = sizeof(Stage), LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
 
   pdl_launch_and_wait();
@@ -178,45 +179,45 @@ DEVICE void mx_gemm(const MxGemmParams& p) {
   Tile tile;
   if (!scheduler.next(tile)) return;
 
-  MxLoader<Config> loader(p, wave, lds_address(ring));
+  MxProducer<Config> producer(p, wave, lds_address(stages));
 #pragma nounroll
   for (u32 offset = 0; offset <= LAST_STAGE; offset += STAGE_BYTES) {
-    loader.load(offset);
-    loader.advance(1);
+    producer.load(offset);
+    producer.advance(1);
   }
   wait_for_tensor_loads<STAGES - 1>();
   barrier_signal();
   barrier_wait();
-  WaveTile<Config> part(ring, wave, lane_index());
+  WaveTile<Config> part(stages, wave, lane_index());
 
   u32 offset = 0;
   do {
     part.clear();
-    // The loader changes tiles at other steps than the arithmetic. Running up to whichever comes
-    // first keeps both changes out of the main loop.
+    // The producer changes tiles at other steps than the consumer. Running up to whichever comes
+    // first keeps both changes out of the mainloop.
     u32 steps_left = tile.group == ZEROED_ROWS ? 0 : p.k / STEP_ELEMENTS;
     while (steps_left > 0) {
-      const u32 steps = smaller(steps_left, loader.steps_left());
+      const u32 steps = smaller(steps_left, producer.steps_left());
       u32 step = steps;
 #pragma nounroll
       do {
         const int to_next = offset == LAST_STAGE ? -LAST_STAGE : STAGE_BYTES;
-        // One barrier says both that this stage is free and that the next one has landed.
+        // One barrier says both that this stage is empty and that the next one is full.
         const auto release = [] {
           wait_for_tensor_loads<STAGES - 2>();
           barrier_signal();
         };
         const auto acquire = [&] {
           barrier_wait();
-          loader.load(offset);
+          producer.load(offset);
         };
         part.step(to_next, release, acquire);
         offset += to_next;
       } while (--step > 0);
-      loader.advance(steps);
+      producer.advance(steps);
       steps_left -= steps;
     }
-    part.store(p, tile);
+    part.epilogue(p, tile);
   } while (scheduler.next(tile));
 
   // The LDS may go to another workgroup as soon as this one ends.

@@ -47,7 +47,7 @@ fn inspect(object: &CodeObject, kernel: &Kernel) -> Outcome {
     let preloaded = value_in(&descriptor, ".amdhsa_user_sgpr_kernarg_preload_length");
     ensure(preloaded == Some(PRELOADED_WORDS), || format!("it preloads {preloaded:?} words"))?;
     check_wmmas(&code, object.stem.contains("a8w4"))?;
-    check_main_loop(&code, &object.stem)
+    check_mainloop(&code, &object.stem)
 }
 
 /// The two errata that concern the start of a kernel.
@@ -142,8 +142,8 @@ fn check_wmmas(code: &[Instruction], fp4: bool) -> Outcome {
     Ok(())
 }
 
-/// The main loop is the shortest one that holds a WMMA.
-fn check_main_loop(code: &[Instruction], stem: &str) -> Outcome {
+/// The mainloop is the shortest one that holds a WMMA.
+fn check_mainloop(code: &[Instruction], stem: &str) -> Outcome {
     let count = |body: &[Instruction], name| body.iter().filter(|one| one.name == name).count();
     let loop_ending_at = |(end, branch): (usize, &Instruction)| {
         let words = branch
@@ -160,13 +160,13 @@ fn check_main_loop(code: &[Instruction], stem: &str) -> Outcome {
     let body = body.ok_or("no loop holds a scaled WMMA")?;
     let wmmas = count(body, SCALED_WMMA);
     ensure(wmmas == count(code, SCALED_WMMA), || {
-        "some WMMAs are outside the main loop".to_owned()
+        "some WMMAs are outside the mainloop".to_owned()
     })?;
     for needed in ["tensor_load_to_lds", "s_wait_tensorcnt", "s_barrier_signal", "s_barrier_wait"] {
-        ensure(count(body, needed) == 1, || format!("the main loop lacks its one {needed}"))?;
+        ensure(count(body, needed) == 1, || format!("the mainloop lacks its one {needed}"))?;
     }
     let ratio = body.len() as f64 / wmmas as f64;
     println!("{stem}: {} instructions for {wmmas} WMMAs, {ratio:.2} each", body.len());
     let lean = !stem.contains("256x256") || ratio <= MOST_INSTRUCTIONS_PER_WMMA;
-    ensure(lean, || format!("the main loop has {ratio:.2} instructions per WMMA"))
+    ensure(lean, || format!("the mainloop has {ratio:.2} instructions per WMMA"))
 }

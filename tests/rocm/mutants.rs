@@ -40,8 +40,8 @@ const MUTANTS: [Mutant; 9] = [
         name: "refill_before_barrier",
         header: GEMM,
         edits: &[(
-            "barrier_wait();\n          loader.load(offset);",
-            "loader.load(offset); barrier_wait();",
+            "barrier_wait();\n          producer.load(offset);",
+            "producer.load(offset); barrier_wait();",
         )],
         symptom: "LDS",
     },
@@ -67,14 +67,14 @@ const MUTANTS: [Mutant; 9] = [
     },
     Mutant {
         name: "dma_beyond_last_column",
-        header: "gfx1250/mx_loader.cuh",
+        header: "gfx1250/mx_producer.cuh",
         edits: &[("tile.columns / FRAGMENT_ROWS", "Config::TILE_N / FRAGMENT_ROWS")],
         symptom: "1024 bytes at",
     },
     Mutant {
-        name: "ring_overrun",
+        name: "stage_overrun",
         header: GEMM,
-        edits: &[("Stage ring[STAGES]", "Stage ring[STAGES - 1]")],
+        edits: &[("Stage stages[STAGES]", "Stage stages[STAGES - 1]")],
         symptom: "LDS access out of bounds",
     },
 ];

@@ -7,7 +7,7 @@ pub struct Variant {
     pub tile_n: usize,
     /// How many of the four waves lie along `m`.
     pub waves_m: usize,
-    /// The K steps that LDS holds.
+    /// The pipeline stages in LDS, each of which holds one K step.
     pub stages: usize,
     /// Above 1, a square of workgroups of this side forms a cluster that shares loads by multicast.
     pub cluster_side: usize,

@@ -1,4 +1,4 @@
-// The LDS ring of the MX GEMM, and the tensor DMA that fills it.
+// The MX GEMM's pipeline stages in LDS, and the producer that fills them by tensor DMA.
 #pragma once
 
 #include "gfx1250/mx_scheduler.cuh"
@@ -11,7 +11,7 @@ constexpr u32 SCALE_BLOCK_ROWS = 32;
 //
 // A tile may start in the middle of a pair of A's rows or of a block of its scales. The load then
 // starts early, in the `lead` before each array, so that the tile's first row is always at index 0.
-template <class Config> struct alignas(16) RingStage {
+template <class Config> struct alignas(16) PipelineStage {
   // The padding spreads the 16 rows of a fragment over all banks.
   static constexpr int A_ROW_BYTES = TensorLoad::PAD_INTERVAL + TensorLoad::PAD_BYTES;
   static constexpr int B_FRAGMENT_BYTES =
@@ -28,22 +28,22 @@ template <class Config> struct alignas(16) RingStage {
   int idle[4];
 };
 
-// Each of the four waves loads one operand. It runs a whole ring ahead of the arithmetic, into the
-// next tiles too, so that the memory system stays busy while a result is stored.
-template <class Config> class MxLoader {
-  using Stage = RingStage<Config>;
+// Each of the four waves loads one operand. It runs a whole pipeline ahead of the mainloop, into
+// the next tiles too, so that the memory system stays busy while a result is stored.
+template <class Config> class MxProducer {
+  using Stage = PipelineStage<Config>;
   enum Operand { A, A_SCALES, B, B_SCALES };
 
  public:
-  DEVICE MxLoader(const MxGemmParams& p, u32 wave, u32 ring)
-      : p_(p), scheduler_(p), operand_(Operand(wave)), ring_(ring) {
+  DEVICE MxProducer(const MxGemmParams& p, u32 wave, u32 stages)
+      : p_(p), scheduler_(p), operand_(Operand(wave)), stages_(stages) {
     advance(0);
   }
 
   // The steps that `load` can take before `advance` must be called.
   DEVICE u32 steps_left() const { return steps_left_; }
 
-  // Starts loading the next step into the stage that begins `offset` bytes into the ring.
+  // Starts loading the next step into the stage that begins `offset` bytes after the first.
   DEVICE void load(u32 offset) {
     start_tensor_load(source_, shape_, destination_ + offset);
     source_ += step_bytes_;
@@ -77,14 +77,14 @@ template <class Config> class MxLoader {
   DEVICE void aim(const TensorLoad& load, u32 offset, u32 step_bytes) {
     source_ = load.source;
     shape_ = load.shape();
-    // Or else the main loop would fetch the descriptor from vector registers at every step.
+    // Or else the mainloop would fetch the descriptor from vector registers at every step.
 #pragma unroll
     for (int word = 0; word < 8; ++word) shape_[word] = uniform(shape_[word]);
-    destination_ = ring_ + offset;
+    destination_ = stages_ + offset;
     step_bytes_ = step_bytes;
   }
 
-  // With nothing to load, a wave reloads one word, so that the main loop has no branch and counts
+  // With nothing to load, a wave reloads one word, so that the mainloop has no branch and counts
   // its pending loads in the same way throughout.
   DEVICE void idle() {
     aim({address(p_.b, 0), sizeof(int), sizeof(int), 1, false, 0},
@@ -134,7 +134,7 @@ template <class Config> class MxLoader {
   const MxGemmParams& p_;
   MxScheduler<Config> scheduler_;
   const Operand operand_;
-  const u32 ring_;
+  const u32 stages_;
   u64 source_;
   Vector<int, 8> shape_;
   u32 destination_;
