@@ -36,6 +36,7 @@ fn inspect(object: &CodeObject, kernel: &Kernel) -> Outcome {
     let lds = kernel.number(".group_segment_fixed_size:")?;
     ensure(lds <= LDS_LIMIT, || format!("it uses {lds} bytes of LDS"))?;
     check_entry(&code)?;
+    check_two_address_accesses(&code)?;
     if kernel.number(".vgpr_count:")? > 256 {
         check_high_registers(&code, &object.assembly()?)?;
     }
@@ -75,6 +76,17 @@ fn check_entry(code: &[Instruction]) -> Outcome {
     ensure(!lost, || "s_set_vgpr_msb directly follows a write to MODE".to_owned())
 }
 
+/// On A0 silicon, `ds_*_2addr` silently corrupts LDS unless each address is a multiple of its data's
+/// size. The wave model shows that every LDS address is a multiple of 4, which is enough only for `b32`.
+fn check_two_address_accesses(code: &[Instruction]) -> Outcome {
+    for Instruction { name, address, .. } in code.iter().filter(|one| one.name.contains("_2addr")) {
+        ensure(name.ends_with("_b32"), || {
+            format!("at {address:#x}, {name} needs an alignment of 8 bytes, which nothing checks")
+        })?;
+    }
+    Ok(())
+}
+
 /// Registers above v255 are selected by a mode, and clang 22 can switch it one instruction early.
 /// Both listings name them in comments: the compiler's as meant, the disassembler's by the mode.
 fn check_high_registers(code: &[Instruction], assembly: &str) -> Outcome {
@@ -97,12 +109,7 @@ fn check_high_registers(code: &[Instruction], assembly: &str) -> Outcome {
 fn rust_layout(subject: &str) -> Outcome<Vec<usize>> {
     let mut values = Vec::new();
     for header in fs::read_dir(format!("{OUT_DIR}/include/params"))? {
-        let header = header?.path();
-        // With the feature `cuda` too, Hopper's structs are there, and some have the same names.
-        if header.ends_with("sm90.h") {
-            continue;
-        }
-        for line in fs::read_to_string(header)?.lines() {
+        for line in fs::read_to_string(header?.path())?.lines() {
             if line.starts_with(&format!("static_assert({subject}")) {
                 values
                     .push(value_in(line, "==").unwrap_or_default().trim_end_matches(");").parse()?);
@@ -159,9 +166,7 @@ fn check_mainloop(code: &[Instruction], stem: &str) -> Outcome {
     let body = loops.filter(|body| count(body, SCALED_WMMA) > 0).min_by_key(|body| body.len());
     let body = body.ok_or("no loop holds a scaled WMMA")?;
     let wmmas = count(body, SCALED_WMMA);
-    ensure(wmmas == count(code, SCALED_WMMA), || {
-        "some WMMAs are outside the mainloop".to_owned()
-    })?;
+    ensure(wmmas == count(code, SCALED_WMMA), || "some WMMAs are outside the mainloop".to_owned())?;
     for needed in ["tensor_load_to_lds", "s_wait_tensorcnt", "s_barrier_signal", "s_barrier_wait"] {
         ensure(count(body, needed) == 1, || format!("the mainloop lacks its one {needed}"))?;
     }

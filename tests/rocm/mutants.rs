@@ -21,7 +21,7 @@ const GEMM: &str = "gfx1250/mx_gemm.cuh";
 const WAIT: &str = "wait_for_tensor_loads<STAGES - 2>();";
 const UNAWAITED: &str = "LDS accessed before its DMA was waited for";
 
-const MUTANTS: [Mutant; 9] = [
+const MUTANTS: [Mutant; 10] = [
     Mutant { name: "unchanged", header: GEMM, edits: &[], symptom: PASSED },
     Mutant { name: "removed_wait", header: GEMM, edits: &[(WAIT, "")], symptom: UNAWAITED },
     Mutant {
@@ -76,6 +76,12 @@ const MUTANTS: [Mutant; 9] = [
         header: GEMM,
         edits: &[("Stage stages[STAGES]", "Stage stages[STAGES - 1]")],
         symptom: "LDS access out of bounds",
+    },
+    Mutant {
+        name: "misaligned_scales",
+        header: GEMM,
+        edits: &[("(top_ + lane) * sizeof(int)", "(top_ + lane) * sizeof(int) + 2")],
+        symptom: "is not of aligned words",
     },
 ];
 

@@ -84,8 +84,12 @@ void check_lds(size_t offset, size_t bytes, Access access) {
 void check(const void* pointer, size_t bytes, Access access) {
   const uintptr_t address = uintptr_t(pointer);
   if (is_private(address) || bytes == 0) return;
-  if (pointer >= __start_lds && pointer < __stop_lds + 4096)
+  if (pointer >= __start_lds && pointer < __stop_lds + 4096) {
+    // The compiler may merge any accesses into `ds_*_2addr_b32`, which A0 silicon needs to be aligned.
+    // Narrower ones are refused too, since it could merge those into words that are not.
+    if ((address | bytes) % 4) fault("LDS access of %zu bytes at %#lx is not of aligned words", bytes, address);
     return check_lds(address - uintptr_t(__start_lds), bytes, access);
+  }
   const bool constant = access == READ && pointer >= __ehdr_start && pointer < _edata;
   if (!constant) check_global(address, bytes);
 }

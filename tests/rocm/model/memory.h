@@ -1,4 +1,4 @@
-// Checks every access that a kernel makes: for bounds, and in LDS for races too.
+// Checks every access that a kernel makes: for bounds, and in LDS for races and alignment too.
 #pragma once
 
 #include <cstddef>
