@@ -46,6 +46,12 @@ pub fn trials() -> Vec<Trial> {
             &["is gfx942", "need gfx1250", FELL_BACK],
         ),
         with_stand_in(
+            "strict_target",
+            "gfx1250-strict",
+            "71400000",
+            &["is gfx1250-strict", "A0 stepping", "HSA_DISABLE_GFX12_STRICT=1", FELL_BACK],
+        ),
+        with_stand_in(
             "second_device",
             "gfx942,gfx1250",
             "71400000",
@@ -57,12 +63,8 @@ pub fn trials() -> Vec<Trial> {
             "71400000",
             &["gemm is not supported on rocm:0", "`MxGemm`"],
         ),
-        Trial::test("discovery::no_clusters", || {
-            let printed = on_stand_in("gfx1250", "70051831", &[PASSED])?;
-            ensure(!printed.contains("multicast"), || {
-                format!("HIP 7.0 has no clusters:\n{printed}")
-            })
-        }),
+        Trial::test("discovery::no_clusters", || without_multicast("STAND_IN_VERSION", "70051831")),
+        Trial::test("discovery::a0_stepping", || without_multicast("STAND_IN_REVISION", "0")),
         Trial::ignorable_test("discovery::installed_runtime", installed_runtime),
         Trial::test("linking", linking),
     ]
@@ -72,6 +74,14 @@ fn on_stand_in(devices: &str, version: &str, expected: &[&str]) -> Outcome<Strin
     let library = stand_in::library()?;
     let settings = [("STAND_IN_DEVICES", devices.as_ref()), ("STAND_IN_VERSION", version.as_ref())];
     client::expect(&[(LIBRARY, library.as_os_str()), settings[0], settings[1]], expected)
+}
+
+/// With this setting the GEMM runs, but none of the kernels on offer uses multicast.
+fn without_multicast(setting: &str, value: &str) -> Outcome {
+    let library = stand_in::library()?;
+    let variables = [(LIBRARY, library.as_os_str()), (setting, value.as_ref())];
+    let printed = client::expect(&variables, &[PASSED])?;
+    ensure(!printed.contains("multicast"), || format!("multicast is offered:\n{printed}"))
 }
 
 /// AMD's real library, found by the default search, on a machine with no AMD GPU.

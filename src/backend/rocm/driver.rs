@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ffi::{self, ClusterAttribute, Hip, LaunchConfig, call, hipStreamCaptureMode};
-use super::probe::{Runtime, Version, runtime};
+use super::probe::{Runtime, Version, properties, runtime};
 use crate::backend::gpu::{GpuDriver, Launch, Modules};
 use crate::backend::{Backend, Raw, RawEvent, RawGraph, RawStream, Registry, Transfer};
 use crate::{DeviceId, Error, Result};
@@ -21,16 +21,17 @@ pub(crate) struct Rocm {
     id: DeviceId,
     runtime: &'static Runtime,
     modules: Modules,
+    /// Whether the runtime launches clusters, and the chip is not the A0 stepping, whose multicast
+    /// is faulty.
+    pub(super) has_multicast: bool,
 }
 
 impl Rocm {
     pub fn open(id: DeviceId) -> Result<Self> {
         let runtime = runtime().map_err(|reason| Error::Unavailable { device: id, reason })?;
-        Ok(Self { id, runtime, modules: Modules::new(super::CODE_OBJECTS) })
-    }
-
-    pub(super) fn launches_clusters(&self) -> bool {
-        self.runtime.version >= CLUSTERS_SINCE
+        let is_a0 = properties(&runtime.hip, id.ordinal as c_int)?.revision == 0;
+        let has_multicast = runtime.version >= CLUSTERS_SINCE && !is_a0;
+        Ok(Self { id, runtime, modules: Modules::new(super::CODE_OBJECTS), has_multicast })
     }
 
     /// Runs `action` with this device current. The thread's own device is then put back, since that

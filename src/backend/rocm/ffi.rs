@@ -146,7 +146,9 @@ pub(super) struct DeviceProperties {
     pub compute_units: c_int,
     _features: [u8; 768],
     pub architecture: [u8; 256],
-    _rest: [u8; 56],
+    _rest: [u8; 52],
+    /// `asicRevision`, which is 0 for a chip's first stepping, A0.
+    pub revision: c_int,
 }
 
 /// `HIP_LAUNCH_CONFIG`.
@@ -180,5 +182,6 @@ const _: () = {
     assert!(size_of::<DeviceProperties>() == 1472);
     assert!(offset_of!(DeviceProperties, compute_units) == 388);
     assert!(offset_of!(DeviceProperties, architecture) == 1160);
+    assert!(offset_of!(DeviceProperties, revision) == 1468);
     assert!(size_of::<LaunchConfig>() == 56 && size_of::<ClusterAttribute>() == 72);
 };

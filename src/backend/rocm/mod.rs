@@ -19,10 +19,10 @@ use crate::{Op, ops};
 static CODE_OBJECTS: &[(&str, &CodeObject)] = include!(concat!(env!("OUT_DIR"), "/hip_modules.rs"));
 
 fn register(rocm: Arc<Rocm>, kernels: &mut Registry) {
-    let clusters = rocm.launches_clusters();
+    let multicast = rocm.has_multicast;
     let driver: Arc<dyn GpuDriver> = rocm;
     gpu::register(&driver, kernels);
-    kernels.add(move |op, planning| gfx1250::MxGemmKernel::plan(&driver, clusters, op, planning));
+    kernels.add(move |op, planning| gfx1250::MxGemmKernel::plan(&driver, multicast, op, planning));
     refuse_block_fp8::<ops::Gemm>(kernels);
     refuse_block_fp8::<ops::GroupedGemm>(kernels);
     refuse_block_fp8::<ops::KGroupedGemm>(kernels);

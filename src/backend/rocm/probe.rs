@@ -13,6 +13,8 @@ use crate::{BackendKind, DeviceId, DeviceInfo, Unusable};
 
 const OVERRIDE_VARIABLE: &str = "MOEKIT_HIP_LIBRARY";
 const ARCHITECTURE: &str = "gfx1250";
+/// Some runtimes call A0 silicon this. It is a target of its own, and loads no code object for gfx1250.
+const STRICT_ARCHITECTURE: &str = "gfx1250-strict";
 
 /// The first release with every function that is called here.
 const OLDEST_RUNTIME: Version = (7, 0);
@@ -90,19 +92,29 @@ fn query(library: &Library, name: &str) -> Result<c_int, Unusable> {
     }
 }
 
-fn inspect(hip: &Hip, ordinal: c_int) -> Result<DeviceInfo, Unusable> {
+pub(super) fn properties(hip: &Hip, ordinal: c_int) -> crate::Result<DeviceProperties> {
     // SAFETY: zero is valid for these integers, and the struct has the size that HIP writes.
-    let properties = unsafe {
+    unsafe {
         let mut properties: DeviceProperties = std::mem::zeroed();
         call!(hip, hipGetDevicePropertiesR0600(&raw mut properties, ordinal)).map(|()| properties)
-    };
-    let properties = properties.map_err(|error| no_driver(&error))?;
+    }
+}
+
+fn inspect(hip: &Hip, ordinal: c_int) -> Result<DeviceInfo, Unusable> {
+    let properties = properties(hip, ordinal).map_err(|error| no_driver(&error))?;
     let text = |bytes| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy();
     let (name, target) = (text(&properties.name), text(&properties.architecture));
     // Features follow the name, as in `gfx1250:xnack-`. The kernels run with any of them.
     let architecture = target.split(':').next().unwrap_or_default();
     if architecture != ARCHITECTURE {
-        let (found, needed) = (format!("{name} is {architecture}"), ARCHITECTURE.to_owned());
+        let found = format!("{name} is {architecture}");
+        let needed = match architecture {
+            STRICT_ARCHITECTURE => format!(
+                "{ARCHITECTURE}; this is the chip's A0 stepping, on which the runtime loads them \
+                 only if HSA_DISABLE_GFX12_STRICT=1 is set"
+            ),
+            _ => ARCHITECTURE.to_owned(),
+        };
         return Err(Unusable::UnsupportedArchitecture { found, needed });
     }
     Ok(DeviceInfo {

@@ -1,8 +1,8 @@
 // A stand-in for the HIP runtime, for tests only: the calls that moekit makes, with the checks that
 // the real one makes. Work is done before a call returns, unless its stream is being captured.
 //
-// STAND_IN_DEVICES lists the architectures to report, such as `gfx942,gfx1250`, and
-// STAND_IN_VERSION is what `hipRuntimeGetVersion` says.
+// STAND_IN_DEVICES lists the architectures to report, such as `gfx942,gfx1250`.
+// STAND_IN_VERSION is what `hipRuntimeGetVersion` says, and STAND_IN_REVISION is the chips' stepping.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -160,6 +160,7 @@ Status hipGetDevicePropertiesR0600(char* properties, int device) {
   put(properties, 288, MEMORY_BYTES);
   put(properties, 388, COMPUTE_UNITS);
   strcpy(properties + 1160, (architectures[device] + ":sramecc+:xnack-").c_str());
+  put(properties, 1468, std::stoi(setting("STAND_IN_REVISION", "1")));
   return SUCCESS;
 }
 

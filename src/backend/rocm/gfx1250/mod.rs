@@ -29,16 +29,16 @@ pub(super) struct MxGemmKernel {
 }
 
 impl MxGemmKernel {
-    /// `clusters` says whether the runtime can launch them.
+    /// `multicast` says whether the device can run the variants that use it.
     pub fn plan(
         driver: &Arc<dyn GpuDriver>,
-        clusters: bool,
+        multicast: bool,
         op: &MxGemm,
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let present = planning.device.info().compute_units;
         let units = present.min(planning.options.max_compute_units.unwrap_or(present));
-        let variants = select::rank(op, units, clusters).into_iter();
+        let variants = select::rank(op, units, multicast).into_iter();
         let candidates = variants.map(|(variant, grounds)| (variant.symbol(), grounds, variant));
         let (ranking, variant) = Ranking::pick(candidates, planning);
         let name = ranking.name();

@@ -12,10 +12,10 @@ const BYTES_PER_CYCLE: usize = 128;
 const CYCLES_PER_BARRIER: usize = 16;
 
 /// The variants that can run `op` on this many workgroup processors, the best first.
-pub(super) fn rank(op: &MxGemm, units: usize, clusters: bool) -> Vec<(Variant, Grounds)> {
+pub(super) fn rank(op: &MxGemm, units: usize, multicast: bool) -> Vec<(Variant, Grounds)> {
     let fits = |variant: &Variant| match variant.cluster_side {
         1 => true,
-        side => clusters && side * side <= units,
+        side => multicast && side * side <= units,
     };
     let same_weights = |variant: &Variant| variant.weight_bits == op.b.codes.bits();
     let rate = |variant| (variant, estimate(op, &variant, units));
@@ -26,7 +26,7 @@ pub(super) fn rank(op: &MxGemm, units: usize, clusters: bool) -> Vec<(Variant, G
     });
     let explain = |(variant, estimate): (Variant, _)| match variant.cluster_side {
         1 => (variant, Grounds::Estimate(estimate)),
-        _ => (variant, Grounds::Rule("multicast is faulty on the first stepping of the chip")),
+        _ => (variant, Grounds::Rule("multicast is untested on hardware and in the emulator")),
     };
     rated.into_iter().map(explain).collect()
 }
