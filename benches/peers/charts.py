@@ -24,12 +24,8 @@ def draw(panels: list[Panel], path: Path) -> None:
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         ratios = list(panel.ratios.values())
         colours = [WIN if ratio >= 1 or panel.against_limit else LOSS for ratio in ratios]
-        axes.bar_label(
-            axes.barh(list(panel.ratios), ratios, color=colours),
-            fmt="%.2f",
-            padding=-28,
-            color="white",
-        )
+        bars = axes.barh(list(panel.ratios), ratios, color=colours)
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
         axes.axvline(1, color="black", linewidth=1)
         axes.set_title(panel.title, fontsize="medium")
         axes.set_xlabel(f"{'the limit' if panel.against_limit else 'fastest peer'} / moekit's time")
