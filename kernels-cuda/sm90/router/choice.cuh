@@ -169,22 +169,38 @@ template <int SHARE> class Chooser {
     load_corrections();
   }
 
-  // The whole warp calls this. `logits` are the token's, with the logit bias, and are aligned to 16 bytes.
-  DEVICE Choice choose(int token, const float* logits) const {
-    const bool has_slot = lane_index() < p.top_k;
-    float values[SHARE];
-    load_logits(logits, values);
-    const Normalizer all = p.scoring == SCORING_SOFTMAX ? normalizer_of(values) : Normalizer{};
+  // A token's experts before they have weights, for a caller that needs the ids as soon as it can have them.
+  struct Pick {
     int id;
+    float logit, own_logits[SHARE];
+  };
+
+  // The whole warp calls these three. `logits` are the token's, with the logit bias, and are aligned to 16 bytes.
+  DEVICE Choice choose(int token, const float* logits) const { return weigh(pick(token, logits)); }
+
+  DEVICE Pick pick(int token, const float* logits) const {
+    const bool has_slot = lane_index() < p.top_k;
+    Pick picked;
+    load_logits(logits, picked.own_logits);
     if (p.given_ids.address) {
       const u64 given = has_slot ? integer_at(p.given_ids, token * p.top_k + lane_index()) : -1;
-      id = given < u64(p.experts) ? int(given) : -1;
+      picked.id = given < u64(p.experts) ? int(given) : -1;
     } else {
-      rank(values, all);
-      id = top_k(values);
+      float values[SHARE];
+#pragma unroll
+      for (int i = 0; i < SHARE; ++i) values[i] = picked.own_logits[i];
+      const bool ranks_by_softmax = p.scoring == SCORING_SOFTMAX && (p.correction.address || p.groups > 1);
+      rank(values, ranks_by_softmax ? normalizer_of(values) : Normalizer{});
+      picked.id = top_k(values);
     }
+    picked.logit = has_slot && picked.id >= 0 ? logits[picked.id] : 0;
+    return picked;
+  }
 
-    const float score = has_slot && id >= 0 ? score_of(p, logits[id], all) : 0;
+  DEVICE Choice weigh(const Pick& picked) const {
+    const int id = picked.id;
+    const Normalizer all = p.scoring == SCORING_SOFTMAX ? normalizer_of(picked.own_logits) : Normalizer{};
+    const float score = lane_index() < p.top_k && id >= 0 ? score_of(p, picked.logit, all) : 0;
     if (!p.renormalize) return {id, score * p.scale};
     float sum = 0;
 #pragma unroll 1
