@@ -250,12 +250,12 @@ def moe_layer(
         ([], None) if shared is None else flatten_experts(op, "shared", shared)
     )
     weight = logit_bias = correction_bias = None
-    if router is None:
-        top_k, scoring, renormalize, scale, groups, kept_groups = NO_ROUTER
-    else:
+    rule: tuple[int, str, bool, float, int, int] = NO_ROUTER
+    if router is not None:
         check_router(op, router)
-        weight, top_k, scoring, renormalize, scale, groups, kept_groups = router[:7]
+        weight, rule = router.weight, (router.top_k, *flatten_routing(router))
         logit_bias, correction_bias = router.logit_bias, router.correction_bias
+    top_k, scoring, renormalize, scale, groups, kept_groups = rule
     limit, alpha = flatten_activation(op, activation)
     if out is None:
         out = empty_like(op, "hidden_states", hidden_states)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
+from ._interop import is_torch
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -202,10 +204,11 @@ def unhandled_format(format: NoReturn) -> NoReturn:
 
 
 def mx_format(op: str, name: str, codes: Tensor) -> Literal["mxfp8", "mxfp4"]:
-    format = _MX_FORMATS.get(str(getattr(codes, "dtype", None)))
+    # Older releases of PyTorch cannot compile `getattr` of a tensor with a default.
+    seen = str(codes.dtype if is_torch(codes) else getattr(codes, "dtype", type(codes).__name__))
+    format = _MX_FORMATS.get(seen)
     if format is None:
         rule = "have codes of float8_e4m3fn, or of bytes that hold two FP4 codes"
-        seen = getattr(codes, "dtype", type(codes).__name__)
         raise ValueError(f"{op}: `{name}` must {rule}, but got {seen}")
     return format
 

@@ -245,7 +245,7 @@ class MoeLayer(LoadsWhole):
             ids, weights = self._routes(ids, weights, input_ids)
         rule: tuple[int, str, bool, float, int, int] | None = self._rule
         if router is not None:
-            weight, rule = router.weight, router[1:7]
+            weight, rule = router.weight, (router.top_k, *flatten_routing(router))
             logit_bias, correction_bias = router.logit_bias, router.correction_bias
         if rule is None or (ids is not None and weights is not None):
             rule, weight, logit_bias, correction_bias = NO_ROUTER, None, None, None

@@ -45,9 +45,8 @@ impl Borrowed {
     /// For reading and writing.
     pub fn new(op: &str, name: &str, object: &Object<'_>) -> Result<Self> {
         let (export, stream, true_code) = import(op, name, object).map_err(|error| {
-            let rule = "be a dense tensor on a CPU or a GPU";
-            let refuse = |seen| Error::invalid(op, name, rule, format_args!("{seen}"));
-            meta_or_sparse(object).map_or_else(|| error.into(), refuse)
+            let refuse = |(rule, seen)| Error::invalid(op, name, rule, format_args!("{seen}"));
+            why_not_exported(object).map_or_else(|| error.into(), refuse)
         })?;
         let tensor = export.validate().map_err(|error| malformed(op, name, error))?;
         let mut described = Description::new(op, name, &tensor)?;
@@ -221,11 +220,17 @@ fn import(
     Ok((from_dlpack(producer.as_borrowed(), None, None)?, stream, true_code.map(Code)))
 }
 
-/// Describes a tensor that PyTorch cannot export. Asked only after a failure, to cost no time.
-fn meta_or_sparse(object: &Object<'_>) -> Option<String> {
+/// The rule that a tensor of PyTorch breaks, and how. Asked only after a failure, to cost no time.
+fn why_not_exported(object: &Object<'_>) -> Option<(&'static str, String)> {
     let text = |name| object.getattr(name).ok().map(|value| value.to_string());
     let (layout, device) = (text("layout")?, text("device")?);
-    (layout != "torch.strided" || device == "meta").then(|| format!("{layout} on {device}"))
+    if layout != "torch.strided" || device == "meta" {
+        return Some(("be a dense tensor on a CPU or a GPU", format!("{layout} on {device}")));
+    }
+    // Newer releases export such a tensor, and `lacks_memory` then finds it.
+    let storage = object.call_method0("untyped_storage").ok()?;
+    let freed = !storage.call_method0("data_ptr").and_then(|at| at.is_truthy()).unwrap_or(false);
+    freed.then(|| ("hold its values in memory", "a tensor without storage".to_owned()))
 }
 
 /// PyTorch conjugates and negates by flags that DLPack leaves out.

@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# Runs the Python tests on the oldest PyTorch that the package declares, and on the newest known.
+# Each takes some gigabytes with its CUDA libraries, so only one is installed at a time.
+need_rust
+need_python maturin numpy pytest safetensors
+oldest=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)".*/\1/p' python/pyproject.toml)
+[[ -n $oldest ]] || fail "python/pyproject.toml declares no oldest PyTorch"
+newest=2.16.0
+work=$(mktemp --directory)
+trap 'rm -rf "$work"' EXIT
+
+MOEKIT_BACKENDS=cpu MATURIN_PEP517_ARGS="--profile dev --locked" \
+    python -m pip install --quiet --no-build-isolation --no-deps --target "$work/moekit" ./python
+
+for version in "$oldest" "$newest"; do
+    python -m pip install --quiet --no-cache-dir --no-compile --target "$work/torch" "torch==$version"
+    export PYTHONPATH=$work/moekit:$work/torch
+    found=$(python -c 'import torch; print(torch.__version__)')
+    [[ $found == "$version"[.+]* || $found == "$version" ]] || fail "PyTorch $found is not $version"
+    # The other files test moekit beside transformers, the peers or several processes.
+    pytest --quiet -p no:cacheprovider \
+        python/tests/test_{changes,deep_gemm,formats,fp4,gemm,gradients,interop,layer}.py \
+        python/tests/test_{module,mx,ops,processes,state_dict,torch}.py
+    rm -rf "$work/torch"
+done
