@@ -19,13 +19,12 @@ pub(super) fn threads() -> usize {
     if FORKED.load(Relaxed) {
         return FIRST_SIZE.load(Relaxed);
     }
-    let threads = rayon::current_num_threads();
     // Threads that race here register the handler twice, which does no harm.
     if !WATCHING.load(Acquire) {
-        FIRST_SIZE.store(threads, Relaxed);
         WATCHING.fetch_or(watch_forks(), AcqRel);
+        FIRST_SIZE.store(rayon::current_num_threads(), Relaxed);
     }
-    threads
+    rayon::current_num_threads()
 }
 
 /// Runs `body` on this thread, and waits for the jobs that it spawns. It is given no scope if the

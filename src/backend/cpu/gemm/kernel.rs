@@ -94,18 +94,42 @@ impl Tile<'_> {
         let steps = (DECODED_BYTES / size_of::<[f32; STEP]>() / rows).max(1);
         for depth in pieces(self.depth.clone(), steps * STEP) {
             decoded.resize(decoded.len().max(rows * depth.len().div_ceil(STEP)), [0.0; STEP]);
+            // `vectorize` gives each part a frame of its own. Unoptimized, one frame takes a megabyte.
             // SAFETY: the caller's promise.
             unsafe {
-                for (step, decoded) in pieces(depth.clone(), STEP).zip(decoded.chunks_mut(rows)) {
-                    for (row, out) in self.rows.clone().zip(decoded) {
-                        self.a.decode_row(simd, row, &step, out);
-                    }
-                }
+                simd.vectorize(
+                    #[inline(always)]
+                    || self.decode_rows(simd, &depth, decoded),
+                );
                 if rows == 1 {
-                    self.add_to_one_row(simd, depth, decoded, sums);
+                    simd.vectorize(
+                        #[inline(always)]
+                        || self.add_to_one_row(simd, depth, decoded, sums),
+                    );
                 } else {
-                    self.add_to_strips::<S, PANELS>(simd, depth, decoded, sums);
+                    simd.vectorize(
+                        #[inline(always)]
+                        || self.add_to_strips::<S, PANELS>(simd, depth, decoded, sums),
+                    );
                 }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Tile::multiply`], and `depth` is some of the tile's steps.
+    #[inline(always)]
+    unsafe fn decode_rows<S: Simd>(
+        &self,
+        simd: S,
+        depth: &Range<usize>,
+        decoded: &mut [[f32; STEP]],
+    ) {
+        for (step, decoded) in pieces(depth.clone(), STEP).zip(decoded.chunks_mut(self.rows.len()))
+        {
+            for (row, out) in self.rows.clone().zip(decoded) {
+                // SAFETY: the caller's promise.
+                unsafe { self.a.decode_row(simd, row, &step, out) };
             }
         }
     }
@@ -113,7 +137,7 @@ impl Tile<'_> {
     /// Multiplies each vector of `b` as soon as it is decoded, since no other row needs it.
     ///
     /// # Safety
-    /// As for [`Tile::multiply`], and `depth` is some of the tile's steps.
+    /// As for [`Tile::decode_rows`].
     #[inline(always)]
     unsafe fn add_to_one_row<S: Simd>(
         &self,
@@ -141,7 +165,7 @@ impl Tile<'_> {
     /// Decodes `PANELS` panels into L1, and multiplies each strip of rows by them.
     ///
     /// # Safety
-    /// As for [`Tile::add_to_one_row`].
+    /// As for [`Tile::decode_rows`].
     #[inline(always)]
     unsafe fn add_to_strips<S: Simd, const PANELS: usize>(
         &self,
