@@ -197,3 +197,12 @@ def test_a_block_that_was_pickled_without_the_type_of_its_router():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert isinstance(loaded, MoeBlock)
     assert same_bits(run_block(loaded, twins.x, twins.input_ids), expected)
+
+
+def test_the_hooks_of_a_device_map_do_not_count():
+    accelerate = pytest.importorskip("accelerate")
+    plain, input_ids = tiny_model("deepseek_v3"), tokens()
+    mapped = accelerate.dispatch_model(copy.deepcopy(plain), {"": "cpu"}, force_hooks=True)
+    assert "forward" in vars(mapped.model.layers[1].mlp.experts)
+    assert replace_moe_blocks(mapped) == replace_moe_blocks(plain)
+    assert same_bits(mapped(input_ids).logits, plain(input_ids).logits)
