@@ -220,13 +220,18 @@ template <int SHARE> class Chooser {
   }
 };
 
-// Calls `use` with the smallest `Chooser` that suits `p`. The host checks that `experts_per_lane` is at most MAX_SHARE.
-template <int MAX_SHARE = 16, class Use> DEVICE void with_chooser(const ChoiceParams& p, Use use) {
+// Calls `use<SHARE>()` with the smallest SHARE that suits `p`. The host checks that `experts_per_lane` is at most MAX_SHARE.
+template <int MAX_SHARE = 16, class Use> DEVICE void with_chooser_type(const ChoiceParams& p, Use use) {
   if constexpr (MAX_SHARE > 1) {
     constexpr int SMALLER = MAX_SHARE > 4 ? MAX_SHARE / 2 : 1;
-    if (p.experts <= SMALLER * lanes_per_group(p) * p.groups) return with_chooser<SMALLER>(p, use);
+    if (p.experts <= SMALLER * lanes_per_group(p) * p.groups) return with_chooser_type<SMALLER>(p, use);
   }
-  use(Chooser<MAX_SHARE>(p));
+  use.template operator()<MAX_SHARE>();
+}
+
+// Calls `use` with a `Chooser` of that size.
+template <int MAX_SHARE = 16, class Use> DEVICE void with_chooser(const ChoiceParams& p, Use use) {
+  with_chooser_type<MAX_SHARE>(p, [&]<int SHARE>() { use(Chooser<SHARE>(p)); });
 }
 
 }  // namespace sm90
