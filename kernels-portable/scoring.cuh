@@ -24,6 +24,8 @@ DEVICE float log_one_plus(float x) {
   return s * series;
 }
 
+DEVICE float sqrt_softplus(float x) { return square_root(larger(x, 0.0f) + log_one_plus(exponential(-larger(x, -x)))); }
+
 // What a softmax needs to know of the other logits.
 struct Normalizer {
   float largest, sum;
@@ -32,5 +34,5 @@ struct Normalizer {
 DEVICE float score_of(const ChoiceParams& p, float logit, Normalizer all) {
   if (p.scoring == SCORING_SOFTMAX) return exponential(logit - all.largest) / all.sum;
   if (p.scoring == SCORING_SIGMOID) return 1 / (1 + exponential(-logit));
-  return square_root(larger(logit, 0.0f) + log_one_plus(exponential(-larger(logit, -logit))));
+  return sqrt_softplus(logit);
 }

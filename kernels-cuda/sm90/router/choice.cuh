@@ -15,6 +15,13 @@ struct Choice {
   float weight;
 };
 
+// Results below 2^-126 become 0.
+DEVICE float exponential_estimate(float x) {
+  constexpr float LOG2_E = 1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * LOG2_E));
+  return x;
+}
+
 // Batcher's odd-even merge sort.
 template <int N> DEVICE void sort_descending(u32 (&keys)[N]) {
   static_assert(N <= 32);
@@ -48,20 +55,24 @@ template <int SHARE> class Chooser {
   int group_size, group_lanes;
   // This lane's experts. `count` may be negative, or more than SHARE.
   int first, count;
-  float corrections[SHARE];
+  float corrections[SHARE] = {};
 
+  // The type is tested outside the loops, so that all of a lane's loads are in flight at once.
   DEVICE void load_corrections() {
     const Matrices& bias = p.correction;
-    u32 bits[SHARE] = {};
+    if (!bias.address) return;
+    if (bias.kind == KIND_F32) {
+      const float* own = reinterpret_cast<const float*>(bias.address) + first;
 #pragma unroll
-    for (int i = 0; i < SHARE; ++i) {
-      if (!bias.address || i >= count) continue;
-      if (bias.kind == KIND_F32) bits[i] = reinterpret_cast<const u32*>(bias.address)[first + i];
-      if (bias.kind != KIND_F32) bits[i] = reinterpret_cast<const u16*>(bias.address)[first + i];
+      for (int i = 0; i < SHARE; ++i) corrections[i] = i < count ? own[i] : 0;
+    } else {
+      const u16* own = reinterpret_cast<const u16*>(bias.address) + first;
+      u16 bits[SHARE];
+#pragma unroll
+      for (int i = 0; i < SHARE; ++i) bits[i] = i < count ? own[i] : 0;
+#pragma unroll
+      for (int i = 0; i < SHARE; ++i) corrections[i] = bias.kind == KIND_F16 ? widen_f16(bits[i]) : float_of(u32(bits[i]) << 16);
     }
-#pragma unroll
-    for (int i = 0; i < SHARE; ++i)
-      corrections[i] = bias.kind == KIND_F16 ? widen_f16(u16(bits[i])) : float_of(bias.kind == KIND_F32 ? bits[i] : bits[i] << 16);
   }
 
   // Experts that the lane does not have get minus infinity.
@@ -91,16 +102,19 @@ template <int SHARE> class Chooser {
     return {largest, wave_reduce(sum, [](float a, float b) { return a + b; })};
   }
 
-  // Turns the logits into what the experts are ranked by.
+  // Turns the logits into what the experts are ranked by. These scores are off by about 1e-6 of themselves, which
+  // is less than the logits are. The weights come from `score_of`.
   DEVICE void rank(float (&values)[SHARE], Normalizer all) const {
     if (!p.correction.address && p.groups == 1) return;
     if (p.scoring == SCORING_SIGMOID) {
-      // This reciprocal is within one ulp. Unlike a division it has no branch, so the lane's experts overlap.
 #pragma unroll
-      for (float& value : values) asm("rcp.approx.f32 %0, %1;" : "=f"(value) : "f"(1 + exponential(-value)));
+      for (float& value : values) value = reciprocal_estimate(1 + exponential_estimate(-value));
+    } else if (p.scoring == SCORING_SOFTMAX) {
+#pragma unroll
+      for (float& value : values) value = exponential_estimate(value - all.largest) * reciprocal_estimate(all.sum);
     } else {
 #pragma unroll
-      for (float& value : values) value = score_of(p, value, all);
+      for (float& value : values) value = sqrt_softplus(value);
     }
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) values[i] += corrections[i];
@@ -115,15 +129,15 @@ template <int SHARE> class Chooser {
       best = max(best, their_best);
     }
     const u32 merit = best == EXCLUDED || group_size == 1 ? best : key_of(rank_of(best) + rank_of(second));
+    // The lanes of a group share the work of comparing it with every group. Of two equals the first is better.
     const int own_lane = lane_index() & -group_lanes;
+    const u32 own_lanes = ~0u >> (WAVE - group_lanes) << own_lane;
     int better_groups = 0;
 #pragma unroll 1
-    for (int from = 0; from < WAVE; from += 8 * group_lanes) {
-#pragma unroll
-      for (int i = 0, lane = from; i < 8; ++i, lane += group_lanes) {
-        const u32 other = wave_read(merit, lane);
-        better_groups += lane < WAVE && other > merit - (lane < own_lane);
-      }
+    for (int from = 0; from < WAVE; from += group_lanes * group_lanes) {
+      const int lane = from + (lane_index() - own_lane) * group_lanes;
+      const u32 other = wave_read(merit, lane);
+      better_groups += count_ones(wave_ballot(lane < WAVE && other > merit - (lane < own_lane)) & own_lanes);
     }
     return better_groups < p.kept_groups;
   }
