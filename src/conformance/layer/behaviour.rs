@@ -115,7 +115,10 @@ fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
             {
                 let both = 2.0 * known[index];
                 // An FP32 scale keeps the one activation exact, and a power of two does not.
-                let step = if format == WeightFormat::Fp8 { 128.0 } else { 15.0 };
+                let step = match format {
+                    WeightFormat::Fp8 => 128.0,
+                    WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => 15.0,
+                };
                 let close = (got[0] - both).abs() <= both.abs() / step;
                 ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
             }

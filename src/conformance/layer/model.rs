@@ -11,6 +11,15 @@ use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
 use crate::ops::*;
 use crate::{DType, Tensor, View};
 
+/// The type of the codes, if the format is MX.
+fn mx_codes(format: WeightFormat) -> Option<DType> {
+    match format {
+        WeightFormat::Fp8 => None,
+        WeightFormat::Mxfp8 => Some(DType::E4M3),
+        WeightFormat::Mxfp4 => Some(DType::E2M1),
+    }
+}
+
 /// `[experts, outputs, inputs]` as block FP8, with values that are exact in `format`.
 #[derive(Clone)]
 pub struct Matrices {
@@ -24,7 +33,7 @@ impl Matrices {
     /// Outputs have a deviation of about `gain` times that of the inputs.
     fn random(rng: &mut SmallRng, format: WeightFormat, shape: [usize; 3], gain: f32) -> Self {
         const ALSO_E2M1: [u8; 7] = [0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C];
-        let fp8 = format == WeightFormat::Fp8;
+        let fp8 = mx_codes(format).is_none();
         let code = |_| {
             let bits: u8 = rng.random();
             (bits & 0x80) | if fp8 { 0x28 + bits % 24 } else { ALSO_E2M1[usize::from(bits % 7)] }
@@ -77,15 +86,14 @@ impl Matrices {
 
     fn upload(&self, rig: &Rig, shared: bool) -> Outcome<Weight<Tensor>> {
         let (stream, shape) = (&rig.stream, &self.shape[usize::from(shared)..]);
-        if self.format == WeightFormat::Fp8 {
+        let Some(codes) = mx_codes(self.format) else {
             let codes = stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
             let scales = stream.upload(&self.scales, &ScaleBlock::Tile.scale_shape(shape))?;
             return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
-        }
+        };
         let ([experts, outputs, inputs], layout) = (self.shape, MxLayout::ShuffledB);
         let values = (0..experts * outputs).flat_map(|row| self.row(row)).map(|value| value as f32);
         let values = stream.upload(&values.collect::<Vec<_>>(), shape)?;
-        let codes = if self.format == WeightFormat::Mxfp4 { DType::E2M1 } else { DType::E4M3 };
         let mut mx = Mx::zeros(stream, codes, shape, layout)?;
         let op = MxQuantize::new(codes, outputs, inputs).input(DType::F32).layout(layout);
         let plan = rig.device.plan(if shared { op } else { op.batch(experts) })?;
