@@ -75,7 +75,8 @@ macro_rules! kernel_params {
         pub const $name: $ty = $value;
         kernel_params!(@items [$($c,)* {
             let declaration = <$ty as $crate::kernels::params::CType>::declare(stringify!($name));
-            format!("constexpr {declaration} = {:?};\n", $name)
+            let value = format!("{:?}", $name).replace('[', "{").replace(']', "}");
+            format!("constexpr {declaration} = {value};\n")
         },] $($rest)*);
     };
     (

@@ -13,6 +13,7 @@ use variants::*;
 
 use super::portable_params::groups::GroupTable;
 use super::portable_params::mx_convert::MxPlane;
+use super::portable_params::router::ChoiceParams;
 use super::portable_params::rows::{Integers, Matrices, Tiling};
 use super::{Result, write_header};
 
@@ -24,7 +25,8 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     for (name, header) in params::HEADERS {
         write_header(out, &format!("sm90/params/{name}"), &header())?;
     }
-    let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).collect();
+    let decode = params::decode::DECODE_WIDTHS.map(|width| width as usize);
+    let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
     let bf16: BTreeSet<_> =
         MX_VARIANTS.iter().flat_map(|variant| variant.widths).copied().collect();
     let wrappers = fp8.into_iter().map(wgmma_e4m3).chain(bf16.into_iter().map(wgmma_bf16));

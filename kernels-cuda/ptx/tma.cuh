@@ -47,6 +47,12 @@ DEVICE void tma_load(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mba
   }
 }
 
+// Copies adjacent bytes, and so needs no descriptor. The addresses and the size are multiples of 16.
+DEVICE void tma_load_bytes(void* to, const void* from, int bytes, Mbarrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+}
+
 // The box lands at the same address, and on the same mbarrier, in blocks 0 and 1 of the cluster.
 template <CacheHint HINT = CacheHint::NONE>
 DEVICE void tma_load_multicast(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mbarrier& full) {

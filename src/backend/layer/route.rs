@@ -31,6 +31,11 @@ impl RouteStep {
         })
     }
 
+    /// Where it writes, which a candidate that routes by itself may do in its place.
+    pub fn outputs(&self, run: &Run<'_>) -> Routed {
+        Routed { ids: run.at(&self.ids), weights: run.at(&self.weights) }
+    }
+
     pub fn run(&self, run: &Run<'_>) -> Result<Routed> {
         let given = match run.args.routes {
             Routes::Given { ids, weights } => return Ok(Routed { ids, weights }),
@@ -48,6 +53,7 @@ impl RouteStep {
         let flops = (2 * states.shape()[0]).saturating_mul(router.weight.len());
         let bytes = states.bytes() + router.weight.bytes();
         run.timeline.end("router", None, Cost { flops, bytes, ..Cost::default() })?;
-        Ok(Routed { ids: given.unwrap_or(run.at(&self.ids)), weights: run.at(&self.weights) })
+        let Routed { ids, weights } = self.outputs(run);
+        Ok(Routed { ids: given.unwrap_or(ids), weights })
     }
 }

@@ -74,6 +74,10 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
     let larger = [
         ("granite", Spec::sized([67, 8, 32, 1024, 512])),
         ("few_tokens_of_a_wide_model", everything([3, 9, 10, 4384, 1312])),
+        ("few_tokens_among_500_experts", everything([16, 32, 500, 144, 48])),
+        ("few_tokens_among_700_experts", everything([2, 10, 700, 144, 48])),
+        ("few_tokens_of_deepseek", Spec::new(router::Spec::deepseek_v3([7, 8, 256, 528]), 272)),
+        ("few_tokens_of_a_deep_model", everything([10, 4, 40, 8720, 80])),
         ("many_slots", everything([2100, 8, 40, 288, 160])),
         ("many_tokens_of_wide_experts", Spec::sized([600, 2, 4, 640, 2176])),
     ];

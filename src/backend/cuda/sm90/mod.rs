@@ -16,6 +16,7 @@ use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
 use super::Cuda;
 use crate::backend::gpu::params::groups::GroupTable;
 use crate::backend::gpu::params::mx_convert::MxPlane;
+use crate::backend::gpu::params::router::ChoiceParams;
 use crate::backend::gpu::params::rows::{Integers, Matrices, Tiling};
 use crate::backend::gpu::{Entry, GpuDriver, Launch};
 use crate::backend::{Planning, Registry};

@@ -116,7 +116,8 @@ impl GemvExperts {
             // were planned for, and the kernels drop ids of experts that are not held.
             unsafe { entry.launch(run.stream, &Launch::new(blocks as u32, GEMV_THREADS), params) }
         };
-        let ([gated_cost, down_cost], load) = (shape.costs(&self.activated), shape.shared_load());
+        let ([gated_cost, down_cost], load) =
+            (shape.costs(self.activated.row_bytes()), shape.shared_load());
         launch(&self.gated, blocks(shape.rows, width), &gated)?;
         run.timeline.end("gate, up, activation", load, gated_cost.plus_bytes(states.bytes()))?;
         launch(&self.down, blocks(layer.tokens, hidden), &down)?;

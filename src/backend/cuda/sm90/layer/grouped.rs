@@ -96,7 +96,7 @@ impl GroupedExperts {
     pub fn run(&self, run: &Run<'_>, args: ExpertsArgs<'_>) -> Result<&ExpertRows> {
         let end = |name, cost| run.timeline.end(name, self.shape.shared_load(), cost);
         let ([tokens, activated], results) = (self.gemms.inputs(), &self.rows.results);
-        let [gated_cost, down_cost] = self.shape.costs(activated);
+        let [gated_cost, down_cost] = self.shape.costs(activated.row_bytes());
         // SAFETY: `bind` checked the hidden states, the ids and the weights against the layer that
         // the kernels and the buffers were planned for.
         self.cuda.with(|| unsafe {

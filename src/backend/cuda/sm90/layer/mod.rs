@@ -1,5 +1,6 @@
 //! Hopper's candidates for the whole layer.
 
+mod decode;
 mod fp8_gemms;
 mod front;
 mod gemv;
@@ -8,7 +9,8 @@ mod mx_gemms;
 mod shape;
 mod sort_quantize;
 
-use self::{front::Front, gemv::GemvExperts, grouped::GroupedChoice};
+use self::{decode::Decode, front::Front, gemv::GemvExperts, grouped::GroupedChoice};
+use super::params::decode::DECODE_WIDTHS;
 use super::{Hopper, MEMORY_RATE, START_CLOCKS};
 use crate::backend::Planning;
 use crate::backend::layer::{Builder, CombineStep, ExpertsArgs, ExpertsShape, Layer};
@@ -24,6 +26,10 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
     if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
         candidates.push((GemvExperts::name(&shape), plus(estimate, front), gemv(hopper, op)));
     }
+    for width in DECODE_WIDTHS.map(|width| width as usize) {
+        let offer = |of| (Decode::name(width), Grounds::Estimate(of), decode(hopper, op, width));
+        candidates.extend(Decode::estimate(op, width, &machine).map(offer));
+    }
     let rows = shape.expected_use()[0] + op.tokens as f64;
     let combine = START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / MEMORY_RATE;
     for choice in GroupedChoice::all(&shape, &machine) {
@@ -31,6 +37,13 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
         candidates.push((choice.name(), grounds, grouped(hopper, op, choice)));
     }
     Layer::plan(op, planning, candidates)
+}
+
+fn decode<'a>(hopper: &'a Hopper, op: &'a MoeLayer, width: usize) -> Builder<'a> {
+    Box::new(move |parts| {
+        let layer = Decode::plan(hopper, op, width, parts)?;
+        Ok(Box::new(move |run| layer.run(run)))
+    })
 }
 
 /// For a few tokens: it sorts nothing, and its down kernel combines.

@@ -3,7 +3,7 @@
 use crate::DType;
 use crate::backend::cuda::sm90::params::gemm::Activation;
 use crate::backend::gpu::params::rows::Matrices;
-use crate::backend::layer::{Buffer, Cost, ExpertsArgs, ExpertsShape};
+use crate::backend::layer::{Cost, ExpertsArgs, ExpertsShape};
 use crate::format::{Fp8Scales, MxScaleRule, mx_block};
 use crate::ops::Grouping;
 use crate::ops::gemm::{Problem, Split};
@@ -32,13 +32,14 @@ impl ExpertsShape {
             .map(|(n, k)| Problem { expected_rows, ..Problem::new(split, groups, self.rows, n, k) })
     }
 
-    /// Of the same two, without what comes before and after `activated`.
-    pub(super) fn costs(&self, activated: &Buffer) -> [Cost; 2] {
+    /// Of the same two, without what comes before and after the activations, whose rows have this size.
+    pub(super) fn costs(&self, row_bytes: usize) -> [Cost; 2] {
         let (hidden, width) = (self.layer.config.hidden, self.intermediate);
         let cost = |projections, outputs, inputs| Cost {
             row_flops: projections * 2 * outputs * inputs,
             expert_bytes: projections * self.format.matrix_bytes(outputs, inputs),
-            ..Cost::moving_rows(activated)
+            row_bytes,
+            ..Cost::default()
         };
         [cost(2, width, hidden), cost(1, hidden, width)]
     }

@@ -1,6 +1,6 @@
 //! The parameters of the Hopper kernels. Each file becomes the header `sm90/params/<file>.h`. The
 //! build script compiles this folder too.
 
-use super::{GroupTable, Integers, Matrices, MxPlane, Tiling};
+use super::{ChoiceParams, GroupTable, Integers, Matrices, MxPlane, Tiling};
 
-param_files!(gemm, layer);
+param_files!(decode, gemm, layer);

@@ -1,0 +1,184 @@
+// The decode layer's second kernel. A cluster takes 128 activations of one expert at a time, and each of its blocks has
+// 32 of them. The warps that neither produce nor consume are its epilogue.
+#include "sm90/layer/decode_mainloop.cuh"
+#include "sm90/layer/decode_schedule.cuh"
+
+using namespace sm90;
+
+namespace {
+
+constexpr int EPILOGUE_WARPS = GATED_WARPS - FIRST_SPARE_WARP;
+// Of each of the shared expert's matrices: about what memory delivers while the router runs.
+constexpr int PREFETCH_BYTES = 4 << 20, PIECE = 4096;
+
+// What a cluster takes at a time.
+struct Unit {
+  int is_shared, expert;
+  // Its tile of activations, and this block's first channel.
+  u32 tile, channel;
+};
+
+template <int WIDTH> struct GatedShared {
+  struct Rest {
+    Schedule<WIDTH> schedule;
+    // From the consumers to the epilogue: each token's gate, then its up. The padding spreads the tokens over the banks.
+    float sums[WIDTH][2 * DECODE_HALF_ROWS + 4];
+    Pipeline<1> handover;
+    Mbarrier published;
+    // The largest activation of each block of the cluster. A fast block may send the next before a slow one has sent this.
+    struct Exchange {
+      float4 largest[DECODE_CLUSTER];
+      Mbarrier full;
+    } exchanges[WIDTH][2];
+  };
+
+  DecodePipeline<WIDTH, DECODE_SHARED_BYTES - sizeof(Rest)> pipeline;
+  Rest rest;
+};
+
+template <int WIDTH> class Gated {
+  const DecodeGatedParams& p;
+  const DecodeExperts& all = p.experts;
+  GatedShared<WIDTH>& shared = shared_memory<GatedShared<WIDTH>, DECODE_SHARED_BYTES>();
+  Schedule<WIDTH>& schedule = shared.rest.schedule;
+
+  // The shared expert needs no routing, so its weights can be on their way while the router runs.
+  DEVICE void prefetch_shared_expert(int matrix) const {
+    const Rows& codes = p.shared_codes[matrix];
+    const i64 bytes = smaller<i64>(((matrix < 2 ? all.widths[1] : all.hidden) - 1) * codes.row_stride, PREFETCH_BYTES);
+#pragma unroll 1
+    for (int at = block_index() * PIECE; at < bytes; at += block_count() * PIECE) prefetch_l2_bulk(codes.first + at, smaller<int>(PIECE, bytes - at));
+  }
+
+  // The shared expert comes first, while it is still in L2.
+  DEVICE void for_each_unit(auto use) const {
+    const u32 each = k_tiles(all.widths[0]), of_shared = k_tiles(all.widths[1]), units = of_shared + uniform(schedule.pass_count) * each;
+#pragma unroll 1
+    for (u32 unit = cluster_index(); unit < units; unit += cluster_count()) {
+      const bool is_shared = unit < of_shared;
+      const u32 tile = is_shared ? unit : unit - of_shared, pass = is_shared ? 0 : tile / each;
+      use(Unit{is_shared, is_shared ? 0 : uniform(schedule.passes[pass]), tile, (tile - pass * each) * DECODE_K + cluster_rank() * DECODE_HALF_ROWS});
+    }
+  }
+
+  // The next kernel reads the passes before its own wait, and then competes for memory. So it starts only when this
+  // block has asked for all of its weights.
+  DEVICE void start_next_kernel() const {
+    if (block_index() > 0) return pdl_launch_dependents();
+    shared.rest.published.wait(0);
+    pdl_release_dependents();
+  }
+
+  DEVICE void publish_passes() const {
+    for (int pass = lane_index(); pass < schedule.pass_count; pass += WAVE) all.passes[1 + pass] = schedule.passes[pass];
+    all.passes[0] = schedule.pass_count;
+    shared.rest.published.arrive();
+  }
+
+  DEVICE void producer(int warp) const {
+    shared.pipeline.produce(warp, [&](auto load) {
+      for_each_unit([&](const Unit& unit) {
+        load(TileRun{p.weights + 2 * unit.is_shared, 1, unit.expert, int(unit.channel), 0, all.widths[unit.is_shared], 0, k_tiles(all.hidden), p.quantized, 0});
+      });
+    });
+    if (warp == FIRST_WEIGHT_WARP) start_next_kernel();
+  }
+
+  DEVICE void consumer(int warp) const {
+    typename decltype(shared.pipeline)::State state;
+    PipelineState<1> turn;
+    for_each_unit([&](const Unit&) {
+      float accum[WIDTH / 2] = {};
+      shared.pipeline.multiply(accum, state, k_tiles(all.hidden), warp);
+      shared.rest.handover.producer_acquire(turn);
+#pragma unroll
+      for (int i = 0; i < WIDTH / 2; ++i) shared.rest.sums[i / 4 * 8 + lane_index() % 4 * 2 + i % 2][warp * 16 + lane_index() / 4 + i % 4 / 2 * 8] = accum[i];
+      shared.rest.handover.full[0].arrive();
+      turn.advance();
+    });
+  }
+
+  // The largest of a value of each block. The token has had this many `earlier` exchanges.
+  DEVICE u32 cluster_max(u32 own, int token, u32 earlier) const {
+    auto& exchange = shared.rest.exchanges[token][earlier % 2];
+    if (lane_index() < DECODE_CLUSTER) st_async(lane_index(), &exchange.largest[cluster_rank()], {float_of(own)}, exchange.full);
+    if (lane_index() == 0) exchange.full.arrive_and_expect_tx(sizeof(exchange.largest));
+    exchange.full.wait_cluster(earlier / 2 % 2);
+    return __reduce_max_sync(~0u, bits_of(exchange.largest[lane_index() % DECODE_CLUSTER].x));
+  }
+
+  // A warp takes a token, and a lane one of its activations. The routing weight goes into their scale.
+  DEVICE void epilogue(int first_token) const {
+    constexpr int TOKENS = WIDTH / EPILOGUE_WARPS;
+    const int lane = lane_index();
+    PipelineState<1> turn;
+    u32 exchanges[TOKENS] = {};
+    schedule.weighed.wait(0);
+    for_each_unit([&](const Unit& unit) {
+      const int channel = unit.channel + lane;
+      const bool exists = channel < all.widths[unit.is_shared];
+      const DecodeInputs& out = all.activated[unit.is_shared];
+      float biases[2] = {}, values[TOKENS], weights[TOKENS];
+      bool is_used[TOKENS];
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (const Matrices& given = p.weights[2 * unit.is_shared + half].biases; given.address && exists) biases[half] = bias_at(given, unit.expert, channel);
+#pragma unroll
+      for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
+        weights[i] = 1;
+        is_used[i] = token < all.tokens && (unit.is_shared || schedule.weight_of(token, unit.expert, weights[i]));
+        if (!is_used[i] && cluster_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = 0;
+      }
+
+      shared.rest.handover.consumer_wait(turn);
+#pragma unroll
+      for (int i = 0; i < TOKENS; ++i) {
+        const float* sums = shared.rest.sums[first_token + i * EPILOGUE_WARPS] + lane;
+        values[i] = exists ? activate_quickly(p.activation, sums[0] + biases[0], sums[DECODE_HALF_ROWS] + biases[1]) : 0;
+      }
+      shared.rest.handover.consumer_release(0);
+      turn.advance();
+
+#pragma unroll
+      for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
+        if (!is_used[i]) continue;
+        const BlockScale of_tile(cluster_max(__reduce_max_sync(~0u, bits_of(values[i]) & ~SIGN_BIT), token, exchanges[i]++), p.power_of_two);
+        *code_at(out, WIDTH, unit.tile, token, channel % DECODE_K) = u8(round_to_e4m3(values[i] * of_tile.inverse, 0));
+        if (cluster_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = of_tile.scale * weights[i];
+      }
+    });
+    // No block leaves while what it sent is on its way.
+    cluster_sync_relaxed();
+  }
+
+ public:
+  DEVICE explicit Gated(const DecodeGatedParams& p) : p(p) {}
+
+  DEVICE void run() const {
+    const int warp = uniform(wave_index());
+    schedule.init(p);
+    if (lane_index() == 0) {
+      shared.pipeline.init();
+      if (warp < WIDTH) shared.rest.exchanges[warp][0].full.init(1), shared.rest.exchanges[warp][1].full.init(1);
+      if (warp == GATED_WARPS - 1) shared.rest.handover.init(0, 4 * WAVE, EPILOGUE_WARPS), shared.rest.published.init(WAVE);
+      fence_mbarrier_init();
+    }
+    sync_block();
+    cluster_sync_relaxed();
+    if (warp < 4 && (warp < 2 ? all.held : all.widths[1]) > 0 && elect_one()) prefetch_tma_descriptor(&p.weights[warp].codes);
+    if (warp >= 4 && warp < 7 && all.widths[1] > 0 && elect_one()) prefetch_shared_expert(warp - 4);
+    static_assert(sizeof(shared.pipeline.codes) >= sizeof(float[GATED_WARPS][DECODE_CHOSEN_EXPERTS]));
+    schedule.route(p, reinterpret_cast<float*>(shared.pipeline.codes));
+
+    if (warp == FIRST_SPARE_WARP && block_index() == 0) publish_passes();
+    if (warp < FIRST_WEIGHT_WARP) consumer(warp);
+    else if (warp < FIRST_SPARE_WARP) producer(warp);
+    else epilogue(warp - FIRST_SPARE_WARP);
+  }
+};
+
+}  // namespace
+
+// 96 registers leave room for a block of the first kernel, so that this one can set itself up meanwhile.
+extern "C" __global__ void __maxnreg__(96) sm90_decode_gated_8(const __grid_constant__ DecodeGatedParams p) { Gated<8>(p).run(); }
+extern "C" __global__ void __maxnreg__(96) sm90_decode_gated_16(const __grid_constant__ DecodeGatedParams p) { Gated<16>(p).run(); }
