@@ -18,7 +18,7 @@ for version in "$oldest" "$newest"; do
     found=$(python -c 'import torch; print(torch.__version__)')
     [[ $found == "$version"[.+]* || $found == "$version" ]] || fail "PyTorch $found is not $version"
     # The other files test moekit beside transformers, the peers or several processes.
-    pytest --quiet -p no:cacheprovider \
+    pytest --quiet --show-capture=no -p no:cacheprovider \
         python/tests/test_{changes,deep_gemm,formats,fp4,gemm,gradients,interop,layer}.py \
         python/tests/test_{module,mx,ops,processes,state_dict,torch}.py
     rm -rf "$work/torch"

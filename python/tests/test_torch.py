@@ -8,9 +8,6 @@ from torch._subclasses import FakeTensorMode
 import moekit
 from moekit import deep_gemm
 
-# The oldest supported Dynamo cannot trace a property of any named tuple.
-TRACES_PROPERTIES = torch.__version__ >= "2.11"
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -28,8 +25,7 @@ def every_op():
     def run(x):
         ids, weights = moekit.route(x, router)
         rows = moekit.permute(x, ids, 4, block_m=1)
-        spans = rows.spans if TRACES_PROPERTIES else moekit.Spans(rows[1], rows[2])
-        inner = moekit.swiglu(moekit.grouped_gemm(moekit.quantize(rows.rows), gate_up, spans))
+        inner = moekit.swiglu(moekit.grouped_gemm(moekit.quantize(rows.rows), gate_up, rows.spans))
         x = moekit.combine(inner, rows.slot_rows, moekit.route(x, router, ids=ids).weights)
         x = moekit.moe_layer(x, experts, router, shared=shared, activation=moekit.Clamped(10.0))
         x = moekit.moe_layer(x, experts, ids=ids, weights=weights)
