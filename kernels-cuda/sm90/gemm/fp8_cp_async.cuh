@@ -16,13 +16,19 @@ DEVICE const float* first_scale(const Scales& scales, const Tile& tile, int row)
          tile.first_k_block * scales.block_stride;
 }
 
+// Returns the scales of a tile's `b`, or of its up weights.
+template <class C> DEVICE const Scales& weight_scales(const GemmParams& p, const Tile& tile, bool up) {
+  if (!C::ROW_SCALES && tile.group == p.shared_weights.group) return p.shared_weights.scales[up];
+  return up ? p.gating.up_scales : p.b_scales;
+}
+
 // Copies the scales that TMA does not load. They are copied one by one, which is why they may have any strides.
 template <bool A_USES_TMA, class C> DEVICE void produce_scales(const GemmParams& p, Fp8Shared<C>& shared, int lanes) {
   const int lane = lane_index();
   PipelineState<C::STAGES> state;
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     // Of a gated tile's four runs of columns, the last two are those of the up weights.
-    const Scales& weights = C::GATED && lane >= 2 ? p.gating.up_scales : p.b_scales;
+    const Scales& weights = weight_scales<C>(p, tile, C::GATED && lane >= 2);
     const int column = tile.first_column + (C::GATED && lane < 4 ? 0 : lane * (C::ROW_SCALES ? 1 : SCALE_COLUMNS));
     const int end_column = smaller(tile.first_column + C::TILE_N, p.work.n);
     const i64 b_step = weights.block_stride;
@@ -72,7 +78,7 @@ template <class C> DEVICE void produce_gathered_a(const GemmParams& p, Fp8Shared
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     Gathered gathered(p.gating.gather, tile.first_row + first_row, tile.rows - first_row);
     // Lanes 0 and 2 of the first warp also copy the scales of the gate and up weights.
-    const Scales& weights = lane == 0 ? p.b_scales : p.gating.up_scales;
+    const Scales& weights = weight_scales<C>(p, tile, lane > 0);
     const bool copies_b = first_row == 0 && (lane == 0 || lane == 2) && tile.rows > 0;
     const float* b = first_scale(weights, tile, tile.first_column / TILE_K);
     const i64 b_step = weights.block_stride;

@@ -23,6 +23,8 @@ DEVICE void store_scale(const GemmParams& p, const Tile& tile, int row, float sc
   p.gating.out_scales[tile.first_column / TILE_K * p.gating.out_scale_stride + tile.first_row + row] = scale;
 }
 
+DEVICE bool has_biases(const GemmParams& p, const Tile& tile) { return p.gating.biases[0].address && tile.group != p.shared_weights.group; }
+
 // Each warp stores its own 16 rows through its own buffers in turn, so warps never wait for each other.
 // TMA stores a buffer only if all of its rows are in use, because it cannot stop at the end of a group.
 template <int BUFFERS> struct Fp8Epilogue {
@@ -46,7 +48,7 @@ template <int BUFFERS> struct Fp8Epilogue {
     if (tile.rows <= first_row) return;
     const Gating& gating = p.gating;
     const int lane = lane_index();
-    if (gating.biases[0].address) {
+    if (has_biases(p, tile)) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const int column = tile.first_column + i / 2 * 8 + lane % 4 * 2 + i % 2, first = i / 2 * 4 + i % 2;
@@ -218,7 +220,7 @@ template <class C> class SplitKEpilogue {
     float gate[4] = {g.x, g.y, g.z, g.w}, up[4] = {u.x, u.y, u.z, u.w}, largest = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (gating.biases[0].address && column < p.work.n) {
+      if (has_biases(p, tile) && column < p.work.n) {
         gate[i] += bias_at(gating.biases[0], tile.group, column + i);
         up[i] += bias_at(gating.biases[1], tile.group, column + i);
       }

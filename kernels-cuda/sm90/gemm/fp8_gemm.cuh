@@ -69,14 +69,22 @@ struct TmaSource {
 template <class C> struct HalvesOfB {
   static constexpr int ROWS = C::TILE_N / 2;
 
-  const GemmParams& p;
   const Tile& tile;
-  const TmaDescriptor* whole;
+  const TmaDescriptor *whole, *up;
+  int matrix;
 
-  DEVICE const TmaDescriptor* descriptor(int half) const { return C::GATED && half ? &p.gating.up : whole; }
-  DEVICE TmaCoord coord(int half, int k) const {
-    return {k, tile.first_column + (C::GATED ? 0 : half * ROWS), tile.group * p.b_per_group};
+  DEVICE HalvesOfB(const GemmParams& p, const Tile& tile, const TmaDescriptor* of_group)
+      : tile(tile), whole(of_group), up(&p.gating.up), matrix(tile.group * p.b_per_group) {
+    if constexpr (C::ROW_SCALES) return;
+    if (tile.group == p.shared_weights.group) whole = &p.shared_weights.codes[0], up = &p.shared_weights.codes[1], matrix = 0;
+    // Otherwise ptxas works the addresses out again for each load.
+    const auto pinned = [](const TmaDescriptor* descriptor) { return reinterpret_cast<const TmaDescriptor*>(wave_read(u64(descriptor), 0)); };
+    whole = pinned(whole), matrix = uniform(matrix);
+    if constexpr (C::GATED) up = pinned(up);
   }
+
+  DEVICE const TmaDescriptor* descriptor(int half) const { return C::GATED && half ? up : whole; }
+  DEVICE TmaCoord coord(int half, int k) const { return {k, tile.first_column + (C::GATED ? 0 : half * ROWS), matrix}; }
 };
 
 // For each block of k, one lane calls `load` with the block, its stage, and the mbarrier that expects `bytes`.
@@ -99,7 +107,7 @@ template <CacheHint HINT, class C> DEVICE void produce_b(const GemmParams& p, Fp
   PipelineState<C::STAGES> state;
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     const TmaSource source = TmaSource::of<C>(p, tile, 1);
-    const HalvesOfB<C> b = {p, tile, source.descriptor};
+    const HalvesOfB<C> b(p, tile, source.descriptor);
     // The loop over k runs in two parts, and the next tile is requested between them.
     const auto fill = [&](int bytes, auto load) {
       const int middle = TileCounter::blocks_before_request(tile);
@@ -117,7 +125,7 @@ template <CacheHint HINT, class C> DEVICE void produce_b(const GemmParams& p, Fp
       });
     } else if (!C::GATED && !p.work.multicast) {
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {
-        tma_load<HINT>(shared.codes[stage].b, source.descriptor, b.coord(0, source.first_k + block * TILE_K), full);
+        tma_load<HINT>(shared.codes[stage].b, b.whole, b.coord(0, source.first_k + block * TILE_K), full);
       });
     } else if (uniform(tile.rows) > 0) {
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {

@@ -53,7 +53,8 @@ impl Launcher {
         Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
     }
 
-    /// The context must be current. The caller fills in `gating` or `group_descriptors`.
+    /// The context must be current. The caller fills in `gating`, `shared_weights` or
+    /// `group_descriptors`.
     pub fn params(&self, args: &BoundGemm, work: Work) -> Result<GemmParams> {
         let [a_per_group, b_per_group, out_per_group] =
             self.problem.matrices().map(|count| i32::from(count.is_some()));
@@ -95,6 +96,11 @@ impl Launcher {
             a_box_rows: a_box_rows as i32,
             out_is_f32: (args.out.dtype == DType::F32).into(),
             b_is_streamed: (self.expected_rows <= rows_per_load).into(),
+            shared_weights: SharedWeights {
+                codes: [TmaDescriptor::UNUSED; 2],
+                scales: [Scales::NONE; 2],
+                group: -1,
+            },
         })
     }
 

@@ -82,6 +82,15 @@ kernel_params! {
         power_of_two: i32,
     }
 
+    /// The weights of a shared expert that runs as one more group. It has no biases.
+    struct SharedWeights {
+        /// These two stand in for those of `b`, and then for those of `gating.up`.
+        codes: [TmaDescriptor; 2],
+        scales: [Scales; 2],
+        /// -1 if there is no such group.
+        group: i32,
+    }
+
     /// The scales in 16 bytes, which is what TMA's boxes start on a multiple of.
     const SCALE_SLACK: i32 = 4;
 
@@ -110,6 +119,7 @@ kernel_params! {
         /// Whether `b` is read only once, so that it should not displace other data from L2.
         b_is_streamed: i32,
         scales_use_tma: i32,
+        shared_weights: SharedWeights,
     }
 
     struct GroupDescriptorsParams {
