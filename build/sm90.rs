@@ -30,6 +30,7 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     let bf16: BTreeSet<_> =
         MX_VARIANTS.iter().flat_map(|variant| variant.widths).copied().collect();
     let wrappers = fp8.into_iter().map(wgmma_e4m3).chain(bf16.into_iter().map(wgmma_bf16));
+    let wrappers = wrappers.chain(ROUTER_WIDTHS.map(wgmma_bf16_shared));
     write_header(out, "params/wgmma", &wrappers.collect::<String>())?;
 
     let mut sources = Vec::new();
@@ -130,6 +131,21 @@ fn wgmma_bf16(width: usize) -> String {
   asm volatile("{{ .reg .b64 b; mov.b64 b, {{%{count}, {LAYOUT}}};\n"
       "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, b, 1, 1, 1, 0; }}"
       : {operands} : "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+}}
+"#
+    )
+}
+
+/// `accum (+)= a[64, 16] * b[width, 16]^T`, both in shared memory.
+fn wgmma_bf16_shared(width: usize) -> String {
+    let (count, registers, operands) = accumulators(width);
+    let (a, b, add) = (count, count + 1, count + 2);
+    format!(
+        r#"DEVICE void wgmma_bf16(float (&accum)[{count}], u32 a, u32 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
+      ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, a, b, add, 1, 1, 0, 0; }}"
+      : {operands} : "r"(a), "r"(b), "r"(int(add)));
 }}
 "#
     )

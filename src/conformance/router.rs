@@ -221,7 +221,7 @@ pub fn cases() -> Vec<Case> {
         (
             "given_ids",
             Spec {
-                given_ids: Some(hashed),
+                given_ids: Some(hashed.clone()),
                 correction: Some(DType::F32),
                 ..with(v4, [3, 3, 24, 64])
             },
@@ -237,6 +237,12 @@ pub fn cases() -> Vec<Case> {
                 ..Spec::new([33, 3, 35, 301])
             },
         ),
+        ("uneven_groups", with(softmax.groups(5, 3), [70, 6, 100, 1096])),
+        (
+            "wide_sqrt_softplus",
+            Spec { correction: Some(DType::Bf16), ..with(v4, [5, 6, 384, 136]) },
+        ),
+        ("wide_given_ids", Spec { given_ids: Some(hashed.clone()), ..Spec::new([3, 3, 24, 128]) }),
         ("f32_weight", Spec { weight_type: DType::F32, ..Spec::deepseek_v3([4, 8, 64, 320]) }),
         ("f16", Spec { dtype: DType::F16, weight_type: DType::F16, ..Spec::new([4, 2, 8, 320]) }),
         ("f32", Spec { dtype: DType::F32, weight_type: DType::F32, ..Spec::new([4, 2, 8, 320]) }),
@@ -246,7 +252,11 @@ pub fn cases() -> Vec<Case> {
     ];
     let case = |(name, spec)| Case::small(format!("router::{name}"), move |rig| check(rig, &spec));
     let others = [
-        Case::small("router::ties_and_non_finite", ties_and_non_finite),
+        Case::small("router::ties_and_non_finite", |rig| {
+            [8, 128].into_iter().try_for_each(|hidden| ties_and_non_finite(rig, hidden))
+        }),
+        Case::small("router::ties_among_many_experts", ties_among_many_experts),
+        Case::small("router::any_alignment", any_alignment),
         Case::small("router::tiny_score_under_large_bias", tiny_score_under_large_bias),
         Case::small("router::bad_operands", bad_operands),
         Case::small("router::any_batch", |rig| {
@@ -322,7 +332,7 @@ fn route_biases(
     parameters.run(rig, states.view()).map(|(ids, weights)| (ids.1, weights))
 }
 
-fn ties_and_non_finite(rig: &Rig) -> Outcome {
+fn ties_and_non_finite(rig: &Rig, hidden: usize) -> Outcome {
     let (nan, infinity) = (f64::NAN, f64::INFINITY);
     for scoring in SCORINGS {
         let (all, grouped) = (Routing::new(scoring), Routing::new(scoring).groups(4, 2));
@@ -337,7 +347,7 @@ fn ties_and_non_finite(rig: &Rig) -> Outcome {
             (grouped, [0.0, 0.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0], [2, 3, 4, 5]),
         ] {
             let (ids, weights) =
-                route_biases(rig, Spec { routing, ..Spec::new([1, 4, 8, 8]) }, &logits, &[])?;
+                route_biases(rig, Spec { routing, ..Spec::new([1, 4, 8, hidden]) }, &logits, &[])?;
             ensure!(ids == expected, "{routing:?} of {logits:?} chose {ids:?}");
             let sum: f64 = weights.iter().sum();
             let right = if logits[0].is_nan() { sum.is_nan() } else { (sum - 1.0).abs() < 1e-6 };
@@ -345,6 +355,50 @@ fn ties_and_non_finite(rig: &Rig) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// A GPU thread that ranks several experts has to break the ties among its own too.
+fn ties_among_many_experts(rig: &Rig) -> Outcome {
+    let (all, sigmoid) = (Routing::default(), Routing::new(Scoring::Sigmoid));
+    for (experts, routing) in [
+        (35, all),
+        (128, all),
+        (160, sigmoid.groups(8, 3)),
+        (256, sigmoid.groups(8, 4)),
+        (512, all),
+    ] {
+        let spec = Spec { routing, ..Spec::new([1, 12, experts, 128]) };
+        let level = |expert: usize| {
+            if expert % 61 < 2 {
+                3.0
+            } else if expert % 23 > 19 {
+                1.0
+            } else {
+                0.25
+            }
+        };
+        let logits: Vec<f64> = (0..experts).map(level).collect();
+        let oracle = Parameters { logit_bias: logits.clone(), ..Parameters::random(&spec) };
+        let expected = oracle.choose(&oracle.scores(&[0.0; 128]));
+        let (ids, _) = route_biases(rig, spec, &logits, &[])?;
+        ensure!(
+            ids.iter().map(|&id| id as usize).eq(expected.clone()),
+            "of {experts} it chose {ids:?}, not {expected:?}"
+        );
+    }
+    Ok(())
+}
+
+/// Where a batch's rows lie in memory is no part of a token, and so leaves its bits alone.
+fn any_alignment(rig: &Rig) -> Outcome {
+    let spec = Spec::deepseek_v3([5, 8, 72, 1032]);
+    let states = random(&mut rng(12), spec.dtype, spec.tokens * spec.hidden, 1.0);
+    let placed = |margins| {
+        check_states(rig, &Parameters::random(&Spec { margins, ..spec.clone() }), &states)
+    };
+    let ((ids, weights), (odd_ids, odd_weights)) = (placed(Margins::NONE)?, placed(Margins::ODD)?);
+    ensure!(ids.1 == odd_ids.1, "the ids change with the alignment");
+    expect_same("weights of unaligned operands", &odd_weights, &weights)
 }
 
 fn tiny_score_under_large_bias(rig: &Rig) -> Outcome {

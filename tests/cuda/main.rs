@@ -7,6 +7,7 @@ mod driver;
 mod layer;
 mod ops;
 mod rig;
+mod router;
 mod runtime;
 mod shapes;
 mod violations;

@@ -34,6 +34,12 @@ struct BlockScale {
     inverse = reciprocal_estimate(scale);
     inverse = fmaf(inverse, fmaf(inverse, -scale, 1), inverse);
   }
+
+  // Returns the E4M3 codes of 8 values of the block.
+  DEVICE uint2 encode(const float (&values)[8]) const {
+    const auto pair = [&](int i) { return u32(round_to_e4m3(values[i] * inverse, values[i + 1] * inverse)); };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  }
 };
 
 }  // namespace sm90

@@ -1,11 +1,9 @@
-// The fused layer's first kernel. Its first blocks sort the slots, and the others quantize the tokens,
-// so the first GEMM has only one kernel to wait for.
+// Does for grouped experts what the router has not. Its first blocks sort the slots, and the others quantize
+// the tokens, so the first GEMM has only one kernel to wait for.
 #include "mx_block.cuh"
 #include "sm90/gemm/block_scale.cuh"
 #include "sm90/gemm/mx_decode.cuh"
-#include "sm90/prelude.cuh"
-
-#include "sm90/params/layer.h"
+#include "sm90/layer/sorting.cuh"
 
 namespace {
 
@@ -13,7 +11,7 @@ constexpr int WARPS = SORT_QUANTIZE_THREADS / WAVE, WARP_COLUMNS = WAVE * PACK, 
 
 // A block finds one expert's rows by looking at every slot, twice, so blocks need nothing of each other.
 // Dropped slots are one more expert, the last.
-template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) {
+template <class Id> DEVICE void scan_slots(const SortingParams& p, u32 expert) {
   constexpr int AT_ONCE = 32 / sizeof(Id);
   SHARED u32 all_lower[WARPS], all_same[WARPS];
   const int lane = lane_index(), warp = wave_index(), each = ceil_div<int>(p.slots, SORT_QUANTIZE_THREADS) * WAVE;
@@ -58,9 +56,9 @@ template <class Id> DEVICE void place_slots(const SortingParams& p, u32 expert) 
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
 template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& p, Convert convert) {
   pdl_launch_and_wait();
-  if (block_index() == 0 && thread_index() < LAYER_COUNTERS) p.counters[thread_index()] = 0;
+  sm90::finish_sorting(p.sorting);
   if (block_index() < p.sorting_blocks)
-    return p.sorting.ids.bytes_each == 8 ? place_slots<u64>(p.sorting, block_index()) : place_slots<u32>(p.sorting, block_index());
+    return p.sorting.ids.bytes_each == 8 ? scan_slots<u64>(p.sorting, block_index()) : scan_slots<u32>(p.sorting, block_index());
   const u32 warp = (block_index() - p.sorting_blocks) * WARPS + wave_index(), across = ceil_div(p.columns, WARP_COLUMNS);
   const u32 token = warp / across;
   const int column = warp % across * WARP_COLUMNS + lane_index() * PACK;
@@ -72,20 +70,20 @@ template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& 
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) {
   sort_or_quantize(p, [&](i64 token, int column, Floats values) {
     const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
-    const float scale = of_block.scale, inverse = of_block.inverse;
     if (column >= p.columns) return;
-    const auto pair = [&](int i) { return u32(round_to_e4m3(values.of[i] * inverse, values.of[i + 1] * inverse)); };
-    const uint2 codes = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    const uint2 codes = of_block.encode(values.of);
     const auto store = [&](i64 row) {
-      if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = scale;
+      if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = of_block.scale;
       *reinterpret_cast<uint2*>(p.out + row * p.columns + column) = codes;
     };
-    if (p.copies == 0) return store(token);
+    if (!p.copies) return store(token);
+    if (p.sorting.shared_rows > 0) store(p.sorting.slots + token);
+    const int top_k = p.sorting.top_k;
     constexpr int AT_ONCE = 8;
-    for (int first = 0; first < p.copies; first += AT_ONCE) {
+    for (int first = 0; first < top_k; first += AT_ONCE) {
       u32 rows[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) rows[i] = first + i < p.copies ? p.sorting.slot_rows[token * p.copies + first + i] : -1;
+      for (int i = 0; i < AT_ONCE; ++i) rows[i] = first + i < top_k ? p.sorting.slot_rows[token * top_k + first + i] : -1;
 #pragma unroll
       for (u32 row : rows)
         if (row < p.sorting.slots) store(row);

@@ -31,7 +31,7 @@ mod mx_convert;
 pub(super) mod params;
 mod permute;
 mod quantize;
-mod router;
+pub(super) mod router;
 pub(super) mod rows;
 pub(super) mod sort;
 mod swiglu;

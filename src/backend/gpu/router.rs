@@ -35,7 +35,7 @@ fn groups(routing: Routing) -> usize {
     if routing.limits_groups() { routing.groups } else { 1 }
 }
 
-pub(super) struct RouterKernel {
+pub(crate) struct RouterKernel {
     op: Router,
     ranking: Ranking,
     tile: usize,
@@ -44,7 +44,7 @@ pub(super) struct RouterKernel {
     choice: Entry<ChoiceParams>,
 }
 
-pub(super) fn plan(
+pub(crate) fn plan(
     driver: &Arc<dyn GpuDriver>,
     op: &Router,
     planning: &Planning<'_>,

@@ -10,7 +10,7 @@ use crate::ops::batch::Batch;
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, Stream};
 
-pub(super) const WAVE: u32 = 32;
+pub(crate) const WAVE: u32 = 32;
 
 /// Keeps a grid's threads within 32 bits, as HIP requires.
 pub(super) const MAX_BLOCKS: usize = 1 << 23;

@@ -15,18 +15,28 @@ pub(crate) struct ExpertsShape {
     pub groups: Option<usize>,
     pub rows: usize,
     pub intermediate: usize,
+    /// The rows of a shared expert that runs as one more group, after `rows`.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub shared_rows: usize,
 }
 
 impl ExpertsShape {
     pub fn routed(&layer: &MoeLayer) -> Self {
         let (config, groups) = (layer.config, Some(layer.held().len()));
         let rows = layer.tokens * config.top_k;
-        Self { layer, format: config.format, groups, rows, intermediate: config.intermediate }
+        Self {
+            layer,
+            format: config.format,
+            groups,
+            rows,
+            intermediate: config.intermediate,
+            shared_rows: 0,
+        }
     }
 
     pub fn shared(&layer: &MoeLayer) -> Option<Self> {
         let SharedExpert { intermediate, format } = layer.config.shared?;
-        Some(Self { layer, format, groups: None, rows: layer.tokens, intermediate })
+        Some(Self { layer, format, groups: None, rows: layer.tokens, intermediate, shared_rows: 0 })
     }
 
     /// The rows of a routed expert, if routing is even.

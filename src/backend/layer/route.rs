@@ -4,9 +4,10 @@ use super::parts::{Buffer, Parts};
 use super::run::Run;
 use super::timeline::Cost;
 use crate::ops::layer::Routes;
+use crate::ops::router::BoundRouter;
 use crate::ops::{MoeConfig, MoeLayer, Router, RouterArgs};
 use crate::tensor::Operand;
-use crate::{DType, Plan, Result};
+use crate::{DType, Plan, Result, ViewMut};
 
 /// Each slot's expert and its weight.
 pub(crate) struct Routed {
@@ -14,46 +15,74 @@ pub(crate) struct Routed {
     pub weights: Operand,
 }
 
-pub(crate) struct RouteStep {
-    router: Plan<Router>,
+/// Where a layer's router leaves its choices.
+pub(crate) struct RouteBuffers {
     ids: Buffer,
     weights: Buffer,
 }
 
-impl RouteStep {
-    pub fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
+impl RouteBuffers {
+    pub fn router(op: &MoeLayer) -> Router {
         let MoeConfig { experts, top_k, hidden, routing, .. } = op.config;
-        let router = Router::new(op.tokens, top_k, experts, hidden).routing(routing);
+        Router::new(op.tokens, top_k, experts, hidden).routing(routing).dtype(op.dtype)
+    }
+
+    pub fn new(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
+        let shape = [op.tokens, op.config.top_k];
         Ok(Self {
-            router: parts.plan(router.dtype(op.dtype))?,
-            ids: parts.buffer(DType::I32, &[op.tokens, top_k])?,
-            weights: parts.buffer(DType::F32, &[op.tokens, top_k])?,
+            ids: parts.buffer(DType::I32, &shape)?,
+            weights: parts.buffer(DType::F32, &shape)?,
         })
     }
 
-    /// Where it writes, which a candidate that routes by itself may do in its place.
-    pub fn outputs(&self, run: &Run<'_>) -> Routed {
-        Routed { ids: run.at(&self.ids), weights: run.at(&self.weights) }
-    }
-
-    pub fn run(&self, run: &Run<'_>) -> Result<Routed> {
+    /// Calls `route` with the router's operands, unless the caller gave both ids and weights.
+    pub fn fill(
+        &self,
+        run: &Run<'_>,
+        route: impl FnOnce(&BoundRouter) -> Result<()>,
+    ) -> Result<Routed> {
         let given = match run.args.routes {
             Routes::Given { ids, weights } => return Ok(Routed { ids, weights }),
             Routes::Ids(ids) => Some(ids),
             Routes::Router => None,
         };
-        let router = run.args.weights.router.as_ref().expect("`bind` requires it for these routes");
-        let (states, out) = (&run.args.hidden_states, run.write(&self.weights));
-        let weights = router.map(|operand| run.view(operand));
-        let args = match &given {
-            Some(ids) => RouterArgs::for_ids(run.view(states), weights, run.view(ids), out),
-            None => RouterArgs::new(run.view(states), weights, run.write(&self.ids), out),
-        };
-        run.part(&self.router, args)?;
-        let flops = (2 * states.shape()[0]).saturating_mul(router.weight.len());
-        let bytes = states.bytes() + router.weight.bytes();
+        let router = run.args.weights.router.expect("`bind` requires it for these routes");
+        let (hidden_states, weights) = (run.args.hidden_states, run.at(&self.weights));
+        let ids = given.unwrap_or(run.at(&self.ids));
+        route(&BoundRouter { hidden_states, router, ids, ids_given: given.is_some(), weights })?;
+        let flops = (2 * hidden_states.shape()[0]).saturating_mul(router.weight.len());
+        let bytes = hidden_states.bytes() + router.weight.bytes();
         run.timeline.end("router", None, Cost { flops, bytes, ..Cost::default() })?;
-        let Routed { ids, weights } = self.outputs(run);
-        Ok(Routed { ids: given.unwrap_or(ids), weights })
+        Ok(Routed { ids, weights })
+    }
+}
+
+pub(crate) struct RouteStep {
+    router: Plan<Router>,
+    buffers: RouteBuffers,
+}
+
+impl RouteStep {
+    pub fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
+        let router = parts.plan(RouteBuffers::router(op))?;
+        Ok(Self { router, buffers: RouteBuffers::new(op, parts)? })
+    }
+
+    /// Where it writes, which a candidate that routes by itself may do in its place.
+    pub fn outputs(&self, run: &Run<'_>) -> Routed {
+        Routed { ids: run.at(&self.buffers.ids), weights: run.at(&self.buffers.weights) }
+    }
+
+    pub fn run(&self, run: &Run<'_>) -> Result<Routed> {
+        self.buffers.fill(run, |bound| {
+            let [states, ids, out] =
+                [&bound.hidden_states, &bound.ids, &bound.weights].map(|operand| run.view(operand));
+            let router = bound.router.map(|operand| run.view(operand));
+            let args = match bound.ids_given {
+                true => RouterArgs::for_ids(states, router, ids, ViewMut(out)),
+                false => RouterArgs::new(states, router, ViewMut(ids), ViewMut(out)),
+            };
+            run.part(&self.router, args)
+        })
     }
 }

@@ -139,7 +139,19 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
     let oss = router::Spec { logit_bias: Some(DType::Bf16), ..router::Spec::new([11, 4, 6, 320]) };
     let oss = Spec { activation: ACTIVATIONS[2], biases: Some(DType::Bf16), ..Spec::new(oss, 192) };
     let typed = |dtype, margins| Spec::new(router::Spec { dtype, margins, ..small() }, 80);
+    // A shared expert of the routed ones' width may run in their launches.
+    let alike = |spec: Spec| Spec { shared: Some(spec.intermediate), ..spec };
     let specs = [
+        ("shared_alike", alike(Spec::new(router::Spec::deepseek_v3([70, 4, 16, 272]), 160))),
+        ("shared_alike_on_a_shard", alike(Spec { held: Some(2..5), ..oss.clone() })),
+        (
+            "shared_alike_given_routes",
+            alike(Spec { given_weights: true, ..Spec::new(given(), 64) }),
+        ),
+        (
+            "shared_wider_given_routes",
+            Spec { given_weights: true, shared: Some(96), ..Spec::new(given(), 64) },
+        ),
         ("softmax", Spec::sized([37, 2, 4, 256, 128])),
         ("one_token", Spec::sized([1, 2, 8, 128, 192])),
         ("many_rows_for_each_expert", Spec::sized([300, 2, 3, 64, 32])),
@@ -167,7 +179,12 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
         let spec = Spec::sized(sizes).in_format(format);
         Case::model_sized(format!("layer::{name}"), move |rig| check(rig, &spec))
     });
-    let random = specs.into_iter().map(case).chain(larger);
+    let with_shared = [("alike", 32), ("wider", 160)].map(|(name, width)| {
+        let spec =
+            Spec { shared: Some(width), ..Spec::sized([2100, 8, 40, 160, 32]) }.in_format(format);
+        Case::model_sized(format!("layer::many_slots_shared_{name}"), move |rig| check(rig, &spec))
+    });
+    let random = specs.into_iter().map(case).chain(larger).chain(with_shared);
     random
         .chain(exact::cases(format))
         .chain(mistakes::cases(format))

@@ -4,6 +4,7 @@ mod gemm;
 mod layer;
 mod params;
 mod pipeline;
+mod router;
 mod variants;
 
 use std::sync::{Arc, OnceLock};
@@ -12,6 +13,7 @@ use self::gemm::{fp8::GemmKernel, mx::MxKernel};
 use self::params::gemm::GemmParams;
 use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS};
 use self::pipeline::tma::Boxes;
+use self::router::RouterKernel;
 use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
 use super::Cuda;
 use crate::backend::gpu::params::groups::GroupTable;
@@ -29,6 +31,7 @@ pub(super) fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     kernels.add_with(&hopper, GemmKernel::plan::<ops::KGroupedGemm>);
     kernels.add_with(&hopper, MxKernel::plan::<ops::MxGemm>);
     kernels.add_with(&hopper, MxKernel::plan::<ops::Fp8Fp4Gemm>);
+    kernels.add_with(&hopper, |hopper, op, planning| RouterKernel::plan(hopper, op, planning));
     kernels.add(move |op, planning| layer::plan(&hopper, op, planning));
 }
 

@@ -177,3 +177,6 @@ impl SharedMemory {
         Self { resident, stages, bytes: (fixed_bytes + stages * stage_bytes).next_multiple_of(128) }
     }
 }
+
+/// The experts in a tile of the router's logits.
+pub const ROUTER_WIDTHS: [usize; 3] = [32, 64, 128];

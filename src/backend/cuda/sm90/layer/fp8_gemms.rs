@@ -5,10 +5,10 @@ use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::gemm::fp8_launcher::Launcher;
 use crate::backend::cuda::sm90::gemm::fp8_select::Choice;
 use crate::backend::cuda::sm90::params::gemm::*;
-use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
+use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, Run};
 use crate::format::{BLOCK, Fp8, Fp8Operand, ScaleBlock};
 use crate::ops::gemm::{BoundGemm, BoundSplit};
-use crate::ops::{MoeLayer, Weight};
+use crate::ops::{ExpertWeights, MoeLayer, Weight};
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
@@ -57,7 +57,7 @@ impl Fp8Gemms {
         results: Buffer,
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
-        let ([first, second], rows) = (shape.problems(), shape.rows);
+        let ([first, second], rows) = (shape.problems(), shape.all_rows());
         let permutes = !gated.variant.gathers;
         let input = [if permutes { rows } else { shape.layer.tokens.min(rows) }, first.k];
         // While the first GEMM still reads its input, the second writes only the first half of its results.
@@ -70,6 +70,25 @@ impl Fp8Gemms {
             tokens: Quantized::new(tokens, input, permutes, parts)?,
             activated: Quantized::new(activated, [rows, first.n], true, parts)?,
         })
+    }
+
+    /// Has the GEMM read some projections of the shared expert for its last group, if that is one.
+    fn add_shared_expert<const N: usize>(
+        &self,
+        (launcher, params): (&Launcher, &mut GemmParams),
+        run: &Run<'_>,
+        projections: impl Fn(&ExpertWeights<Operand>) -> [&Weight<Operand>; N],
+    ) -> Result<()> {
+        if self.shape.shared_rows == 0 {
+            return Ok(());
+        }
+        let (shared, weights) = (&mut params.shared_weights, ExpertsArgs::shared(run.args).weights);
+        shared.group = self.shape.all_groups() as i32 - 1;
+        for (index, weight) in projections(weights).map(operand).iter().enumerate() {
+            shared.codes[index] = TmaDescriptor::new(&weight.codes, launcher.b_boxes())?;
+            shared.scales[index] = Scales::of(&weight.scales);
+        }
+        Ok(())
     }
 }
 
@@ -91,6 +110,11 @@ impl ExpertGemms for Fp8Gemms {
         Ok(Scales::of(&self.tokens.operand(run)?.scales))
     }
 
+    fn token_rows(&self, run: &Run<'_>) -> Result<Option<Fp8Operand>> {
+        let by_token = self.shape.rows > 0 && (self.gathers() || self.shape.groups.is_none());
+        by_token.then(|| self.tokens.operand(run)).transpose()
+    }
+
     fn gathers(&self) -> bool {
         !self.tokens.for_tma
     }
@@ -99,9 +123,10 @@ impl ExpertGemms for Fp8Gemms {
         [self.gated.work(), self.down.work()]
     }
 
-    unsafe fn gated(&self, &Sorted { run, args, gather, work }: &Sorted<'_>) -> Result<()> {
+    unsafe fn gated(&self, &Sorted { run, args, tokens, gather, work }: &Sorted<'_>) -> Result<()> {
         let (up, activated) = (operand(&args.weights.up), self.activated.operand(run)?);
-        let product = product(self.tokens.operand(run)?, &args.weights.gate, activated.codes);
+        let tokens = tokens.map_or_else(|| self.tokens.operand(run), Ok)?;
+        let product = product(tokens, &args.weights.gate, activated.codes);
         let mut params = self.gated.params(&product, work[0])?;
         params.gating = Gating {
             up: TmaDescriptor::new(&up.codes, self.gated.b_boxes())?,
@@ -113,13 +138,16 @@ impl ExpertGemms for Fp8Gemms {
             out_scale_stride: Scales::of(&activated.scales).block_stride,
             power_of_two: self.shape.scale_rule() as i32,
         };
+        self.add_shared_expert((&self.gated, &mut params), run, |of| [&of.gate, &of.up])?;
         // SAFETY: the caller's promise.
         unsafe { self.gated.launch(run.stream, &params) }
     }
 
     unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()> {
         let product = product(self.activated.operand(on.run)?, &on.args.weights.down, *out);
+        let mut params = self.down.params(&product, on.work[1])?;
+        self.add_shared_expert((&self.down, &mut params), on.run, |of| [&of.down])?;
         // SAFETY: the caller's promise.
-        unsafe { self.down.launch(on.run.stream, &self.down.params(&product, on.work[1])?) }
+        unsafe { self.down.launch(on.run.stream, &params) }
     }
 }

@@ -1,20 +1,35 @@
-//! The router and the shared expert, as launches of their own before the routed experts.
+//! The router and the shared expert, as launches of their own before the routed experts. The tokens
+//! are quantized once for all experts that read them as block FP8, by the router where it can.
 
 use super::gemv::GemvExperts;
 use super::grouped::{GroupedChoice, GroupedExperts};
-use crate::backend::cuda::sm90::{Hopper, MEMORY_RATE, Machine, START_CLOCKS};
-use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, RouteStep, Routed, Run};
+use super::sort_quantize::Prepared;
+use crate::backend::cuda::sm90::router::{Done, Extras, RouterKernel};
+use crate::backend::cuda::sm90::{Hopper, Machine};
+use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, RouteBuffers, Routed, Run};
+use crate::backend::{Kernel, Planning};
+use crate::format::Fp8Scales;
 use crate::ops::MoeLayer;
-use crate::{DType, Result};
-
-/// The router's multiply-adds in a clock.
-const ROUTER_RATE: f64 = 33_000.0;
+use crate::{DType, PlanOptions, Result};
 
 pub struct Front {
-    route: RouteStep,
+    router: RouterKernel,
+    routes: RouteBuffers,
+    router_workspace: Buffer,
+    /// Where the router counts the experts, if the routed experts are sorted.
+    counts: Option<Buffer>,
+    power_of_two: bool,
     grouped: Option<GroupedExperts>,
     /// Otherwise the shared expert runs on these, and leaves its results there.
     gemv: Option<(GemvExperts, Buffer)>,
+}
+
+/// What the front leaves for the routed experts and the combine.
+pub struct Fronted<'a> {
+    pub routed: Routed,
+    pub prepared: Prepared,
+    /// The shared expert's results, unless it runs with the routed experts.
+    pub shared: Option<&'a Buffer>,
 }
 
 /// The clocks of the shared expert, and its grouped GEMMs unless the GEMV kernels are faster.
@@ -26,16 +41,41 @@ fn fastest(shape: &ExpertsShape, machine: &Machine) -> (f64, Option<GroupedChoic
 }
 
 impl Front {
-    pub fn clocks(op: &MoeLayer, machine: &Machine) -> f64 {
-        let weights = op.config.experts as f64 * op.config.hidden as f64;
-        let router = weights * (2.0 / MEMORY_RATE + op.tokens as f64 / ROUTER_RATE);
-        let shared = ExpertsShape::shared(op).map_or(0.0, |shape| fastest(&shape, machine).0);
-        4.0 * START_CLOCKS + router + shared
+    /// `routed` are the experts that follow.
+    pub fn clocks(routed: &ExpertsShape, machine: &Machine) -> f64 {
+        let shared = ExpertsShape::shared(&routed.layer).filter(|_| routed.shared_rows == 0);
+        RouterKernel::clocks(&RouteBuffers::router(&routed.layer), machine)
+            + shared.map_or(0.0, |shape| fastest(&shape, machine).0)
     }
 
-    pub fn plan(hopper: &Hopper, op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
-        let mut front = Self { route: RouteStep::plan(op, parts)?, grouped: None, gemv: None };
-        let Some(shape) = ExpertsShape::shared(op) else { return Ok(front) };
+    /// `routed` are the routed experts, if they are grouped.
+    pub fn plan(
+        hopper: &Hopper,
+        op: &MoeLayer,
+        routed: Option<&GroupedExperts>,
+        parts: &mut Parts<'_>,
+    ) -> Result<Self> {
+        let options = &PlanOptions { kernel: None, ..parts.planning.options.clone() };
+        let planning = Planning { options, ..*parts.planning };
+        let router = RouterKernel::plan(hopper, &RouteBuffers::router(op), &planning)?;
+        let bytes = [router.workspace_bytes()];
+        let router_workspace = match routed.map(GroupedExperts::idle_memory) {
+            Some(idle) if idle.bytes() >= bytes[0] => *idle,
+            _ => parts.buffer(DType::U8, &bytes)?,
+        };
+        let mut front = Self {
+            routes: RouteBuffers::new(op, parts)?,
+            counts: routed
+                .map(|_| parts.buffer(DType::U8, &[router.counts_bytes()]))
+                .transpose()?,
+            power_of_two: op.config.input_scales == Fp8Scales::PowerOfTwo,
+            router,
+            router_workspace,
+            grouped: None,
+            gemv: None,
+        };
+        let is_joined = routed.is_some_and(|experts| experts.shared_results.is_some());
+        let Some(shape) = ExpertsShape::shared(op).filter(|_| !is_joined) else { return Ok(front) };
         if let (_, Some(choice)) = fastest(&shape, &hopper.machine(parts.planning)?) {
             front.grouped = Some(choice.plan(hopper, parts)?);
         } else {
@@ -45,14 +85,31 @@ impl Front {
         Ok(front)
     }
 
-    /// Returns the routing, and the shared expert's results.
-    pub fn run(&self, run: &Run<'_>) -> Result<(Routed, Option<&Buffer>)> {
-        let (routed, args) = (self.route.run(run)?, || ExpertsArgs::shared(run.args));
+    /// `experts` are those that it was planned with.
+    pub fn run(&self, run: &Run<'_>, experts: Option<&GroupedExperts>) -> Result<Fronted<'_>> {
+        let mut readers = experts.into_iter().chain(&self.grouped);
+        let tokens = readers.find_map(|of| of.token_rows(run).transpose()).transpose()?;
+        let extras = Extras {
+            tokens: tokens.map(|tokens| (tokens, self.power_of_two)),
+            counts: self.counts.map(|counts| run.at(&counts).address),
+        };
+        let (workspace, mut done) = (run.at(&self.router_workspace).address, Done::default());
+        let routed = self.routes.fill(run, |args| {
+            // SAFETY: `bind` checked the operands against the planned layer, `plan` sized the
+            // buffers, and the experts do not use theirs before the router has ended.
+            done = unsafe { self.router.enqueue_with(run.stream, args, workspace, extras) }?;
+            Ok(())
+        })?;
+
+        let mut prepared = Prepared { tokens, quantized: done.quantized, counts: done.counts };
+        let (mut shared, args) = (None, || ExpertsArgs::shared(run.args));
         if let Some((gemv, results)) = &self.gemv {
             gemv.run(run, args(), None, None, &run.at(results))?;
-            return Ok((routed, Some(results)));
+            shared = Some(results);
+        } else if let Some(grouped) = &self.grouped {
+            shared = Some(&grouped.run(run, args(), prepared)?.results);
+            prepared.quantized |= grouped.token_rows(run)?.is_some();
         }
-        let rows = self.grouped.as_ref().map(|grouped| grouped.run(run, args())).transpose()?;
-        Ok((routed, rows.map(|rows| &rows.results)))
+        Ok(Fronted { routed, prepared, shared })
     }
 }

@@ -1,23 +1,29 @@
 //! Experts in three launches: sort and quantize; gather, gate, up and activation; down. No row is
-//! copied before the first GEMM, and no gate or up value reaches memory.
+//! copied before the first GEMM, and no gate or up value reaches memory. A shared expert that is
+//! like the routed ones is one more group of the same launches.
 
 use std::sync::Arc;
 
 use super::fp8_gemms::Fp8Gemms;
 use super::mx_gemms::MxGemms;
-use super::sort_quantize::{ExpertGemms, SortQuantize};
+use super::sort_quantize::{ExpertGemms, Prepared, SortQuantize};
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::sm90::gemm::fp8_select::{self, Choice, Form};
 use crate::backend::cuda::sm90::gemm::mx_launcher;
 use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
-use crate::backend::cuda::sm90::{Hopper, Load, MEMORY_RATE, Machine};
-use crate::backend::layer::{Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::backend::cuda::sm90::{Hopper, Load, MEMORY_RATE, Machine, router};
+use crate::backend::layer::{
+    Buffer, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, RouteBuffers, Run,
+};
 use crate::backend::ranking::Estimate;
+use crate::format::Fp8Operand;
 use crate::ops::layer::Scaling;
 use crate::{DType, Result};
 
 /// What the sort and the quantization take besides moving the tokens.
 const SORT_CLOCKS: f64 = 7700.0;
+/// The multiply-adds of one multiprocessor in a clock, for a shared expert among the routed ones.
+const SHARED_RATE: f64 = 2500.0;
 
 /// The gated GEMM and the down GEMM.
 #[derive(Clone, Copy)]
@@ -34,15 +40,33 @@ pub struct GroupedChoice {
     pub estimate: Estimate,
 }
 
+/// The sort and the quantization, including what the router takes longer if it does the second.
+fn sort_clocks(shape: &ExpertsShape, kernels: Kernels) -> f64 {
+    let (layer, sorts) = (&shape.layer, shape.groups.is_some());
+    let by_token = matches!(kernels, Kernels::Fp8([gated, _]) if gated.variant.gathers || !sorts);
+    let by_router = by_token && router::suits(&RouteBuffers::router(layer));
+    let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
+    let bytes_each = if by_router { 1.2 } else { 3.0 };
+    launch + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / MEMORY_RATE
+}
+
+/// What a shared expert adds if it is one more group.
+fn joined_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
+    let weights = 3.0 * shape.intermediate as f64 * shape.layer.config.hidden as f64;
+    let multiplies = shape.shared_rows as f64 / (SHARED_RATE * machine.clusters[1] as f64);
+    if shape.shared_rows > 0 { weights * (1.0 / MEMORY_RATE + multiplies) } else { 0.0 }
+}
+
 impl GroupedChoice {
     /// Each gated GEMM that can run these experts, with the fastest down GEMM.
     pub fn all(shape: &ExpertsShape, machine: &Machine) -> Vec<Self> {
-        let [first, second] = shape.problems();
+        let [first, second] = ExpertsShape { shared_rows: 0, ..*shape }.problems();
         // The GEMMs' model spreads the rows evenly, and so expects more experts than routing reaches.
         let reached = shape.expected_use()[1] / Load::expected(&first).matrices.max(1) as f64;
-        let sort = SORT_CLOCKS + 3.0 * shape.layer.tokens as f64 * first.k as f64 / MEMORY_RATE;
+        let shared = joined_clocks(shape, machine);
         let choice = |kernels, gated: Estimate, down: Estimate| {
-            let clocks = sort + (gated.clocks + down.clocks) * reached;
+            let clocks =
+                sort_clocks(shape, kernels) + shared + (gated.clocks + down.clocks) * reached;
             Self { shape: *shape, kernels, estimate: Estimate { clocks, ..gated } }
         };
         match shape.format.scaling() {
@@ -68,8 +92,11 @@ impl GroupedChoice {
     }
 
     pub fn plan(self, hopper: &Hopper, parts: &mut Parts<'_>) -> Result<GroupedExperts> {
-        let shape = &self.shape;
-        let results = parts.buffer(DType::Bf16, &[shape.rows, shape.layer.config.hidden])?;
+        let (shape, hidden) = (&self.shape, self.shape.layer.config.hidden);
+        let results = parts.buffer(DType::Bf16, &[shape.all_rows(), hidden])?;
+        let routed = results.reused_as(0, DType::Bf16, &[shape.rows, hidden])?;
+        let shared =
+            results.reused_as(routed.bytes(), DType::Bf16, &[shape.shared_rows, hidden])?;
         let gemms: Box<dyn ExpertGemms> = match self.kernels {
             Kernels::Fp8(both) => Box::new(Fp8Gemms::plan(hopper, shape, both, results, parts)?),
             Kernels::Mx(both) => Box::new(MxGemms::plan(hopper, shape, both, parts)?),
@@ -78,7 +105,10 @@ impl GroupedChoice {
             cuda: Arc::clone(&hopper.cuda),
             shape: *shape,
             sort: SortQuantize::plan(hopper, shape, &*gemms, self.estimate.waves, parts)?,
-            rows: ExpertRows::new(shape, results, parts)?,
+            rows: ExpertRows::new(shape, routed, parts)?,
+            results,
+            shared_results: (shape.shared_rows > 0).then_some(shared),
+            idle: results.reused_as(0, DType::U8, &[results.bytes() / 2])?,
             gemms,
         })
     }
@@ -90,17 +120,38 @@ pub struct GroupedExperts {
     sort: SortQuantize,
     gemms: Box<dyn ExpertGemms>,
     rows: ExpertRows,
+    /// Those of `rows`, and then those of a shared expert that is one more group.
+    results: Buffer,
+    pub shared_results: Option<Buffer>,
+    idle: Buffer,
 }
 
 impl GroupedExperts {
-    pub fn run(&self, run: &Run<'_>, args: ExpertsArgs<'_>) -> Result<&ExpertRows> {
-        let end = |name, cost| run.timeline.end(name, self.shape.shared_load(), cost);
-        let ([tokens, activated], results) = (self.gemms.inputs(), &self.rows.results);
+    /// Memory that nothing uses before the down GEMM.
+    pub fn idle_memory(&self) -> &Buffer {
+        &self.idle
+    }
+
+    /// As [`ExpertGemms::token_rows`].
+    pub fn token_rows(&self, run: &Run<'_>) -> Result<Option<Fp8Operand>> {
+        self.gemms.token_rows(run)
+    }
+
+    pub fn run(
+        &self,
+        run: &Run<'_>,
+        args: ExpertsArgs<'_>,
+        prepared: Prepared,
+    ) -> Result<&ExpertRows> {
+        let end = |name, cost| {
+            run.timeline.end(name, self.shape.shared_load(), self.shape.plus_shared_cost(cost))
+        };
+        let ([tokens, activated], results) = (self.gemms.inputs(), &self.results);
         let [gated_cost, down_cost] = self.shape.costs(activated.row_bytes());
         // SAFETY: `bind` checked the hidden states, the ids and the weights against the layer that
         // the kernels and the buffers were planned for.
         self.cuda.with(|| unsafe {
-            let sorted = self.sort.run(run, args, &*self.gemms, &self.rows)?;
+            let sorted = self.sort.run(run, args, prepared, &*self.gemms, &self.rows)?;
             let bytes = run.args.hidden_states.bytes() + tokens.bytes();
             end("sort, quantize", Cost::default().plus_bytes(bytes))?;
             self.gemms.gated(&sorted)?;

@@ -9,7 +9,8 @@ mod mx_gemms;
 mod shape;
 mod sort_quantize;
 
-use self::{decode::Decode, front::Front, gemv::GemvExperts, grouped::GroupedChoice};
+use self::front::{Front, Fronted};
+use self::{decode::Decode, gemv::GemvExperts, grouped::GroupedChoice};
 use super::params::decode::DECODE_WIDTHS;
 use super::{Hopper, MEMORY_RATE, START_CLOCKS};
 use crate::backend::Planning;
@@ -20,7 +21,7 @@ use crate::{DType, Result};
 
 pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> Result<Layer> {
     let (machine, shape) = (hopper.machine(planning)?, ExpertsShape::routed(op));
-    let front = Front::clocks(op, &machine);
+    let front = Front::clocks(&shape, &machine);
     let plus = |of: Estimate, more| Grounds::Estimate(Estimate { clocks: of.clocks + more, ..of });
     let mut candidates = Vec::new();
     if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
@@ -30,6 +31,8 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
         let offer = |of| (Decode::name(width), Grounds::Estimate(of), decode(hopper, op, width));
         candidates.extend(Decode::estimate(op, width, &machine).map(offer));
     }
+    let shape = shape.with_shared_expert();
+    let front = Front::clocks(&shape, &machine);
     let rows = shape.expected_use()[0] + op.tokens as f64;
     let combine = START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / MEMORY_RATE;
     for choice in GroupedChoice::all(&shape, &machine) {
@@ -49,10 +52,10 @@ fn decode<'a>(hopper: &'a Hopper, op: &'a MoeLayer, width: usize) -> Builder<'a>
 /// For a few tokens: it sorts nothing, and its down kernel combines.
 fn gemv<'a>(hopper: &'a Hopper, op: &'a MoeLayer) -> Builder<'a> {
     Box::new(move |parts| {
-        let front = Front::plan(hopper, op, parts)?;
+        let front = Front::plan(hopper, op, None, parts)?;
         let experts = GemvExperts::plan(hopper, &ExpertsShape::routed(op), parts)?;
         Ok(Box::new(move |run| {
-            let (routed, shared) = front.run(run)?;
+            let Fronted { routed, shared, .. } = front.run(run, None)?;
             let args = ExpertsArgs::routed(run.args, &routed.ids);
             experts.run(run, args, Some(&routed.weights), shared, &run.args.out)?;
             Ok(routed.ids)
@@ -62,11 +65,12 @@ fn gemv<'a>(hopper: &'a Hopper, op: &'a MoeLayer) -> Builder<'a> {
 
 fn grouped<'a>(hopper: &'a Hopper, op: &'a MoeLayer, choice: GroupedChoice) -> Builder<'a> {
     Box::new(move |parts| {
-        let (front, combine) = (Front::plan(hopper, op, parts)?, CombineStep::plan(op, parts)?);
-        let experts = choice.plan(hopper, parts)?;
+        let (experts, combine) = (choice.plan(hopper, parts)?, CombineStep::plan(op, parts)?);
+        let front = Front::plan(hopper, op, Some(&experts), parts)?;
         Ok(Box::new(move |run| {
-            let (routed, shared) = front.run(run)?;
-            let rows = experts.run(run, ExpertsArgs::routed(run.args, &routed.ids))?;
+            let Fronted { routed, prepared, shared } = front.run(run, Some(&experts))?;
+            let rows = experts.run(run, ExpertsArgs::routed(run.args, &routed.ids), prepared)?;
+            let shared = shared.or(experts.shared_results.as_ref());
             combine.run(run, &routed, rows, shared).map(|()| routed.ids)
         }))
     })

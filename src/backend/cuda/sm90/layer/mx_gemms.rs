@@ -62,7 +62,7 @@ impl ExpertGemms for MxGemms {
         [self.gated.work(), self.down.work()]
     }
 
-    unsafe fn gated(&self, &Sorted { run, args, gather, work }: &Sorted<'_>) -> Result<()> {
+    unsafe fn gated(&self, &Sorted { run, args, gather, work, .. }: &Sorted<'_>) -> Result<()> {
         let [tokens, activated] = self.inputs().map(|buffer| run.at(buffer).with_rank(3));
         let weights = [&args.weights.gate, &args.weights.up].map(planes);
         let mut params = self.gated.params(&tokens, weights.each_ref(), &activated, work[0])?;

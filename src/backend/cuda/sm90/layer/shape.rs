@@ -9,7 +9,29 @@ use crate::ops::Grouping;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::layer::Scaling;
 
+/// With these and the shared expert's, a GEMM still has no more rows than its ops allow.
+const MAX_JOINED_SLOTS: usize = 1 << 29;
+
 impl ExpertsShape {
+    /// The routed experts, with the shared expert as one more group if it has their format and width.
+    pub(super) fn with_shared_expert(self) -> Self {
+        let alike =
+            |shared: Self| (shared.format, shared.intermediate) == (self.format, self.intermediate);
+        let joins = Self::shared(&self.layer).is_some_and(alike)
+            && self.format.scaling() == Scaling::Tile
+            && (1..=MAX_JOINED_SLOTS).contains(&self.rows)
+            && self.groups > Some(0);
+        Self { shared_rows: if joins { self.layer.tokens } else { 0 }, ..self }
+    }
+
+    pub(super) fn all_rows(&self) -> usize {
+        self.rows + self.shared_rows
+    }
+
+    pub(super) fn all_groups(&self) -> usize {
+        self.groups.unwrap_or(1) + usize::from(self.shared_rows > 0)
+    }
+
     /// The rows of each token.
     pub(super) fn top_k(&self) -> usize {
         self.groups.map_or(1, |_| self.layer.config.top_k)
@@ -25,11 +47,13 @@ impl ExpertsShape {
 
     /// The gated GEMM, then the down GEMM.
     pub(super) fn problems(&self) -> [Problem; 2] {
-        let (hidden, groups) = (self.layer.config.hidden, self.groups.unwrap_or(1));
+        let (hidden, groups) = (self.layer.config.hidden, self.all_groups());
         let split = self.groups.map_or(Split::None, |_| Split::Rows(Grouping::Spans));
         let expected_rows = Some(self.expected_rows());
-        [(self.intermediate, hidden), (hidden, self.intermediate)]
-            .map(|(n, k)| Problem { expected_rows, ..Problem::new(split, groups, self.rows, n, k) })
+        [(self.intermediate, hidden), (hidden, self.intermediate)].map(|(n, k)| Problem {
+            expected_rows,
+            ..Problem::new(split, groups, self.all_rows(), n, k)
+        })
     }
 
     /// Of the same two, without what comes before and after the activations, whose rows have this size.
@@ -42,6 +66,13 @@ impl ExpertsShape {
             ..Cost::default()
         };
         [cost(2, width, hidden), cost(1, hidden, width)]
+    }
+
+    /// Adds the work of a shared expert in the same launch, which does not depend on the routing.
+    pub(super) fn plus_shared_cost(&self, cost: Cost) -> Cost {
+        let (rows, experts) = (self.shared_rows, self.shared_rows.min(1));
+        let flops = cost.flops + rows * cost.row_flops;
+        Cost { flops, ..cost.plus_bytes(rows * cost.row_bytes + experts * cost.expert_bytes) }
     }
 
     pub(super) fn activation(&self) -> Activation {

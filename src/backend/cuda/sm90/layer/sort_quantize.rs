@@ -1,15 +1,17 @@
-//! The first launch of grouped experts: it orders the rows, and writes the tokens as the gated GEMM
-//! reads them.
+//! The first step of grouped experts: it orders the rows, and writes the tokens as the gated GEMM
+//! reads them. It leaves out whatever the router has already done.
 
 use std::ptr;
 
 use crate::backend::cuda::sm90::Hopper;
+use crate::backend::cuda::sm90::params::router::{ExpertCounts, PLACE_THREADS, PlaceParams};
 use crate::backend::cuda::sm90::params::{gemm::*, layer::*};
 use crate::backend::gpu::params::groups::{GROUPS_SPANS, GroupTable};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::sort::SortPlan;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::layer::{Buffer, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::format::Fp8Operand;
 use crate::ops::layer::Scaling;
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{MoeConfig, MoeLayer};
@@ -29,6 +31,12 @@ pub trait ExpertGemms: Send + Sync {
 
     fn token_scales(&self, run: &Run<'_>) -> Result<Scales>;
 
+    /// The tokens, if they are plain block FP8 with a row for each token. The gated GEMM then reads
+    /// [`Sorted::tokens`], which may be those of other experts.
+    fn token_rows(&self, _: &Run<'_>) -> Result<Option<Fp8Operand>> {
+        Ok(None)
+    }
+
     /// Whether the gated GEMM gathers its rows. Otherwise each token is copied to all of them.
     fn gathers(&self) -> bool;
 
@@ -44,10 +52,22 @@ pub trait ExpertGemms: Send + Sync {
     unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()>;
 }
 
+/// What the launches before these experts have done for them.
+#[derive(Clone, Copy)]
+pub struct Prepared {
+    /// Where all experts that have [`ExpertGemms::token_rows`] find them.
+    pub tokens: Option<Fp8Operand>,
+    /// Whether `tokens` have been written.
+    pub quantized: bool,
+    /// The router's counts of the ids.
+    pub counts: Option<ExpertCounts>,
+}
+
 /// The experts' operands, how to find the rows' tokens, and the work of the two GEMMs.
 pub struct Sorted<'a> {
     pub run: &'a Run<'a>,
     pub args: ExpertsArgs<'a>,
+    pub tokens: Option<Fp8Operand>,
     pub gather: Gather,
     pub work: [Work; 2],
 }
@@ -55,6 +75,7 @@ pub struct Sorted<'a> {
 pub struct SortQuantize {
     shape: ExpertsShape,
     entry: Entry<SortQuantizeParams>,
+    place: Entry<PlaceParams>,
     first_rows: Buffer,
     row_counts: Buffer,
     row_slots: Buffer,
@@ -96,19 +117,22 @@ impl SortQuantize {
             scans: gemms.gathers() && shape.rows <= SCANNED_SLOTS && experts <= SCANNED_EXPERTS,
             sort: sort.transpose()?,
             entry: Entry::load(&hopper.driver, "sort_quantize", symbol)?,
-            first_rows: parts.buffer(DType::I32, &[experts])?,
-            row_counts: parts.buffer(DType::I32, &[experts])?,
-            row_slots: parts.buffer(DType::I32, &[shape.rows])?,
+            place: Entry::load(&hopper.driver, "place_slots", "sm90_place_slots")?,
+            first_rows: parts.buffer(DType::I32, &[shape.all_groups()])?,
+            row_counts: parts.buffer(DType::I32, &[shape.all_groups()])?,
+            row_slots: parts.buffer(DType::I32, &[shape.all_rows()])?,
             counters: parts.buffer(DType::I32, &[LAYER_COUNTERS as usize])?,
         })
     }
 
     /// # Safety
     /// `args` were bound for the planned layer, and `gemms` and `rows` were planned for this shape.
+    /// `prepared` is of the same run.
     pub unsafe fn run<'a>(
         &self,
         run: &'a Run<'a>,
         args: ExpertsArgs<'a>,
+        prepared: Prepared,
         gemms: &dyn ExpertGemms,
         rows: &ExpertRows,
     ) -> Result<Sorted<'a>> {
@@ -121,43 +145,41 @@ impl SortQuantize {
             slot_rows: run.at(&rows.slot_rows).as_ptr(),
             row_slots: ids.map_or(ptr::null_mut(), |_| run.at(&self.row_slots).as_ptr()),
             row_experts: run.at(&rows.row_experts).as_ptr(),
+            counters: run.at(&self.counters).as_ptr(),
             slots,
+            top_k: layer.config.top_k as i32,
             first_expert: layer.held().start as i32,
             experts: groups,
+            shared_rows: self.shape.shared_rows as i32,
         };
-        let scales = gemms.token_scales(run)?;
-        let mut params = SortQuantizeParams {
+        let token_rows = gemms.token_rows(run)?.and(prepared.tokens);
+        let (out, scales) = match token_rows {
+            Some(rows) => (rows.codes, Scales::of(&rows.scales)),
+            None => (run.at(tokens), gemms.token_scales(run)?),
+        };
+        let quantizes = !(token_rows.is_some() && prepared.quantized);
+        // SAFETY: the caller's promise.
+        let scans =
+            unsafe { self.sort_first(run, ids, sorting, prepared.counts, quantizes, rows) }?;
+        let params = SortQuantizeParams {
             sorting,
-            sorting_blocks: ids.map_or(0, |_| groups + 1),
-            copies: 0,
+            sorting_blocks: if scans { groups + 1 } else { 0 },
+            copies: (ids.is_some() && !gemms.gathers()).into(),
             hidden_states: Matrices::of(&run.args.hidden_states),
-            out: run.at(tokens).as_ptr(),
+            out: out.as_ptr(),
             scales: scales.first.cast_mut(),
             scale_strides: [scales.row_stride, scales.block_stride],
-            counters: run.at(&self.counters).as_ptr(),
-            tokens: layer.tokens as i32,
+            tokens: if quantizes { layer.tokens as i32 } else { 0 },
             columns: layer.config.hidden as i32,
             scale_rule: self.shape.scale_rule(),
             for_fp4: (self.shape.format.codes() == DType::E2M1).into(),
         };
-        if let Some(((plan, offsets), &ids)) = self.sort.as_ref().zip(ids).filter(|_| !self.scans) {
-            let bound = BoundSort {
-                ids,
-                padded_offsets: run.at(&self.first_rows),
-                padded_sizes: run.at(&self.row_counts),
-                offsets: run.at(offsets),
-                slot_rows: run.at(&rows.slot_rows),
-                row_slots: Some(run.at(&self.row_slots)),
-                row_experts: Some(run.at(&rows.row_experts)),
-            };
-            // SAFETY: the caller's promise; `plan` sized the buffers for this sort.
-            unsafe { plan.enqueue(run.stream, &bound, run.workspace) }?;
-            params.sorting_blocks = 0;
-            params.copies = if gemms.gathers() { 0 } else { layer.config.top_k as i32 };
-        }
-        let warps = layer.tokens * layer.config.hidden.div_ceil(WARP_COLUMNS);
+        let warps = params.tokens as usize * layer.config.hidden.div_ceil(WARP_COLUMNS);
         let quantizing = warps.div_ceil(SORT_QUANTIZE_THREADS as usize / 32);
-        let blocks = if slots == 0 { 0 } else { params.sorting_blocks as usize + quantizing };
+        // Unless `place_slots.cu` has zeroed the counters, at least one block has to.
+        let zeroing = usize::from(ids.is_some() && prepared.counts.is_none());
+        let blocks =
+            if slots == 0 { 0 } else { (params.sorting_blocks as usize + quantizing).max(zeroing) };
         let launch = Launch::new(u32::try_from(blocks).unwrap_or(u32::MAX), SORT_QUANTIZE_THREADS);
         // SAFETY: the caller's promise; `plan` sized the vectors of the sort.
         unsafe { self.entry.launch(run.stream, &launch, &params) }?;
@@ -170,13 +192,54 @@ impl SortQuantize {
             tokens: layer.tokens as u32,
         };
         let SortingParams { first_rows: first, row_counts: second, .. } = sorting;
-        let spans =
-            GroupTable { first, second, kind: GROUPS_SPANS, groups, rows: slots, alignment: 1 };
-        let counter = |index| params.counters.wrapping_add(index);
+        let (groups, rows) = (self.shape.all_groups() as i32, self.shape.all_rows() as i32);
+        let spans = GroupTable { first, second, kind: GROUPS_SPANS, groups, rows, alignment: 1 };
+        // The shared expert's tiles all take the same time, so it deals them in turn.
+        let counter = |index| ids.map_or(ptr::null_mut(), |_| sorting.counters.wrapping_add(index));
         let finished_rows = if self.overlaps { counter(2) } else { ptr::null_mut() };
         let [gated, down] =
             gemms.work().map(|work| Work { finished_rows, ..work.by_rows(ids.map(|_| spans)) });
         let down = Work { tile_counter: counter(1), early: EARLY_WEIGHTS, ..down };
-        Ok(Sorted { run, args, gather, work: [Work { tile_counter: counter(0), ..gated }, down] })
+        let work = [Work { tile_counter: counter(0), ..gated }, down];
+        Ok(Sorted { run, args, tokens: token_rows, gather, work })
+    }
+
+    /// Sorts the slots in launches of their own, or else returns true to leave that to the kernel's scan.
+    ///
+    /// # Safety
+    /// As for [`SortQuantize::run`].
+    unsafe fn sort_first(
+        &self,
+        run: &Run<'_>,
+        ids: Option<&Operand>,
+        sorting: SortingParams,
+        counts: Option<ExpertCounts>,
+        quantizes: bool,
+        rows: &ExpertRows,
+    ) -> Result<bool> {
+        let Some(((plan, offsets), &ids)) = self.sort.as_ref().zip(ids) else { return Ok(false) };
+        // The scan needs no launch of its own if there are tokens to quantize.
+        if self.scans && (quantizes || counts.is_none()) {
+            return Ok(true);
+        }
+        if let Some(counts) = counts {
+            let (tokens, params) = (self.shape.layer.tokens, PlaceParams { sorting, counts });
+            let launch =
+                Launch::new(tokens.div_ceil(counts.block_tokens as usize) as u32, PLACE_THREADS);
+            // SAFETY: the caller's promise; the router counted these ids, and so checked the kernel's limits.
+            unsafe { self.place.launch(run.stream, &launch, &params) }?;
+            return Ok(false);
+        }
+        let bound = BoundSort {
+            ids,
+            padded_offsets: run.at(&self.first_rows),
+            padded_sizes: run.at(&self.row_counts),
+            offsets: run.at(offsets),
+            slot_rows: run.at(&rows.slot_rows),
+            row_slots: Some(run.at(&self.row_slots)),
+            row_experts: Some(run.at(&rows.row_experts)),
+        };
+        // SAFETY: the caller's promise; `plan` sized the buffers for this sort.
+        unsafe { plan.enqueue(run.stream, &bound, run.workspace) }.map(|()| false)
     }
 }

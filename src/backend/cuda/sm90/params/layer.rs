@@ -15,9 +15,15 @@ kernel_params! {
         slot_rows: *mut i32,
         row_slots: *mut i32,
         row_experts: *mut i32,
+        /// They are zeroed.
+        counters: *mut u32,
         slots: i32,
+        top_k: i32,
         first_expert: i32,
         experts: i32,
+        /// 0, or the rows of a shared expert, which has one more entry in `first_rows` and
+        /// `row_counts`, and this many more in `row_slots`.
+        shared_rows: i32,
     }
 
     /// The tile counters of the two GEMMs, and the finished rows.
@@ -28,7 +34,7 @@ kernel_params! {
         sorting: SortingParams,
         /// 0, or one more than there are experts.
         sorting_blocks: i32,
-        /// 0 to write a row for each token, or top-k to write the sorted rows that an earlier launch found.
+        /// 0 to write a row for each token, or 1 to write the sorted rows that an earlier launch found.
         copies: i32,
         hidden_states: Matrices,
         /// Dense: E4M3, or BF16 with rows padded to a multiple of 128.
@@ -36,8 +42,6 @@ kernel_params! {
         scales: *mut f32,
         /// Of a row, and of a block.
         scale_strides: [i64; 2],
-        /// They are zeroed here.
-        counters: *mut u32,
         tokens: i32,
         columns: i32,
         /// For E4M3, whether scales are powers of two. For BF16, the offset of the MX scale rule.

@@ -3,4 +3,4 @@
 
 use super::{ChoiceParams, GroupTable, Integers, Matrices, MxPlane, Tiling};
 
-param_files!(decode, gemm, layer);
+param_files!(decode, gemm, layer, router);
