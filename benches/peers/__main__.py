@@ -23,7 +23,7 @@ from pathlib import Path
 
 import supervisor
 from cases import CASES
-from results import Job, Report
+from results import INVARIANT, ROUTER, Job, Report
 from summary import summarize
 from sweep import sweep
 
@@ -63,7 +63,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--sweep must be at least 1, but got {arguments.sweep}")
         arguments.alternatives = True
         arguments.only = arguments.only or ["moekit"]
-        arguments.skip = arguments.skip or re.compile("invariant|router")
+        arguments.skip = arguments.skip or re.compile(f"^({INVARIANT}|{ROUTER})$")
     return arguments
 
 
