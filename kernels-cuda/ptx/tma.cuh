@@ -48,9 +48,14 @@ DEVICE void tma_load(void* to, const TmaDescriptor* descriptor, TmaCoord at, Mba
 }
 
 // Copies adjacent bytes, and so needs no descriptor. The addresses and the size are multiples of 16.
-DEVICE void tma_load_bytes(void* to, const void* from, int bytes, Mbarrier& full) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+template <CacheHint HINT = CacheHint::NONE> DEVICE void tma_load_bytes(void* to, const void* from, int bytes, Mbarrier& full) {
+  if constexpr (HINT == CacheHint::EVICT_FIRST) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(evict_first_policy()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+  }
 }
 
 // The box lands at the same address, and on the same mbarrier, in blocks 0 and 1 of the cluster.

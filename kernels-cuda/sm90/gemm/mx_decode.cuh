@@ -54,11 +54,12 @@ template <bool FP4, bool SMALL> struct RowScales {
   }
 };
 
-// Nibbles `pair` and `pair + 4`.
+// Nibbles `pair` and `pair + 4`. Their signs have to end up six bits further from their magnitudes. One bitwise select
+// does that for two pairs at once, and the compiler shares it between them.
 DEVICE u32 move_e2m1(u32 word, int pair) {
-  const int shift = pair % 2 * 4;
-  // The multiply makes two copies of each nibble: one for its magnitude and one for its sign.
-  return (word >> pair / 2 * 8 & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0;
+  u32 spread;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(spread) : "r"(pair < 2 ? word << 6 : word), "r"(pair < 2 ? word : word >> 6), "r"(pair < 2 ? 0x22002200 : 0x88008800));
+  return spread << (pair < 2 ? 6 - 4 * pair : 12 - 4 * pair) & 0x81C081C0;
 }
 
 // Bytes `pair` and `pair + 2`. NaN comes out as 480, so callers check `e4m3_nans`.
@@ -72,6 +73,18 @@ DEVICE u32 move_e4m3(u32 word, int pair) {
 // Adding 1 flips the top bit of a byte that is NaN. It carries only out of those, so a top bit is set
 // here exactly if the word has one. The other bits mean nothing.
 DEVICE u32 e4m3_nans(u32 word) { return (word + 0x01010101) ^ word; }
+
+// Decodes one MX block of one of a lane's two rows, into its part of the first operand for each 16 of k. `loaded` is
+// from ldmatrix, and has a word of both rows in each of two runs of 16 bytes: two blocks of FP4, or one of FP8.
+template <bool FP4, bool SMALL>
+DEVICE void decode_row(u32 (&steps)[2][4], const u32 (&loaded)[4], int row, int block, const RowScales<FP4, SMALL>& scales, u32& nans) {
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    const u32 word = loaded[2 * (FP4 ? block % 2 : pair / 2) + row];
+    steps[pair / 2][pair % 2 * 2 + row] = scales.apply(FP4 ? move_e2m1(word, pair) : move_e4m3(word, pair % 2), block);
+    if (!FP4 && pair % 2 == 0) nans |= e4m3_nans(word);
+  }
+}
 
 // By a whole warp that holds 8 adjacent values in each lane: returns them as BF16, in decoded order.
 DEVICE uint4 to_decoded_order(const float (&values)[8], bool fp4, uint4 (&warp_scratch)[WAVE]) {

@@ -1,29 +1,31 @@
-// The decode layer's second kernel. A cluster takes 128 activations of one expert at a time, and each of its blocks has
-// 32 of them. The warps that neither produce nor consume are its epilogue.
-#include "sm90/layer/decode_mainloop.cuh"
+// The decode layer's second kernel. A team of four blocks takes 128 activations of one expert at a time, and each
+// block has 32 of them. With block FP8 those share a scale, and the team is a cluster.
+#include "sm90/layer/decode_fp8.cuh"
+#include "sm90/layer/decode_mx.cuh"
 #include "sm90/layer/decode_schedule.cuh"
 
 using namespace sm90;
 
 namespace {
 
-constexpr int EPILOGUE_WARPS = GATED_WARPS - FIRST_SPARE_WARP;
 // Of each of the shared expert's matrices: about what memory delivers while the router runs.
 constexpr int PREFETCH_BYTES = 4 << 20, PIECE = 4096;
 
-// What a cluster takes at a time.
+// What a team takes at a time.
 struct Unit {
   int is_shared, expert;
   // Its tile of activations, and this block's first channel.
   u32 tile, channel;
 };
 
-template <int WIDTH> struct GatedShared {
+template <class Mainloop> class Gated {
+  static constexpr int WIDTH = Mainloop::WIDTH, FIRST_PRODUCER = 4 * Mainloop::SPLIT, FIRST_EPILOGUE_WARP = FIRST_PRODUCER + DECODE_PRODUCERS;
+  static constexpr int EPILOGUE_WARPS = DECODE_EPILOGUE_WARPS << !Mainloop::IS_MX, WARPS = FIRST_EPILOGUE_WARP + EPILOGUE_WARPS;
+
   struct Rest {
-    Schedule<WIDTH> schedule;
-    // From the consumers to the epilogue: each token's gate, then its up. The padding spreads the tokens over the banks.
-    float sums[WIDTH][2 * DECODE_HALF_ROWS + 4];
-    Pipeline<1> handover;
+    Schedule<WIDTH, WARPS> schedule;
+    // Each token's gate, then its up.
+    DecodeSums<WIDTH, Mainloop::SPLIT> sums;
     Mbarrier published;
     // The largest activation of each block of the cluster. A fast block may send the next before a slow one has sent this.
     struct Exchange {
@@ -32,15 +34,17 @@ template <int WIDTH> struct GatedShared {
     } exchanges[WIDTH][2];
   };
 
-  DecodePipeline<WIDTH, DECODE_SHARED_BYTES - sizeof(Rest)> pipeline;
-  Rest rest;
-};
+  struct Shared {
+    DecodePipeline<Mainloop, Mainloop::SHARED_BYTES - sizeof(Rest)> pipeline;
+    Rest rest;
+  };
 
-template <int WIDTH> class Gated {
   const DecodeGatedParams& p;
   const DecodeExperts& all = p.experts;
-  GatedShared<WIDTH>& shared = shared_memory<GatedShared<WIDTH>, DECODE_SHARED_BYTES>();
-  Schedule<WIDTH>& schedule = shared.rest.schedule;
+  Shared& shared = shared_memory<Shared, Mainloop::SHARED_BYTES>();
+  Schedule<WIDTH, WARPS>& schedule = shared.rest.schedule;
+
+  static DEVICE u32 team_rank() { return blockIdx.x % DECODE_CLUSTER; }
 
   // The shared expert needs no routing, so its weights can be on their way while the router runs.
   DEVICE void prefetch_shared_expert(int matrix) const {
@@ -54,10 +58,10 @@ template <int WIDTH> class Gated {
   DEVICE void for_each_unit(auto use) const {
     const u32 each = k_tiles(all.widths[0]), of_shared = k_tiles(all.widths[1]), units = of_shared + uniform(schedule.pass_count) * each;
 #pragma unroll 1
-    for (u32 unit = cluster_index(); unit < units; unit += cluster_count()) {
+    for (u32 unit = blockIdx.x / DECODE_CLUSTER; unit < units; unit += gridDim.x / DECODE_CLUSTER) {
       const bool is_shared = unit < of_shared;
       const u32 tile = is_shared ? unit : unit - of_shared, pass = is_shared ? 0 : tile / each;
-      use(Unit{is_shared, is_shared ? 0 : uniform(schedule.passes[pass]), tile, (tile - pass * each) * DECODE_K + cluster_rank() * DECODE_HALF_ROWS});
+      use(Unit{is_shared, is_shared ? 0 : uniform(schedule.passes[pass]), tile, (tile - pass * each) * DECODE_K + team_rank() * DECODE_HALF_ROWS});
     }
   }
 
@@ -75,13 +79,13 @@ template <int WIDTH> class Gated {
     shared.rest.published.arrive();
   }
 
-  DEVICE void producer(int warp) const {
-    shared.pipeline.produce(warp, [&](auto load) {
+  DEVICE void producer(int index) const {
+    shared.pipeline.produce(index, [&](auto load) {
       for_each_unit([&](const Unit& unit) {
-        load(TileRun{p.weights + 2 * unit.is_shared, 1, unit.expert, int(unit.channel), 0, all.widths[unit.is_shared], 0, k_tiles(all.hidden), p.quantized, 0});
+        load(TileRun{p.weights + 2 * unit.is_shared, 1, unit.expert, int(unit.channel), 0, all.widths[unit.is_shared], 0, k_tiles(all.hidden), p.quantized, 0, all.tokens});
       });
     });
-    if (warp == FIRST_WEIGHT_WARP) start_next_kernel();
+    if (index == 0) start_next_kernel();
   }
 
   DEVICE void consumer(int warp) const {
@@ -89,11 +93,9 @@ template <int WIDTH> class Gated {
     PipelineState<1> turn;
     for_each_unit([&](const Unit&) {
       float accum[WIDTH / 2] = {};
-      shared.pipeline.multiply(accum, state, k_tiles(all.hidden), warp);
-      shared.rest.handover.producer_acquire(turn);
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; ++i) shared.rest.sums[i / 4 * 8 + lane_index() % 4 * 2 + i % 2][warp * 16 + lane_index() / 4 + i % 4 / 2 * 8] = accum[i];
-      shared.rest.handover.full[0].arrive();
+      Mainloop::multiply(shared.pipeline, state, accum, ceil_div<u32>(k_tiles(all.hidden), Mainloop::SPLIT), warp);
+      shared.rest.sums.pipeline.producer_acquire(turn);
+      shared.rest.sums.put(accum, warp);
       turn.advance();
     });
   }
@@ -127,28 +129,33 @@ template <int WIDTH> class Gated {
       for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
         weights[i] = 1;
         is_used[i] = token < all.tokens && (unit.is_shared || schedule.weight_of(token, unit.expert, weights[i]));
-        if (!is_used[i] && cluster_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = 0;
+        if (!is_used[i] && team_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = 0;
       }
 
-      shared.rest.handover.consumer_wait(turn);
+      shared.rest.sums.pipeline.consumer_wait(turn);
 #pragma unroll
-      for (int i = 0; i < TOKENS; ++i) {
-        const float* sums = shared.rest.sums[first_token + i * EPILOGUE_WARPS] + lane;
-        values[i] = exists ? activate_quickly(p.activation, sums[0] + biases[0], sums[DECODE_HALF_ROWS] + biases[1]) : 0;
+      for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
+        const auto total = [&](int half) { return shared.rest.sums.total(token, half * DECODE_HALF_ROWS + lane) + biases[half]; };
+        values[i] = exists ? activate_quickly(p.activation, total(0), total(1)) : 0;
       }
-      shared.rest.handover.consumer_release(0);
+      shared.rest.sums.pipeline.consumer_release(0);
       turn.advance();
 
 #pragma unroll
       for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
         if (!is_used[i]) continue;
-        const BlockScale of_tile(cluster_max(__reduce_max_sync(~0u, bits_of(values[i]) & ~SIGN_BIT), token, exchanges[i]++), p.power_of_two);
-        *code_at(out, WIDTH, unit.tile, token, channel % DECODE_K) = u8(round_to_e4m3(values[i] * of_tile.inverse, 0));
-        if (cluster_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = of_tile.scale * weights[i];
+        if constexpr (Mainloop::IS_MX) {
+          store_mx_input(out, Mainloop::FP4, unit.tile, token, channel % DECODE_K, values[i]);
+        } else {
+          const BlockScale of_tile(cluster_max(__reduce_max_sync(~0u, bits_of(values[i]) & ~SIGN_BIT), token, exchanges[i]++), p.power_of_two);
+          *code_at(out, WIDTH, unit.tile, token, channel % DECODE_K) = u8(round_to_e4m3(values[i] * of_tile.inverse, 0));
+          weights[i] *= of_tile.scale;
+        }
+        if (team_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = weights[i];
       }
     });
     // No block leaves while what it sent is on its way.
-    cluster_sync_relaxed();
+    if (!Mainloop::IS_MX) cluster_sync_relaxed();
   }
 
  public:
@@ -160,25 +167,30 @@ template <int WIDTH> class Gated {
     if (lane_index() == 0) {
       shared.pipeline.init();
       if (warp < WIDTH) shared.rest.exchanges[warp][0].full.init(1), shared.rest.exchanges[warp][1].full.init(1);
-      if (warp == GATED_WARPS - 1) shared.rest.handover.init(0, 4 * WAVE, EPILOGUE_WARPS), shared.rest.published.init(WAVE);
+      if (warp == WARPS - 1) shared.rest.sums.init(EPILOGUE_WARPS), shared.rest.published.init(WAVE);
       fence_mbarrier_init();
     }
     sync_block();
-    cluster_sync_relaxed();
-    if (warp < 4 && (warp < 2 ? all.held : all.widths[1]) > 0 && elect_one()) prefetch_tma_descriptor(&p.weights[warp].codes);
+    if (!Mainloop::IS_MX) cluster_sync_relaxed();
+    if (!Mainloop::IS_MX && warp < 4 && (warp < 2 ? all.held : all.widths[1]) > 0 && elect_one()) prefetch_tma_descriptor(&p.weights[warp].descriptor);
     if (warp >= 4 && warp < 7 && all.widths[1] > 0 && elect_one()) prefetch_shared_expert(warp - 4);
-    static_assert(sizeof(shared.pipeline.codes) >= sizeof(float[GATED_WARPS][DECODE_CHOSEN_EXPERTS]));
+    static_assert(sizeof(shared.pipeline.codes) >= sizeof(float[WIDTH][DECODE_CHOSEN_EXPERTS]));
     schedule.route(p, reinterpret_cast<float*>(shared.pipeline.codes));
 
-    if (warp == FIRST_SPARE_WARP && block_index() == 0) publish_passes();
-    if (warp < FIRST_WEIGHT_WARP) consumer(warp);
-    else if (warp < FIRST_SPARE_WARP) producer(warp);
-    else epilogue(warp - FIRST_SPARE_WARP);
+    if (warp == FIRST_EPILOGUE_WARP && block_index() == 0) publish_passes();
+    if (warp < FIRST_PRODUCER) consumer(warp);
+    else if (warp < FIRST_EPILOGUE_WARP) producer(warp - FIRST_PRODUCER);
+    else epilogue(warp - FIRST_EPILOGUE_WARP);
   }
 };
 
 }  // namespace
 
-// 96 registers leave room for a block of the first kernel, so that this one can set itself up meanwhile.
-extern "C" __global__ void __maxnreg__(96) sm90_decode_gated_8(const __grid_constant__ DecodeGatedParams p) { Gated<8>(p).run(); }
-extern "C" __global__ void __maxnreg__(96) sm90_decode_gated_16(const __grid_constant__ DecodeGatedParams p) { Gated<16>(p).run(); }
+// The registers leave room for a block of the first kernel, so that this one can set itself up meanwhile.
+#define GATED_KERNEL(name, registers, ...) \
+  DECODE_KERNEL(registers) sm90_decode_gated_##name(const __grid_constant__ DecodeGatedParams p) { Gated<__VA_ARGS__>(p).run(); }
+
+GATED_KERNEL(fp8_8, 96, Fp8Decode<8>)
+GATED_KERNEL(fp8_16, 96, Fp8Decode<16>)
+GATED_KERNEL(mxfp8_8, 64, MxDecode<false>)
+GATED_KERNEL(mxfp4_8, 64, MxDecode<true>)

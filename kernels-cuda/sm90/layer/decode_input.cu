@@ -6,7 +6,7 @@ using namespace sm90;
 
 namespace {
 
-constexpr int THREADS = DECODE_THREADS[0], WARPS = THREADS / WAVE;
+constexpr int THREADS = DECODE_INPUT_THREADS, WARPS = THREADS / WAVE;
 
 // A block takes 8 experts, 8 tokens and one part of the hidden axis.
 DEVICE void logits(const DecodeInputParams& p) {
@@ -55,11 +55,19 @@ DEVICE void quantize(const DecodeInputParams& p) {
   pdl_launch_and_wait();
   if (token >= p.tokens) return;
   const Floats values = load_any(p.hidden_states, token, column, p.hidden);
-  const BlockScale of_tile(largest_bits<DECODE_K / PACK>(values.of), p.power_of_two);
-  if (tile >= k_tiles(p.hidden)) return;
-  const auto pair = [&](int i) { return u32(round_to_e4m3(values.of[i] * of_tile.inverse, values.of[i + 1] * of_tile.inverse)); };
-  *reinterpret_cast<uint2*>(code_at(p.quantized, p.width, tile, token, column % DECODE_K)) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-  if (column % DECODE_K == 0) p.quantized.scales[tile * p.width + token] = of_tile.scale;
+  const bool exists = tile < k_tiles(p.hidden);
+  float scale = 1;
+  if (p.is_mx) {
+    // It is quantized to MXFP8, as on every backend, and expanded again.
+    const Floats rounded = decode(encode(values, false, p.scale_rule), false);
+#pragma unroll
+    for (int i = 0; i < PACK && exists; ++i) store_mx_input(p.quantized, p.for_fp4, tile, token, column % DECODE_K + i, rounded.of[i]);
+  } else {
+    const BlockScale of_tile(largest_bits<DECODE_K / PACK>(values.of), p.scale_rule);
+    if (exists) *reinterpret_cast<uint2*>(code_at(p.quantized, p.width, tile, token, column % DECODE_K)) = of_tile.encode(values.of);
+    scale = of_tile.scale;
+  }
+  if (exists && column % DECODE_K == 0) p.quantized.scales[tile * p.width + token] = scale;
 }
 
 }  // namespace

@@ -7,12 +7,7 @@
 
 namespace sm90 {
 
-constexpr int GATED_THREADS = DECODE_THREADS[1], GATED_WARPS = GATED_THREADS / WAVE;
-
-// Unlike `sync_block`, this may be reached from different branches.
-DEVICE void block_barrier() { asm volatile("barrier.sync 1, %0;" ::"n"(GATED_THREADS) : "memory"); }
-
-template <int WIDTH> struct Schedule {
+template <int WIDTH, int WARPS> struct Schedule {
   static constexpr int DROPPED = -1;
 
   // A bit for each held expert.
@@ -30,8 +25,11 @@ template <int WIDTH> struct Schedule {
     if (thread_index() == WAVE) weighed.init(p.experts.tokens * WAVE);
   }
 
+  // Unlike `sync_block`, this may be reached from different branches.
+  static DEVICE void block_barrier() { asm volatile("barrier.sync 1, %0;" ::"n"(WARPS * WAVE) : "memory"); }
+
   // The last warps take a token each, since the first ones have the pipeline to run.
-  static DEVICE int own_token() { return GATED_WARPS - 1 - uniform(wave_index()); }
+  static DEVICE int own_token() { return WARPS - 1 - uniform(wave_index()); }
 
   DEVICE void add_slot(const DecodeExperts& all, int token, i64 id) {
     const u64 expert = u64(id) - all.first_expert;
@@ -51,12 +49,12 @@ template <int WIDTH> struct Schedule {
     block_barrier();
     const int lane = lane_index(), ones = count_ones(reached[lane]);
 #pragma unroll 1
-    for (int word = uniform(wave_index()); word * WAVE < all.held; word += GATED_WARPS) {
+    for (int word = uniform(wave_index()); word * WAVE < all.held; word += WARPS) {
       const u32 own = reached[word], before = __reduce_add_sync(~0u, lane < word ? ones : 0);
       if (own >> lane & 1) passes[before + count_ones(own & (1u << lane) - 1)] = word * WAVE + lane;
     }
     const int count = __reduce_add_sync(~0u, ones);
-    if (thread_index() == GATED_THREADS - 1) pass_count = count;
+    if (thread_index() == WARPS * WAVE - 1) pass_count = count;
     block_barrier();
   }
 
@@ -80,15 +78,23 @@ template <int WIDTH> struct Schedule {
       pdl_wait();
       if (!has_token) return list_passes(all);
       const float4* first = reinterpret_cast<const float4*>(p.logits) + token * p.choice.experts + lane_index();
-      float4 parts[SHARE] = {};
+      float* logits = scratch + token * DECODE_CHOSEN_EXPERTS;
+      constexpr int AT_ONCE = smaller(SHARE, 8);
+      float4 parts[AT_ONCE] = {};
+      const auto load = [&](int from) {
 #pragma unroll
-      for (int i = 0; i < SHARE; ++i)
-        if (i * WAVE + lane_index() < p.choice.experts) parts[i] = first[i * WAVE];
+        for (int i = 0; i < AT_ONCE; ++i)
+          if ((from + i) * WAVE + lane_index() < p.choice.experts) parts[i] = first[(from + i) * WAVE];
+      };
+      const auto add = [&](int from) {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) logits[(from + i) * WAVE + lane_index()] = (parts[i].x + parts[i].y) + (parts[i].z + parts[i].w);
+      };
+      if (SHARE > AT_ONCE) load(AT_ONCE), add(AT_ONCE);
+      load(0);
       // This loads the correction bias, while the logits are on their way.
       const Chooser<SHARE> chooser(p.choice);
-      float* logits = scratch + token * DECODE_CHOSEN_EXPERTS;
-#pragma unroll
-      for (int i = 0; i < SHARE; ++i) logits[i * WAVE + lane_index()] = (parts[i].x + parts[i].y) + (parts[i].z + parts[i].w);
+      add(0);
       __syncwarp();
       const auto picked = chooser.pick(token, logits);
       add_slot(all, token, picked.id);

@@ -73,10 +73,10 @@ template <Format F> struct DotRows {
   // From one code to that of the next k, on average.
   static constexpr int STEP = F == Format::FP8 ? 1 : F == Format::MXFP8 ? 16 : 8;
 
-  const GemvWeights& all;
+  const WeightPlanes& all;
   const u8 *codes, *scales;
 
-  DEVICE DotRows(const GemvWeights& all, u32 first_row) : all(all) {
+  DEVICE DotRows(const WeightPlanes& all, u32 first_row) : all(all) {
     codes = locate(all.codes, 0, first_row) + lane_row() * row_stride() + 16 * place_of<F>(0) * STEP;
     if constexpr (F == Format::FP8) scales = reinterpret_cast<const u8*>(all.scales.first + first_row / SCALED_K * all.scales.row_stride);
     else scales = locate(all.mx_scales, 0, first_row / 32 * 32) + first_row % 32 * 4 + lane_index();
@@ -95,7 +95,7 @@ template <Format F> class DotWeights {
  public:
   // Only `left` of k exist from `first_k` on. The rest are zero, and are not read.
   DEVICE void load(const DotRows<F>& rows, u32 expert, u32 first_k, int left) {
-    const GemvWeights& all = rows.all;
+    const WeightPlanes& all = rows.all;
     const u8* first = rows.codes + expert * all.codes.group_stride + u64(first_k) * rows.STEP;
 #pragma unroll
     for (int i = 0; i < DOT_BLOCKS * LOADS * 2; ++i) {

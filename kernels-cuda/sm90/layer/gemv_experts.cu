@@ -55,7 +55,6 @@ template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
     pdl_launch_dependents();
   }
   const int expert = expert_of(p, slot);
-  if (p.slot_experts && first_row == 0 && thread_index() == 0) p.slot_experts[slot] = expert;
   if (expert == DROPPED) return;
 
   float sums[2][2] = {};

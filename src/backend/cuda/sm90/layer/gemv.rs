@@ -9,7 +9,7 @@ use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, Run};
 use crate::backend::ranking::Estimate;
-use crate::ops::{Weight, WeightFormat};
+use crate::ops::WeightFormat;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
@@ -23,17 +23,6 @@ pub struct GemvExperts {
 
 fn blocks(rows: usize, columns: usize) -> usize {
     rows * (columns / GEMV_COLUMNS as usize)
-}
-
-impl GemvWeights {
-    fn of(weight: &Weight<Operand>) -> Self {
-        let rows = |operand: &Operand| Rows::of(&operand.with_rank(3));
-        let (codes, mx_scales, scales) = match weight {
-            Weight::Fp8(fp8) => (&fp8.codes, Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
-            Weight::Mx(mx) => (&mx.codes, rows(&mx.scales), Scales::NONE),
-        };
-        Self { codes: rows(codes), mx_scales, scales }
-    }
 }
 
 impl GemvExperts {
@@ -86,14 +75,13 @@ impl GemvExperts {
         let (shape, layer, states) = (&self.shape, &self.shape.layer, &run.args.hidden_states);
         let (hidden, width) = (layer.config.hidden, shape.intermediate);
         let gated = GemvExpertsParams {
-            weights: [&args.weights.gate, &args.weights.up].map(GemvWeights::of),
+            weights: [&args.weights.gate, &args.weights.up].map(WeightPlanes::of),
             biases: args.gate_and_up_biases(),
             input: Matrices::of(states),
             out: Matrices::of(&run.at(&self.activated)),
             addend: Matrices::optional(addend.map(|addend| run.at(addend)).as_ref()),
             ids: Integers::optional(args.ids),
             routing_weights: routing_weights.map_or(ptr::null(), |weights| weights.as_ptr()),
-            slot_experts: ptr::null_mut(),
             activation: shape.activation(),
             tokens: layer.tokens as i32,
             top_k: shape.top_k() as i32,
@@ -104,7 +92,7 @@ impl GemvExperts {
             early_blocks: GEMV_RESIDENT * self.compute_units as i32,
         };
         let down = GemvExpertsParams {
-            weights: [GemvWeights::of(&args.weights.down); 2],
+            weights: [WeightPlanes::of(&args.weights.down); 2],
             biases: [Matrices::optional(args.biases.map(|biases| &biases.down)); 2],
             input: gated.out,
             out: Matrices::of(out),

@@ -1,6 +1,7 @@
 //! Hopper's candidates for the whole layer.
 
 mod decode;
+mod decode_grids;
 mod fp8_gemms;
 mod front;
 mod gemv;
@@ -10,7 +11,7 @@ mod shape;
 mod sort_quantize;
 
 use self::front::{Front, Fronted};
-use self::{decode::Decode, gemv::GemvExperts, grouped::GroupedChoice};
+use self::{decode::Decode, decode_grids::DecodeGrids, gemv::GemvExperts, grouped::GroupedChoice};
 use super::params::decode::DECODE_WIDTHS;
 use super::{Hopper, MEMORY_RATE, START_CLOCKS};
 use crate::backend::Planning;
@@ -27,9 +28,11 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
     if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
         candidates.push((GemvExperts::name(&shape), plus(estimate, front), gemv(hopper, op)));
     }
-    for width in DECODE_WIDTHS.map(|width| width as usize) {
-        let offer = |of| (Decode::name(width), Grounds::Estimate(of), decode(hopper, op, width));
-        candidates.extend(Decode::estimate(op, width, &machine).map(offer));
+    for width in DECODE_WIDTHS {
+        let offer = |grids: DecodeGrids| {
+            (grids.name(), Grounds::Estimate(grids.estimate), decode(hopper, op, grids))
+        };
+        candidates.extend(DecodeGrids::new(op, width as usize, &machine).map(offer));
     }
     let shape = shape.with_shared_expert();
     let front = Front::clocks(&shape, &machine);
@@ -42,9 +45,9 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
     Layer::plan(op, planning, candidates)
 }
 
-fn decode<'a>(hopper: &'a Hopper, op: &'a MoeLayer, width: usize) -> Builder<'a> {
+fn decode<'a>(hopper: &'a Hopper, op: &'a MoeLayer, grids: DecodeGrids) -> Builder<'a> {
     Box::new(move |parts| {
-        let layer = Decode::plan(hopper, op, width, parts)?;
+        let layer = Decode::plan(hopper, op, grids, parts)?;
         Ok(Box::new(move |run| layer.run(run)))
     })
 }

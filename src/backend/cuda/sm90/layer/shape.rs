@@ -1,13 +1,15 @@
 //! What every candidate works out from the shape of its experts.
 
 use crate::DType;
-use crate::backend::cuda::sm90::params::gemm::Activation;
+use crate::backend::cuda::sm90::params::gemm::{Activation, Rows, Scales};
+use crate::backend::cuda::sm90::params::layer::WeightPlanes;
 use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::layer::{Cost, ExpertsArgs, ExpertsShape};
 use crate::format::{Fp8Scales, MxScaleRule, mx_block};
-use crate::ops::Grouping;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::layer::Scaling;
+use crate::ops::{Grouping, Weight};
+use crate::tensor::Operand;
 
 /// With these and the shared expert's, a GEMM still has no more rows than its ops allow.
 const MAX_JOINED_SLOTS: usize = 1 << 29;
@@ -86,6 +88,17 @@ impl ExpertsShape {
             Scaling::Tile => (self.layer.config.input_scales == Fp8Scales::PowerOfTwo).into(),
             Scaling::Mx(_) => mx_block::scale_offset(DType::E4M3, MxScaleRule::default()),
         }
+    }
+}
+
+impl WeightPlanes {
+    pub(super) fn of(weight: &Weight<Operand>) -> Self {
+        let rows = |operand: &Operand| Rows::of(&operand.with_rank(3));
+        let (codes, mx_scales, scales) = match weight {
+            Weight::Fp8(fp8) => (&fp8.codes, Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
+            Weight::Mx(mx) => (&mx.codes, rows(&mx.scales), Scales::NONE),
+        };
+        Self { codes: rows(codes), mx_scales, scales }
     }
 }
 

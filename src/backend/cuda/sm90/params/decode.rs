@@ -1,27 +1,33 @@
 //! The parameters of the decode layer's three kernels.
 
-use super::gemm::{Activation, Rows, Scales, TmaDescriptor};
+use super::gemm::{Activation, Rows, TmaDescriptor};
+use super::layer::WeightPlanes;
 use super::{ChoiceParams, Integers, Matrices};
 
 kernel_params! {
-    /// The tokens that its WGMMAs may take.
+    /// The tokens that a tile may have room for, with block FP8 and with MX weights.
     const DECODE_WIDTHS: [u32; 2] = [8, 16];
+    const DECODE_MX_WIDTH: u32 = 8;
+    /// The tiles of MX weights that are decoded side by side.
+    const DECODE_MX_SPLIT: u32 = 4;
     /// The most experts that are held, and the most that the kernels choose among themselves.
     const DECODE_HELD_EXPERTS: i32 = 1024;
     const DECODE_CHOSEN_EXPERTS: i32 = 512;
     /// A tile has two halves of this many rows of weights: gate and up, or adjacent ones of down.
     const DECODE_HALF_ROWS: i32 = 32;
-    /// The blocks of a gated cluster, which share a scale of 128 activations, and the most of down's.
+    /// The blocks of a gated team, which makes a tile of 128 activations, and the most of down's cluster.
     const DECODE_CLUSTER: i32 = 4;
     /// Each logit is left as this many partial sums.
     const LOGIT_PARTS: i32 = 4;
 
-    /// Of the three kernels.
-    const DECODE_THREADS: [u32; 3] = [256, 512, 256];
-    /// Of either GEMM. It is over half of a multiprocessor's, or some would get two blocks and others none.
-    const DECODE_SHARED_BYTES: u32 = 118 * 1024;
+    const DECODE_INPUT_THREADS: u32 = 256;
+    /// There are twice as many where the epilogue quantizes.
+    const DECODE_EPILOGUE_WARPS: u32 = 4;
+    /// Of either GEMM, with block FP8 and with MX weights. It is over half of a multiprocessor's,
+    /// or some would get two blocks and others none.
+    const DECODE_SHARED_BYTES: [u32; 2] = [118 * 1024, 140 * 1024];
 
-    /// Quantized inputs, in tiles of 128 codes for each token. Those are in WGMMA's swizzle.
+    /// Inputs in tiles of 128 for each token, in TMA's swizzle: E4M3, or BF16 for MX weights.
     struct DecodeInputs {
         codes: *mut u8,
         scales: *mut f32,
@@ -29,8 +35,9 @@ kernel_params! {
 
     /// The weights of one half of a tile.
     struct DecodeWeights {
-        codes: TmaDescriptor,
-        scales: Scales,
+        /// Of block-FP8 codes.
+        descriptor: TmaDescriptor,
+        planes: WeightPlanes,
         biases: Matrices,
     }
 
@@ -47,7 +54,10 @@ kernel_params! {
         hidden: i32,
         /// One of `DECODE_WIDTHS`.
         width: i32,
-        power_of_two: i32,
+        is_mx: i32,
+        /// These two are as in `SortQuantizeParams`.
+        scale_rule: u32,
+        for_fp4: i32,
         /// The blocks that work on logits. The others quantize.
         logit_blocks: i32,
     }
@@ -88,5 +98,7 @@ kernel_params! {
         weights: [DecodeWeights; 2],
         experts: DecodeExperts,
         out: Matrices,
+        /// The outputs of a cluster: whole strips of 16, and for block FP8 a whole tile.
+        cluster_rows: i32,
     }
 }

@@ -51,7 +51,7 @@ kernel_params! {
     }
 
     /// Block FP8 with `scales`, or shuffled MX with `mx_scales`.
-    struct GemvWeights {
+    struct WeightPlanes {
         codes: Rows,
         mx_scales: Rows,
         scales: Scales,
@@ -59,16 +59,15 @@ kernel_params! {
 
     /// For either half of the experts. The second has one projection.
     struct GemvExpertsParams {
-        weights: [GemvWeights; 2],
+        weights: [WeightPlanes; 2],
         biases: [Matrices; 2],
         /// The activations, which one half writes and the other reads, are dense FP32.
         input: Matrices,
         out: Matrices,
         addend: Matrices,
-        /// These three are null for the shared expert.
+        /// These two are null for the shared expert.
         ids: Integers,
         routing_weights: *const f32,
-        slot_experts: *mut i32,
         activation: Activation,
         tokens: i32,
         top_k: i32,
