@@ -34,12 +34,12 @@ template <int BUFFERS> struct Fp8Epilogue {
 
   template <int N> DEVICE void store(const Tile& tile, int first_row, int offset, const float (&accum)[N]) {
     if (tile.rows <= first_row) return;
-    if (p.out_is_f32 || p.c.first || N % 32 != 0) {
+    if (p.out_is_f32 || p.c.first) {
 #pragma unroll
-      for (int i = 0; i < N; i += 16) store_f32(tile, first_row, offset + 2 * i, &accum[i]);
+      for (int i = 0; i < N; i += 16) store_f32(tile, first_row, offset + 2 * i, &accum[i], smaller(N - i, 16));
     } else {
 #pragma unroll
-      for (int i = 0; i + 32 <= N; i += 32) store_bf16(tile, first_row, offset + 2 * i, &accum[i]);
+      for (int i = 0; i < N; i += 32) store_bf16(tile, first_row, offset + 2 * i, &accum[i], smaller(N - i, 32));
     }
   }
 
@@ -78,7 +78,7 @@ template <int BUFFERS> struct Fp8Epilogue {
       pairs[i / 4 % 2 * 4 + lane % 4] = round_to_e4m3(gate[i] * inverses[half], gate[i + 1] * inverses[half]);
     }
     // These are plain stores and not TMA's, so that the PDL handover can order them with an mbarrier.
-    flush<16>(tile, first_row, 0, buffer, false, [&](int row, int column, uint4 word) {
+    flush<16>(tile, first_row, 0, buffer, 8, false, [&](int row, int column, uint4 word) {
       reinterpret_cast<uint4*>(locate(p.out, 0, row))[column / 16] = word;
     });
   }
@@ -86,29 +86,30 @@ template <int BUFFERS> struct Fp8Epilogue {
   DEVICE void finish() { tma_store_wait<0>(); }
 
  private:
-  DEVICE void store_bf16(const Tile& tile, int first_row, int offset, const float* accum) {
+  // These two store `count` accumulators, which fill a buffer or some of its columns.
+  DEVICE void store_bf16(const Tile& tile, int first_row, int offset, const float* accum, int count) {
     StoreBuffer& buffer = acquire_buffer();
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 && 8 * i < count; ++i) {
       const auto pair = [&](int j) { return round_to_bf16(accum[8 * i + 2 * j], accum[8 * i + 2 * j + 1]); };
       stmatrix_x4(shared_address(&buffer.at(lane % 16, 2 * i + lane / 16)), pair(0), pair(1), pair(2), pair(3));
     }
-    flush<8>(tile, first_row, offset, buffer, true, [&](int row, int column, uint4 word) {
+    flush<8>(tile, first_row, offset, buffer, count / 4, true, [&](int row, int column, uint4 word) {
       reinterpret_cast<uint4*>(locate(p.out, tile.group, row))[column / 8] = word;
     });
   }
 
-  DEVICE void store_f32(const Tile& tile, int first_row, int offset, const float* accum) {
+  DEVICE void store_f32(const Tile& tile, int first_row, int offset, const float* accum, int count) {
     StoreBuffer& buffer = acquire_buffer();
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 8 && 2 * i < count; ++i) {
       uint4& word = buffer.at(lane / 4 + i % 2 * 8, i / 2 * 2 + lane % 4 / 2);
       reinterpret_cast<float2*>(&word)[lane % 2] = {accum[2 * i], accum[2 * i + 1]};
     }
     const bool tma_can = p.out_is_f32 && (!p.c.first || p.c.first == p.out.first);
-    flush<4>(tile, first_row, offset, buffer, tma_can, [&](int row, int column, uint4 word) {
+    flush<4>(tile, first_row, offset, buffer, count / 2, tma_can, [&](int row, int column, uint4 word) {
       store_four(p, tile.group, row, column, reinterpret_cast<float4&>(word));
     });
   }
@@ -120,19 +121,19 @@ template <int BUFFERS> struct Fp8Epilogue {
     return buffers[current];
   }
 
-  // Writes a buffer to global memory, by TMA if it can, or else by calling `store_word` with each 16 bytes.
+  // Writes the first `words` of each row of a buffer, by TMA if it can, or else by calling `store_word` with each.
   template <int WORD_COLUMNS, class StoreWord>
-  DEVICE void flush(const Tile& tile, int first_row, int offset, StoreBuffer& buffer, bool tma_can, StoreWord store_word) {
+  DEVICE void flush(const Tile& tile, int first_row, int offset, StoreBuffer& buffer, int words, bool tma_can, StoreWord store_word) {
     const int lane = lane_index(), rows = tile.rows - first_row;
     const TmaCoord at = {tile.first_column + offset, tile.first_row + first_row, tile.group * p.out_per_group};
     fence_proxy_async_shared();
     __syncwarp();
-    if (tma_can && rows >= WARP_ROWS) {
+    if (tma_can && words == 8 && rows >= WARP_ROWS) {
       if (lane == 0 && at.column < p.work.n) {
         if (WORD_COLUMNS == 4 && p.c.first) tma_reduce_add(&p.out_descriptor, at, &buffer);
         else tma_store(&p.out_descriptor, at, &buffer);
       }
-    } else if (const int column = at.column + lane % 8 * WORD_COLUMNS; column < p.work.n) {
+    } else if (const int column = at.column + lane % 8 * WORD_COLUMNS; lane % 8 < words && column < p.work.n) {
 #pragma unroll 1
       for (int row = lane / 8; row < smaller(rows, WARP_ROWS); row += WAVE / 8)
         store_word(at.row + row, column, buffer.at(row, lane % 8));

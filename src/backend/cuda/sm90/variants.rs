@@ -55,7 +55,11 @@ const fn short(tile_n: usize) -> Variant {
 pub const VARIANTS: &[Variant] = &[
     tile(256, 128),
     Variant { store_buffers: 3, ..tile(192, 192) },
+    tile(160, 160),
     tile(128, 128),
+    tile(112, 112),
+    tile(96, 96),
+    tile(80, 80),
     tile(64, 64),
     short(128),
     short(64),
@@ -76,6 +80,11 @@ impl Variant {
         let traits = [(self.row_scales, "_rows"), (self.gated, gated), (self.split_k, "_split")];
         let suffix: String = traits.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
         format!("sm90_{}x{}{suffix}", self.tile_m, self.tile_n)
+    }
+
+    /// Whether a pair of these may share `a`, which pays only if that is the larger operand.
+    pub const fn multicasts_a(&self) -> bool {
+        self.tile_n <= self.tile_m && !self.row_scales && !self.split_k
     }
 
     /// Codes, scales and two barriers.

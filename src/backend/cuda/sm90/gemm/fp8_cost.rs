@@ -44,10 +44,16 @@ impl Choice {
             Cluster::SplitK(parts) => {
                 (load.k_blocks.div_ceil(parts), 460 + 220 * parts + rows * tile_n / 3)
             }
-            _ => (load.k_blocks, 460),
+            // The last columns of a tile that is not a multiple of 64 wide are stored without TMA.
+            _ => (load.k_blocks, if tile_n % 64 == 0 { 460 } else { 800 }),
         };
-        let multicast = self.cluster == Cluster::Multicast;
-        let shared = if multicast { (down / 2 * 2) as f64 / down as f64 } else { 0.0 };
+        let multicast = self.multicasts();
+        // The rows that a pair loads once for both, as a share of those of `b`.
+        let shared = match self.cluster {
+            Cluster::MulticastB => (down / 2 * 2) as f64 / down as f64,
+            Cluster::MulticastA => rows as f64 / tile_n as f64,
+            Cluster::Solo | Cluster::SplitK(_) => 0.0,
+        };
         let loaded = (rows as f64 + tile_n as f64 * (1.0 - shared / 2.0)) * (BLOCK * size) as f64;
         // Memory is faster when more of each row is asked for at a time.
         let depth = 1.0 + 0.26 / self.variant.shared().stages as f64;

@@ -18,7 +18,9 @@ pub enum Form {
 pub enum Cluster {
     Solo,
     /// Two tiles, one above the other, share their loads of `b`.
-    Multicast,
+    MulticastB,
+    /// Two tiles, side by side, share their loads of `a`.
+    MulticastA,
     /// This many blocks divide one tile's `k`.
     SplitK(usize),
 }
@@ -36,7 +38,8 @@ impl Choice {
     pub fn name(&self) -> String {
         match self.cluster {
             Cluster::Solo => self.variant.symbol(),
-            Cluster::Multicast => format!("{}_paired", self.variant.symbol()),
+            Cluster::MulticastB => format!("{}_paired", self.variant.symbol()),
+            Cluster::MulticastA => format!("{}_paired_a", self.variant.symbol()),
             Cluster::SplitK(parts) => format!("{}{parts}", self.variant.symbol()),
         }
     }
@@ -44,16 +47,24 @@ impl Choice {
     pub fn cluster_size(&self) -> usize {
         match self.cluster {
             Cluster::Solo => 1,
-            Cluster::Multicast => 2,
+            Cluster::MulticastA | Cluster::MulticastB => 2,
             Cluster::SplitK(parts) => parts,
         }
+    }
+
+    pub fn multicasts(&self) -> bool {
+        matches!(self.cluster, Cluster::MulticastA | Cluster::MulticastB)
     }
 
     /// The tiles, or pairs of tiles, in one matrix of this many rows and columns.
     pub fn units(&self, rows: usize, n: usize) -> usize {
         let Variant { tile_m, tile_n, gated, .. } = *self.variant;
-        let tiles = rows.div_ceil(tile_m) * n.div_ceil(tile_n >> usize::from(gated));
-        tiles.div_ceil(if self.cluster == Cluster::Multicast { 2 } else { 1 })
+        let (down, across) = (rows.div_ceil(tile_m), n.div_ceil(tile_n >> usize::from(gated)));
+        match self.cluster {
+            Cluster::MulticastB => (down * across).div_ceil(2),
+            Cluster::MulticastA => down * across.div_ceil(2),
+            Cluster::Solo | Cluster::SplitK(_) => down * across,
+        }
     }
 }
 
@@ -64,7 +75,10 @@ pub fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
     let load = Load::expected(problem);
     let clusters = |variant: &Variant| match variant.split_k {
         true => [2, 3, 4, 6, MAX_CLUSTER].map(Cluster::SplitK).to_vec(),
-        false => vec![Cluster::Solo, Cluster::Multicast],
+        false if variant.multicasts_a() => {
+            vec![Cluster::Solo, Cluster::MulticastB, Cluster::MulticastA]
+        }
+        false => vec![Cluster::Solo, Cluster::MulticastB],
     };
     let mut choices: Vec<_> = VARIANTS
         .iter()
