@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::convert::valid_rows;
 use super::pool;
@@ -11,6 +13,10 @@ use crate::{Error, Result, Stream};
 
 /// The elements that a task converts. With fewer, waking another thread costs more than it saves.
 pub(super) const TASK_ELEMENTS: usize = 1 << 16;
+
+/// How long the calling thread stays awake for its helpers' last tasks. Being woken takes longer than
+/// a small task does.
+const PATIENCE: Duration = Duration::from_micros(200);
 
 /// The calling thread and its helpers, for one run of an op.
 pub(super) struct Workers<'a> {
@@ -37,14 +43,25 @@ impl Workers<'_> {
                 task(index);
             }
         };
-        match count.min(pool::threads()) {
-            0 | 1 => lead(),
-            threads => pool::scope(|scope| {
-                for scope in (1..threads).filter_map(|_| scope) {
-                    scope.spawn(|_| std::iter::from_fn(take).for_each(task));
+        let helpers = count.min(pool::threads()).saturating_sub(1);
+        let busy = AtomicUsize::new(0);
+        if helpers == 0 {
+            lead();
+        } else {
+            pool::scope(|scope| {
+                for scope in (0..helpers).filter_map(|_| scope) {
+                    busy.fetch_add(1, Relaxed);
+                    scope.spawn(|_| {
+                        std::iter::from_fn(take).for_each(task);
+                        busy.fetch_sub(1, Relaxed);
+                    });
                 }
                 lead();
-            }),
+                let finished = Instant::now();
+                while busy.load(Relaxed) > 0 && finished.elapsed() < PATIENCE {
+                    thread::yield_now();
+                }
+            });
         }
         result
     }

@@ -98,7 +98,8 @@ impl<'a> Factor<'a> {
     }
 
     /// One step of the rows from `row` on. Codes that are stored with `k` first are copied to
-    /// `spare`, which must then stay as it is until the panel is decoded.
+    /// `spare`, which must then stay as it is until the panel is decoded. `pass` is the depth
+    /// that is read before the next rows are.
     ///
     /// # Safety
     /// The factor was bound on the CPU as `b`. `row` is one of its rows and a multiple of
@@ -109,18 +110,12 @@ impl<'a> Factor<'a> {
         simd: S,
         row: usize,
         depth: &Range<usize>,
+        pass: &Range<usize>,
         spare: &mut [[u8; STEP]; LANES],
     ) -> Panel<S> {
         // A panel's rows are in one tile, or else in plain rows.
         let mut rows = Rows { first: self.code(row, depth.start), stride: row_stride(&self.codes) };
-        let next = Rows {
-            first: rows.first.wrapping_add(LANES * self.codes.row_stride),
-            stride: if self.codes.tile == Tile::NONE {
-                rows.stride
-            } else {
-                self.dtype.bytes(STEP)
-            },
-        };
+        let next = self.next_panel(row, depth.start, pass);
         if self.code_stride != 1 {
             for (lane, codes) in spare.iter_mut().enumerate() {
                 // SAFETY: the caller's promise; `validate` checked that `n` is whole panels.
@@ -134,6 +129,22 @@ impl<'a> Factor<'a> {
         let scales = unsafe { self.panel_scales(simd, row, depth.start) };
         let run_stride = RUN * self.codes.tile.rows;
         Panel { dtype: self.dtype, rows, run_stride, depth: depth.len(), scales, next }
+    }
+
+    /// The share of the next panel's codes to prefetch during the step at `k`.
+    #[inline(always)]
+    fn next_panel(&self, row: usize, k: usize, pass: &Range<usize>) -> Rows {
+        let below = LANES * self.codes.row_stride;
+        // Memory is faster when it is read in order, which suits a panel that has no gaps.
+        if self.codes.tile != Tile::NONE || self.dtype.bytes(pass.len()) == self.codes.row_stride {
+            let before = LANES * self.dtype.bytes(k - pass.start);
+            Rows {
+                first: self.code(row, pass.start).wrapping_add(below + before),
+                stride: self.dtype.bytes(STEP),
+            }
+        } else {
+            Rows { first: self.code(row, k).wrapping_add(below), stride: self.codes.row_stride }
+        }
     }
 
     /// The scale of each row of a panel, for each MX block of a step.

@@ -152,7 +152,7 @@ impl Tile<'_> {
                 let mut sum = f32x16::splat(simd, 0.0);
                 // SAFETY: the caller's promise.
                 unsafe {
-                    self.b.panel(simd, column, &step, spare).decode(
+                    self.b.panel(simd, column, &step, &depth, spare).decode(
                         #[inline(always)]
                         |k, b| sum = b.mul_add(a[k], sum),
                     )
@@ -183,7 +183,7 @@ impl Tile<'_> {
                 for (index, column) in columns.clone().step_by(LANES).enumerate().take(PANELS) {
                     // SAFETY: the caller's promise.
                     unsafe {
-                        self.b.panel(simd, column, &step, spare).decode(
+                        self.b.panel(simd, column, &step, &depth, spare).decode(
                             #[inline(always)]
                             |k, b| panels[k][index] = b,
                         )

@@ -87,8 +87,8 @@ impl<S: Simd> Panel<S> {
         [first.bitcast(), second.bitcast(), third.bitcast(), fourth.bitcast()]
     }
 
-    /// Asks for a run's share of the same step of the next panel. Processors do not foresee 16
-    /// short rows that are read side by side.
+    /// Asks for a run's share of [`Panel::next`]. Processors do not foresee 16 short rows that are
+    /// read side by side.
     #[inline(always)]
     fn prefetch(&self, run: usize) {
         const LINE: usize = 64;
