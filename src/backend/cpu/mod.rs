@@ -4,6 +4,7 @@ mod access;
 mod combine;
 mod convert;
 mod gemm;
+mod helpers;
 mod mx;
 mod permute;
 mod pool;

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 // There is no lock here, since a child would inherit it from a thread that it does not have.
 static FORKED: AtomicBool = AtomicBool::new(false);
@@ -27,15 +27,12 @@ pub(super) fn threads() -> usize {
     rayon::current_num_threads()
 }
 
-/// Runs `body` on this thread, and waits for the jobs that it spawns. It is given no scope if the
-/// process cannot start threads.
-pub(super) fn scope<'s>(body: impl FnOnce(Option<&Scope<'s>>)) {
+/// Runs `job` on a thread of the pool, or never if the process cannot start threads.
+pub(super) fn spawn(job: impl FnOnce() + Send + 'static) {
     if !FORKED.load(Relaxed) {
-        return rayon::in_place_scope(|scope| body(Some(scope)));
-    }
-    match child_pool() {
-        Some(pool) => pool.in_place_scope(|scope| body(Some(scope))),
-        None => body(None),
+        rayon::spawn(job);
+    } else if let Some(pool) = child_pool() {
+        pool.spawn(job);
     }
 }
 

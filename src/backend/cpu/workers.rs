@@ -3,20 +3,15 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use super::convert::valid_rows;
+use super::helpers::with_help;
 use super::pool;
 use crate::tensor::Operand;
 use crate::{Error, Result, Stream};
 
 /// The elements that a task converts. With fewer, waking another thread costs more than it saves.
 pub(super) const TASK_ELEMENTS: usize = 1 << 16;
-
-/// How long the calling thread stays awake for its helpers' last tasks. Being woken takes longer than
-/// a small task does.
-const PATIENCE: Duration = Duration::from_micros(200);
 
 /// The calling thread and its helpers, for one run of an op.
 pub(super) struct Workers<'a> {
@@ -32,38 +27,20 @@ impl Workers<'_> {
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
         let next = AtomicUsize::new(0);
         let take = || Some(next.fetch_add(1, Relaxed)).filter(|&index| index < count);
-        let mut result = Ok(());
-        let mut lead = || {
+        let lead = || {
             while let Some(index) = take() {
                 if self.stream.is_interrupted() {
                     next.store(count, Relaxed);
-                    result = Err(Error::Interrupted { op: self.op });
-                    return;
+                    return Err(Error::Interrupted { op: self.op });
                 }
                 task(index);
             }
+            Ok(())
         };
-        let helpers = count.min(pool::threads()).saturating_sub(1);
-        let busy = AtomicUsize::new(0);
-        if helpers == 0 {
-            lead();
-        } else {
-            pool::scope(|scope| {
-                for scope in (0..helpers).filter_map(|_| scope) {
-                    busy.fetch_add(1, Relaxed);
-                    scope.spawn(|_| {
-                        std::iter::from_fn(take).for_each(task);
-                        busy.fetch_sub(1, Relaxed);
-                    });
-                }
-                lead();
-                let finished = Instant::now();
-                while busy.load(Relaxed) > 0 && finished.elapsed() < PATIENCE {
-                    thread::yield_now();
-                }
-            });
+        match count.min(pool::threads()) {
+            0 | 1 => lead(),
+            threads => with_help(threads - 1, &|| std::iter::from_fn(take).for_each(task), lead),
         }
-        result
     }
 
     /// Cuts `0..count` into ranges that are worth a task, if each item has this many elements.
