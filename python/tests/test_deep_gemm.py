@@ -131,6 +131,10 @@ def test_refusals():
         deep_gemm.fp8_gemm_nt((a[0], None), b, d)
     with pytest.raises(ValueError, match="`b` must have 2 or 3 axes"):
         deep_gemm.fp8_gemm_nn(a, (b[0][0], b[1]), d)
+    with pytest.raises(TypeError, match="`alpha` must be a number, but got Tensor"):
+        deep_gemm.fp8_gemm_nt(a, b, d, alpha=randn(2))
+    with pytest.raises(ValueError, match="`new_num_sms` must not be negative"):
+        deep_gemm.set_num_sms(-1)
     assert d.isnan().all()
 
 

@@ -91,3 +91,14 @@ def test_what_is_accepted_loads_exactly(device, format):
     module.load_state_dict(state)
     assert same_bits(module(x), source(x))
     assert len(module._load_state_dict_pre_hooks) == 1
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantizing_hides_no_weight_that_is_not_finite(format, value):
+    for projection in range(3):
+        weights = torch.randn(3, 1, 128, 128) / 12
+        weights[projection, 0, 5, 7] = value
+        experts = moekit.quantize_experts(*weights, format)
+        layer = MoeLayer(experts, moekit.Router(torch.randn(1, 128), 1))
+        assert layer(torch.randn(4, 128))[:, 5].isnan().all()

@@ -8,6 +8,7 @@ be powers of two: any other turns its columns of `d` into NaN.
 """
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Literal, Protocol
 
 import torch
@@ -109,6 +110,9 @@ def _multiply(
     shape_of("deep_gemm", "d", d, 2, 3)
     if _fp4.is_fp4(a[0]):
         raise NotImplementedError(f"deep_gemm: only `b` may be FP4, but `a` is {a[0].dtype}")
+    # A tensor would be broadcast against the scales.
+    if alpha is not None and not isinstance(alpha, Real):
+        raise TypeError(f"deep_gemm: `alpha` must be a number, but got {type(alpha).__name__}")
     if get_compile_mode():
         return
     a = _with_float_scales("a", a)

@@ -33,6 +33,8 @@ _compile_mode = 0
 
 def set_num_sms(new_num_sms: int) -> None:
     """`moekit.set_max_compute_units`, where 0 lifts the limit."""
+    if new_num_sms and new_num_sms < 0:
+        raise ValueError(f"deep_gemm: `new_num_sms` must not be negative, but got {new_num_sms}")
     set_max_compute_units(new_num_sms or None)
 
 
