@@ -54,12 +54,12 @@ fn gemm(variant: &Variant) -> (String, String) {
         gated,
         gathers,
     } = variant;
-    let multicasts_a = variant.multicasts_a();
+    let aligned = variant.is_aligned();
     let config = format!(
         "static constexpr int TILE_M = {tile_m}, TILE_N = {tile_n}, CHUNK_N = {chunk_n}, BURST = {burst};
   static constexpr int STORE_BUFFERS = {store_buffers};
   static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
-  static constexpr bool GATHERS = {gathers}, MULTICASTS_A = {multicasts_a};"
+  static constexpr bool GATHERS = {gathers}, ALIGNED = {aligned};"
     );
     entry_point(["fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }

@@ -8,10 +8,9 @@ namespace sm90 {
 
 template <class C> struct Fp8Shared;
 
-// Most tiles start on multiples of this, so each such run of columns has one 128x128 scale. The others start on
+// An ALIGNED tile starts on a multiple of this, so each such run of columns has one 128x128 scale. The others start on
 // multiples of 16, and have the scales of the two blocks that they may lie in.
 constexpr int SCALE_COLUMNS = 64;
-template <class C> constexpr bool IS_UNALIGNED = C::TILE_N % SCALE_COLUMNS != 0;
 
 DEVICE const float* first_scale(const Scales& scales, const Tile& tile, int row) {
   return scales.first + tile.group * scales.group_stride + row * scales.row_stride +
@@ -31,8 +30,8 @@ template <bool A_USES_TMA, class C> DEVICE void produce_scales(const GemmParams&
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     // Of a gated tile's four runs of columns, the last two are those of the up weights.
     const Scales& weights = weight_scales<C>(p, tile, C::GATED && lane >= 2);
-    const int column = IS_UNALIGNED<C> ? (tile.first_column / TILE_K + lane) * TILE_K
-                                       : tile.first_column + (C::GATED && lane < 4 ? 0 : lane * (C::ROW_SCALES ? 1 : SCALE_COLUMNS));
+    const int column = !C::ALIGNED ? (tile.first_column / TILE_K + lane) * TILE_K
+                                   : tile.first_column + (C::GATED && lane < 4 ? 0 : lane * (C::ROW_SCALES ? 1 : SCALE_COLUMNS));
     const int end_column = smaller(tile.first_column + C::TILE_N, p.work.n);
     const i64 b_step = weights.block_stride;
     const float* a = first_scale(p.a_scales, tile, tile.first_row + lane);

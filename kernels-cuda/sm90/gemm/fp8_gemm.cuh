@@ -117,7 +117,7 @@ template <CacheHint HINT, class C> DEVICE void produce_b(const GemmParams& p, Fp
         producer_loop(shared, state, part ? middle : 0, part ? tile.k_blocks : middle, bytes, load);
       }
     };
-    if (uniform(tile.multicasts && !p.work.side_by_side)) {
+    if (uniform(tile.multicasts_b)) {
       const int half = uniform(cluster_rank());
       fill(2 * HALF_BYTES, [&](int block, int stage, Mbarrier& full) {
         const TmaCoord at = b.coord(half, source.first_k + block * TILE_K);
@@ -148,9 +148,9 @@ template <class C> DEVICE void produce_a(const GemmParams& p, Fp8Shared<C>& shar
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
     const TmaSource source = TmaSource::of<C>(p, tile, 0);
     const int rows = uniform((tile.rows + p.a_box_rows - 1) & -p.a_box_rows), matrix = tile.group * p.a_per_group;
-    const auto coord = [&](int block, int row) { return TmaCoord{source.first_k + block * TILE_K, tile.first_row + row, matrix}; };
     const auto load_codes = [&](int block, int stage, Mbarrier& full, int row) {
-      tma_load(shared.codes[stage].a + row * TILE_K, source.descriptor, coord(block, row), full);
+      const TmaCoord at = {source.first_k + block * TILE_K, tile.first_row + row, matrix};
+      tma_load(shared.codes[stage].a + row * TILE_K, source.descriptor, at, full);
     };
     const auto load_scales = [&](int block, int stage, Mbarrier& full) {
       const int line = tile.first_k_block + block;
@@ -163,16 +163,7 @@ template <class C> DEVICE void produce_a(const GemmParams& p, Fp8Shared<C>& shar
     };
     const bool with_scales = p.scales_use_tma && rows > 0;
     const int bytes = rows * TILE_K + (with_scales ? SCALE_BYTES : 0);
-    if (C::MULTICASTS_A && uniform(tile.multicasts && p.work.side_by_side)) {
-      // The blocks load alternate boxes, each for both.
-      const int first = uniform(cluster_rank()) * p.a_box_rows;
-      producer_loop(shared, state, 0, tile.k_blocks, bytes, [&](int block, int stage, Mbarrier& full) {
-#pragma unroll 1
-        for (int row = first; row < rows; row += 2 * p.a_box_rows)
-          tma_load_multicast(shared.codes[stage].a + row * TILE_K, source.descriptor, coord(block, row), full);
-        if (with_scales) load_scales(block, stage, full);
-      });
-    } else if (with_scales && rows == p.a_box_rows) {
+    if (with_scales && rows == p.a_box_rows) {
       producer_loop(shared, state, 0, tile.k_blocks, bytes, [&](int block, int stage, Mbarrier& full) {
         load_codes(block, stage, full, 0);
         load_scales(block, stage, full);
@@ -246,7 +237,7 @@ template <class C> class Fp8Mainloop {
  private:
   static constexpr int CHUNK_ACCUM = C::CHUNK_N / 2, ROW_SETS = Layout::STACKED ? 2 : 1;
   // A run of columns has one scale. Chunks of 128 columns start on a scale block; the others may straddle two.
-  static constexpr int RUN = C::CHUNK_N == TILE_K ? TILE_K : SCALE_COLUMNS, RUNS = IS_UNALIGNED<C> ? 2 : C::TILE_N / ROW_SETS / RUN;
+  static constexpr int RUN = C::CHUNK_N == TILE_K ? TILE_K : SCALE_COLUMNS, RUNS = !C::ALIGNED ? 2 : C::TILE_N / ROW_SETS / RUN;
   // If every column has a scale, a lane needs this many pairs of them.
   static constexpr int PAIRS = C::ROW_SCALES ? CHUNK_ACCUM / 4 : 1;
   // The widest plain tile gains 1% from shorter gaps between its WGMMAs, so its loop is unrolled twice and it
@@ -386,7 +377,7 @@ template <class C> class Fp8Mainloop {
     fence_operands(operands.row_scales);
     if (releases) release_stage();
     const auto of_column = [&](int column) {
-      if constexpr (IS_UNALIGNED<C>) return column / 16 * 16 < columns_in_first_block ? runs[0] : runs[1];
+      if constexpr (!C::ALIGNED) return column / 16 * 16 < columns_in_first_block ? runs[0] : runs[1];
       else return runs[column / RUN];
     };
 #pragma unroll
@@ -483,7 +474,7 @@ template <class C> struct Fp8Gemm {
   // The lanes that copy what TMA does not, or the one that arrives for `prefetch_addend`.
   DEVICE int copying_lanes() const {
     if (C::GATHERS) return ceil_div(C::TILE_M, WGMMA_M) * WAVE;
-    return !p.scales_use_tma ? WAVE : C::ROW_SCALES ? p.c.first != nullptr : IS_UNALIGNED<C> ? 2 : C::TILE_N / SCALE_COLUMNS;
+    return !p.scales_use_tma ? WAVE : C::ROW_SCALES ? p.c.first != nullptr : !C::ALIGNED ? 2 : C::TILE_N / SCALE_COLUMNS;
   }
 
   // The extra producer warps in use, and their arrivals on each `full` mbarrier.
@@ -528,7 +519,7 @@ template <class C> struct Fp8Gemm {
 };
 
 template <class C> DEVICE void fp8_gemm(const GemmParams& p) {
-  static_assert(IS_UNALIGNED<C> ? C::CHUNK_N == C::TILE_N && C::TILE_N <= 160 : C::ROW_SCALES || C::CHUNK_N % SCALE_COLUMNS == 0);
+  static_assert(!C::ALIGNED ? C::CHUNK_N == C::TILE_N && C::TILE_N < TILE_K : C::ROW_SCALES || C::CHUNK_N % SCALE_COLUMNS == 0);
   run_warp_specialized(Fp8Gemm<C>{p, shared_memory<Fp8Shared<C>, C::SHARED_BYTES>()}, p.work);
 }
 

@@ -17,7 +17,7 @@ struct alignas(16) Tile {
   int rows;      // NO_MORE_TILES ends the queue. A tile of 0 rows only keeps a multicast pair in step.
   int k_blocks;  // With 0, the tile is zeroed.
   int first_k_block;
-  int multicasts;  // Whether both blocks of the cluster read the same tile of `b`, or of `a` if they lie side by side.
+  int multicasts_b;  // Whether both blocks of the cluster read the same tile of `b`.
   int group;
   int first_row;
   int first_column;
@@ -110,42 +110,36 @@ DEVICE KRange next_k_ranges(const Work& work, int first_group, int& blocks_befor
 // Cluster tiles go down a band of rows before they go right, so that those in flight share data in L2. The
 // two tiles of a multicast pair lie one above the other. An odd last row of tiles is paired sideways instead,
 // and comes next to the pairs that read the same columns. The span's rows are spread over its tiles as
-// evenly as multiples of ROW_STEP allow. With `side_by_side`, every pair lies sideways, and shares `a`.
+// evenly as multiples of ROW_STEP allow.
 template <int TILE_M, int TILE_N, int ROW_STEP> struct Rasterization {
   const Work& work;
   int rows;
 
   DEVICE int tile_rows() const { return ceil_div(rows, TILE_M); }
   DEVICE int tile_columns() const { return ceil_div(work.n, TILE_N); }
-  DEVICE int stacked() const { return work.multicast - work.side_by_side; }
-  DEVICE int cluster_rows() const { return tile_rows() >> stacked(); }
-  DEVICE int cluster_columns() const { return (tile_columns() + work.side_by_side) >> work.side_by_side; }
-  DEVICE int odd_row() const { return tile_rows() & stacked(); }
-  DEVICE int cluster_tiles() const { return cluster_rows() * cluster_columns() + odd_row() * ceil_div(tile_columns(), 2); }
+  DEVICE int cluster_rows() const { return tile_rows() >> work.multicast; }
+  DEVICE int odd_row() const { return tile_rows() & work.multicast; }
+  DEVICE int cluster_tiles() const { return cluster_rows() * tile_columns() + odd_row() * ceil_div(tile_columns(), 2); }
 
   // Sets `tile` to this block's part of the cluster tile `index`.
   DEVICE void place(u32 index, Tile& tile) const {
     const int side = work.multicast ? cluster_rank() : 0;
-    const u32 per_band = work.band * cluster_columns();
+    const u32 per_band = work.band * tile_columns();
     u32 top = index < per_band ? 0 : index / per_band * work.band;
     if (top > 0 && top >= cluster_rows()) top -= work.band;
-    index -= top * cluster_columns();
+    index -= top * tile_columns();
     const u32 height = smaller<u32>(work.band, cluster_rows() - top);
     const u32 odd = top + height == cluster_rows() ? odd_row() : 0;
     const u32 per_two_columns = 2 * height + odd;
     u32 column = 2 * (index / per_two_columns), row = index % per_two_columns;
-    tile.multicasts = work.multicast && row >= odd;
+    tile.multicasts_b = work.multicast && row >= odd;
     if (row < odd) {
       row = tile_rows() - 1;
       column += side;
     } else {
       row -= odd;
       if (row >= height) row -= height, ++column;
-      row = ((top + row) << stacked()) + (side & stacked());
-    }
-    if (work.side_by_side) {
-      column = 2 * column + side;
-      tile.multicasts = (column | 1) < tile_columns();
+      row = ((top + row) << work.multicast) + side;
     }
     const int each = ROW_STEP == TILE_M ? TILE_M : ceil_div<u32>(rows, tile_rows() * ROW_STEP) * ROW_STEP;
     tile.first_row += row * each;

@@ -55,9 +55,7 @@ const fn short(tile_n: usize) -> Variant {
 pub const VARIANTS: &[Variant] = &[
     tile(256, 128),
     Variant { store_buffers: 3, ..tile(192, 192) },
-    tile(160, 160),
     tile(128, 128),
-    tile(112, 112),
     tile(96, 96),
     tile(80, 80),
     tile(64, 64),
@@ -82,9 +80,9 @@ impl Variant {
         format!("sm90_{}x{}{suffix}", self.tile_m, self.tile_n)
     }
 
-    /// Whether a pair of these may share `a`, which pays only if that is the larger operand.
-    pub const fn multicasts_a(&self) -> bool {
-        self.tile_n <= self.tile_m && !self.row_scales && !self.split_k
+    /// Whether its tiles start on multiples of 64 columns, which is what TMA stores at a time.
+    pub const fn is_aligned(&self) -> bool {
+        self.tile_n.is_multiple_of(64)
     }
 
     /// Codes, scales and two barriers.

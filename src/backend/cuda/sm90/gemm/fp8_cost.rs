@@ -10,6 +10,8 @@ use crate::format::BLOCK;
 
 /// Drawing and finding a group's next tile, which a shorter one has to wait for.
 const GROUPED_TILE_CLOCKS: f64 = 2000.0;
+/// Starting and ending the two blocks of a multicast pair together.
+const PAIR_CLOCKS: f64 = 500.0;
 /// Copying the tokens to their sorted rows: the sort's own launches, and the bytes per clock.
 const PERMUTE_CLOCKS: f64 = 8000.0;
 const PERMUTE_RATE: f64 = 1250.0;
@@ -28,8 +30,14 @@ impl Choice {
         let column_scales = if row_scales { 2 * tile_n / chunks } else { 0 };
         // Nothing fills the gaps between the WGMMAs of a lone warpgroup that has no bursts.
         let gaps = if groups == 1 && tile_m > GROUP_ROWS { 50.0 } else { 0.0 };
-        // The widest plain tile has a tighter loop.
-        let rate = if chunks == 2 && !row_scales && !gated { 1.14 } else { 1.19 };
+        let rate = match (groups, tile_n) {
+            // The widest plain tile has a tighter loop.
+            (_, 256) if !gated => 1.14,
+            // Two warpgroups hide each other's short promotions, and a lone one cannot hide its long ones.
+            (2, 64) => 1.12,
+            (1, 128) if rows == GROUP_ROWS && !self.variant.split_k => 1.37,
+            _ => 1.19,
+        };
         rate * (operands + filling + column_scales) as f64 + gaps
     }
 
@@ -44,16 +52,10 @@ impl Choice {
             Cluster::SplitK(parts) => {
                 (load.k_blocks.div_ceil(parts), 460 + 220 * parts + rows * tile_n / 3)
             }
-            // The last columns of a tile that is not a multiple of 64 wide are stored without TMA.
-            _ => (load.k_blocks, if tile_n % 64 == 0 { 460 } else { 800 }),
+            _ => (load.k_blocks, if self.variant.is_aligned() { 460 } else { 800 }),
         };
-        let multicast = self.multicasts();
-        // The rows that a pair loads once for both, as a share of those of `b`.
-        let shared = match self.cluster {
-            Cluster::MulticastB => (down / 2 * 2) as f64 / down as f64,
-            Cluster::MulticastA => rows as f64 / tile_n as f64,
-            Cluster::Solo | Cluster::SplitK(_) => 0.0,
-        };
+        let multicast = self.cluster == Cluster::Multicast;
+        let shared = if multicast { (down / 2 * 2) as f64 / down as f64 } else { 0.0 };
         let loaded = (rows as f64 + tile_n as f64 * (1.0 - shared / 2.0)) * (BLOCK * size) as f64;
         // Memory is faster when more of each row is asked for at a time.
         let depth = 1.0 + 0.26 / self.variant.shared().stages as f64;
@@ -81,6 +83,9 @@ impl Choice {
         let mut clocks = START_CLOCKS
             + last_finish
             + waves * if multicast { 1.005 - 0.02 * shared } else { 1.0 };
+        if multicast {
+            clocks += PAIR_CLOCKS;
+        }
         if 2 * at_once * size > machine.clusters[1] {
             clocks += CROWDED_CLOCKS;
         }

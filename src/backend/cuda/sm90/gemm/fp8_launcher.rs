@@ -43,14 +43,13 @@ impl Launcher {
 
     /// As if there were no groups.
     pub fn work(&self) -> Work {
-        let side_by_side = (self.choice.cluster == Cluster::MulticastA).into();
-        Work { side_by_side, ..Work::dense(&self.problem, self.choice.multicasts()) }
+        Work::dense(&self.problem, self.choice.cluster == Cluster::Multicast)
     }
 
     /// The boxes in which `b`, or each of a gate and an up, is loaded.
     pub fn b_boxes(&self) -> Boxes {
-        let variant = self.choice.variant;
-        let in_halves = variant.gated || self.choice.multicasts();
+        let Choice { variant, cluster } = self.choice;
+        let in_halves = variant.gated || cluster == Cluster::Multicast;
         Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
     }
 
@@ -61,11 +60,9 @@ impl Launcher {
             self.problem.matrices().map(|count| i32::from(count.is_some()));
         let variant = self.choice.variant;
         // Short boxes load few unused rows; tall ones take few instructions.
-        let tallest = variant.tile_m >> work.side_by_side;
-        let a_box_rows = self.expected_rows.next_power_of_two().clamp(STORE_ROWS, tallest);
+        let a_box_rows = self.expected_rows.next_power_of_two().clamp(STORE_ROWS, variant.tile_m);
         // A group's rows may be more than expected, and then a pair's load is not the only one.
-        let sharing =
-            self.choice.cluster == Cluster::MulticastB && self.problem.split == Split::None;
+        let sharing = work.multicast == 1 && self.problem.split == Split::None;
         let rows_per_load = variant.tile_m << usize::from(sharing);
         let scale_descriptors = self.scale_descriptors(args)?;
         Ok(GemmParams {

@@ -4,7 +4,7 @@ use crate::backend::cuda::sm90::variants::{MAX_CLUSTER, VARIANTS, Variant};
 use crate::backend::cuda::sm90::{Load, Machine};
 use crate::backend::ranking::Estimate;
 use crate::ops::ScaleRecipe;
-use crate::ops::gemm::Problem;
+use crate::ops::gemm::{Problem, Split};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -18,9 +18,7 @@ pub enum Form {
 pub enum Cluster {
     Solo,
     /// Two tiles, one above the other, share their loads of `b`.
-    MulticastB,
-    /// Two tiles, side by side, share their loads of `a`.
-    MulticastA,
+    Multicast,
     /// This many blocks divide one tile's `k`.
     SplitK(usize),
 }
@@ -38,8 +36,7 @@ impl Choice {
     pub fn name(&self) -> String {
         match self.cluster {
             Cluster::Solo => self.variant.symbol(),
-            Cluster::MulticastB => format!("{}_paired", self.variant.symbol()),
-            Cluster::MulticastA => format!("{}_paired_a", self.variant.symbol()),
+            Cluster::Multicast => format!("{}_paired", self.variant.symbol()),
             Cluster::SplitK(parts) => format!("{}{parts}", self.variant.symbol()),
         }
     }
@@ -47,24 +44,16 @@ impl Choice {
     pub fn cluster_size(&self) -> usize {
         match self.cluster {
             Cluster::Solo => 1,
-            Cluster::MulticastA | Cluster::MulticastB => 2,
+            Cluster::Multicast => 2,
             Cluster::SplitK(parts) => parts,
         }
-    }
-
-    pub fn multicasts(&self) -> bool {
-        matches!(self.cluster, Cluster::MulticastA | Cluster::MulticastB)
     }
 
     /// The tiles, or pairs of tiles, in one matrix of this many rows and columns.
     pub fn units(&self, rows: usize, n: usize) -> usize {
         let Variant { tile_m, tile_n, gated, .. } = *self.variant;
-        let (down, across) = (rows.div_ceil(tile_m), n.div_ceil(tile_n >> usize::from(gated)));
-        match self.cluster {
-            Cluster::MulticastB => (down * across).div_ceil(2),
-            Cluster::MulticastA => down * across.div_ceil(2),
-            Cluster::Solo | Cluster::SplitK(_) => down * across,
-        }
+        let tiles = rows.div_ceil(tile_m) * n.div_ceil(tile_n >> usize::from(gated));
+        tiles.div_ceil(if self.cluster == Cluster::Multicast { 2 } else { 1 })
     }
 }
 
@@ -73,16 +62,16 @@ impl Choice {
 pub fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
     let wanted = (problem.recipe == ScaleRecipe::RowByRow, form == Form::Gated);
     let load = Load::expected(problem);
+    // The widths in between only serve to fill one wave with tall tiles.
+    let fills_dense_tiles = problem.split == Split::None && problem.m > 64;
     let clusters = |variant: &Variant| match variant.split_k {
         true => [2, 3, 4, 6, MAX_CLUSTER].map(Cluster::SplitK).to_vec(),
-        false if variant.multicasts_a() => {
-            vec![Cluster::Solo, Cluster::MulticastB, Cluster::MulticastA]
-        }
-        false => vec![Cluster::Solo, Cluster::MulticastB],
+        false => vec![Cluster::Solo, Cluster::Multicast],
     };
     let mut choices: Vec<_> = VARIANTS
         .iter()
         .filter(|variant| (variant.row_scales, variant.gated) == wanted)
+        .filter(|variant| variant.is_aligned() || fills_dense_tiles)
         .filter(|variant| machine.may_split_k || !variant.split_k)
         .flat_map(|variant| {
             clusters(variant).into_iter().map(move |cluster| Choice { variant, cluster })
@@ -98,7 +87,6 @@ pub fn rank(problem: &Problem, form: Form, machine: &Machine) -> Vec<Rated> {
 mod tests {
     use super::*;
     use crate::ops::Grouping;
-    use crate::ops::gemm::Split;
 
     fn h100(may_split_k: bool) -> Machine {
         Machine {

@@ -14,6 +14,8 @@ use crate::ops::layer::Scaling;
 const IDLE_CLOCKS: f64 = 12_000.0;
 /// More for each token that its tiles have room for.
 const TOKEN_CLOCKS: f64 = 100.0;
+/// Loads and multiplies never overlap perfectly. The other candidates' estimates allow as much.
+const OVERLAP: f64 = 1.11;
 const TEAM: usize = DECODE_CLUSTER as usize;
 const TILE_ROWS: usize = 2 * DECODE_HALF_ROWS as usize;
 const STRIP_ROWS: usize = 16;
@@ -47,7 +49,7 @@ const MX: Mainloop = Mainloop {
     split: DECODE_MX_SPLIT as usize,
     cluster: 1,
     least_rows: STRIP_ROWS,
-    clocks: [300.0, 48.0],
+    clocks: [330.0, 53.0],
 };
 
 impl Mainloop {
@@ -133,7 +135,7 @@ impl DecodeGrids {
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
 
         let projection = units * format.matrix_bytes(BLOCK, hidden) as f64 / MEMORY_RATE;
-        let streaming = gated.max(2.0 * projection) + down.max(projection);
+        let streaming = OVERLAP * (gated.max(2.0 * projection) + down.max(projection));
         let clocks = IDLE_CLOCKS + TOKEN_CLOCKS * width as f64 + streaming;
         let [routed, shared] = widths(op).map(|width| width.div_ceil(BLOCK));
         let teams = (passes(op) * routed + shared).clamp(1, teams);

@@ -41,10 +41,8 @@ kernel_params! {
         m: i32,
         n: i32,
         k_blocks: i32,
-        /// Whether each cluster is two blocks that multicast their loads: of `b`, or of `a` if they
-        /// lie side by side.
+        /// Whether each cluster is two blocks that multicast their loads of `b`.
         multicast: i32,
-        side_by_side: i32,
         /// The tiles, or pairs of them, down one band of rows.
         band: i32,
         early: i32,

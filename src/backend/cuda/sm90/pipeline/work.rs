@@ -30,7 +30,6 @@ impl Work {
             n: n as i32,
             k_blocks: k.div_ceil(BLOCK) as i32,
             multicast: multicast.into(),
-            side_by_side: 0,
             band: BAND_TILES >> i32::from(multicast),
             early: EARLY_GROUPS,
             tile_counter: ptr::null_mut(),
