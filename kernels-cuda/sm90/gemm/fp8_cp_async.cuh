@@ -8,8 +8,8 @@ namespace sm90 {
 
 template <class C> struct Fp8Shared;
 
-// An ALIGNED tile starts on a multiple of this, so each such run of columns has one 128x128 scale. The others start on
-// multiples of 16, and have the scales of the two blocks that they may lie in.
+// An ALIGNED tile starts on a multiple of this, so each such run of columns has one 128x128 scale. Any other tile
+// starts on a multiple of 16, and has the scales of the two blocks that it may lie in.
 constexpr int SCALE_COLUMNS = 64;
 
 DEVICE const float* first_scale(const Scales& scales, const Tile& tile, int row) {

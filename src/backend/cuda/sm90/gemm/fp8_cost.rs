@@ -22,7 +22,7 @@ const GROUP_ROWS: usize = 64;
 impl Choice {
     /// The clocks that one tile takes for each 128 of `k`, if its loads keep up. What sets them is
     /// shared memory, which moves one row of 128 bytes in a clock.
-    fn multiply_clocks(&self, rows: usize) -> f64 {
+    fn multiply_clocks(&self, rows: usize, rows_vary: bool) -> f64 {
         let Variant { tile_m, tile_n, chunk_n, row_scales, gated, gathers, .. } = *self.variant;
         let (groups, chunks) = (rows.div_ceil(GROUP_ROWS), tile_n / chunk_n);
         let operands = groups * chunks * (GROUP_ROWS + chunk_n);
@@ -35,7 +35,7 @@ impl Choice {
             (_, 256) if !gated => 1.14,
             // Two warpgroups hide each other's short promotions, and a lone one cannot hide its long ones.
             (2, 64) => 1.12,
-            (1, 128) if rows == GROUP_ROWS && !self.variant.split_k => 1.37,
+            (1, 128) if rows == GROUP_ROWS && !rows_vary && !self.variant.split_k => 1.37,
             _ => 1.19,
         };
         rate * (operands + filling + column_scales) as f64 + gaps
@@ -63,7 +63,7 @@ impl Choice {
         let from_memory = (load.row_bytes + weights) * depth / units.max(1) as f64;
         let limits = |active: usize| {
             [
-                (k_blocks as f64 * self.multiply_clocks(rows), "the tensor cores"),
+                (k_blocks as f64 * self.multiply_clocks(rows, load.rows_vary), "the tensor cores"),
                 (k_blocks as f64 * loaded * active as f64 / L2_RATE, "L2"),
                 (from_memory * active as f64 / MEMORY_RATE, "memory"),
             ]
