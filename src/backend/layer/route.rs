@@ -35,6 +35,11 @@ impl RouteBuffers {
         })
     }
 
+    /// A candidate that routes by itself writes here.
+    pub fn outputs(&self, run: &Run<'_>) -> Routed {
+        Routed { ids: run.at(&self.ids), weights: run.at(&self.weights) }
+    }
+
     /// Calls `route` with the router's operands, unless the caller gave both ids and weights.
     pub fn fill(
         &self,
@@ -47,8 +52,8 @@ impl RouteBuffers {
             Routes::Router => None,
         };
         let router = run.args.weights.router.expect("`bind` requires it for these routes");
-        let (hidden_states, weights) = (run.args.hidden_states, run.at(&self.weights));
-        let ids = given.unwrap_or(run.at(&self.ids));
+        let (hidden_states, Routed { ids, weights }) = (run.args.hidden_states, self.outputs(run));
+        let ids = given.unwrap_or(ids);
         route(&BoundRouter { hidden_states, router, ids, ids_given: given.is_some(), weights })?;
         let flops = (2 * hidden_states.shape()[0]).saturating_mul(router.weight.len());
         let bytes = hidden_states.bytes() + router.weight.bytes();
@@ -59,18 +64,13 @@ impl RouteBuffers {
 
 pub(crate) struct RouteStep {
     router: Plan<Router>,
-    buffers: RouteBuffers,
+    pub buffers: RouteBuffers,
 }
 
 impl RouteStep {
     pub fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<Self> {
         let router = parts.plan(RouteBuffers::router(op))?;
         Ok(Self { router, buffers: RouteBuffers::new(op, parts)? })
-    }
-
-    /// Where it writes, which a candidate that routes by itself may do in its place.
-    pub fn outputs(&self, run: &Run<'_>) -> Routed {
-        Routed { ids: run.at(&self.buffers.ids), weights: run.at(&self.buffers.weights) }
     }
 
     pub fn run(&self, run: &Run<'_>) -> Result<Routed> {

@@ -86,7 +86,7 @@ impl Decode {
             chooses && fits && suits(&router.weight) && suits(&run.args.hidden_states)
         });
         let routed =
-            if router.is_some() { self.route.outputs(run) } else { self.route.run(run)? };
+            if router.is_some() { self.route.buffers.outputs(run) } else { self.route.run(run)? };
         if tokens == 0 {
             return Ok(routed.ids);
         }
@@ -158,7 +158,7 @@ impl Decode {
         choice: ChoiceParams,
     ) -> Result<DecodeGatedParams> {
         let (all, biases) = (&run.args.weights, run.args.weights.biases.as_ref());
-        let (shared, chosen) = (all.shared.as_ref(), self.route.outputs(run));
+        let (shared, chosen) = (all.shared.as_ref(), self.route.buffers.outputs(run));
         let correction = router.and_then(|router| router.correction_bias.as_ref());
         Ok(DecodeGatedParams {
             weights: [
