@@ -22,7 +22,7 @@ from itertools import islice
 from pathlib import Path
 
 import supervisor
-from cases import CASES
+from cases import CASES, Case
 from results import INVARIANT, ROUTER, Job, Report
 from summary import summarize
 from sweep import sweep
@@ -40,6 +40,13 @@ NEEDS = {
 }
 
 
+def dense(shape: str) -> Case:
+    m, n, k = map(int, shape.split("x"))
+    if min(m, n, k) < 1:
+        raise ValueError(shape)
+    return Case("dense", (m, n, k))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "benches/peers", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -50,7 +57,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", choices=NEEDS, metavar="LIBRARY", help=f"some of {', '.join(NEEDS)}")
     add("--alternatives", action="store_true", help="also time each moekit kernel of a case")
     add("--skip", type=re.compile, metavar="REGEX", help="results to leave out, such as invariant")
-    add("--sweep", type=int, metavar="COUNT", help="random shapes instead, with --alternatives")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--dense", nargs="+", type=dense, metavar="MxNxK", help="these dense GEMMs instead")
+    instead("--sweep", type=int, metavar="COUNT", help="random shapes instead, with --alternatives")
     add("--seed", type=int, default=0, help="of the sweep")
     add("--budget", type=float, default=math.inf, metavar="SECONDS", help="stop after this long")
     add("--no-warm", action="store_true", help="the peers' kernels are compiled already")
@@ -82,7 +91,8 @@ def installed(wanted: list[str]) -> list[str]:
 def main() -> int:
     arguments = parse_arguments()
     patterns = arguments.filters or [re.compile("")]
-    known = islice(sweep(arguments.seed), arguments.sweep) if arguments.sweep else CASES
+    listed = arguments.dense or CASES
+    known = islice(sweep(arguments.seed), arguments.sweep) if arguments.sweep else listed
     cases = [case for case in known if any(pattern.search(case.name) for pattern in patterns)]
     if not cases:
         sys.exit("no case matches; --list prints their names")

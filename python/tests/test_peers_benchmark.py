@@ -62,6 +62,16 @@ def test_faults_are_reported_and_the_rest_is_timed(tmp_path):
     assert abs(float(summary.split()[-4]) - min(layer.values()) / ours) < 0.011
 
 
+def test_dense_shapes_replace_the_listed_cases():
+    def listed(*shapes):
+        command = [sys.executable, BENCHMARK, "--list", "--dense", *shapes]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert listed("256x80x128", "1x16x16").stdout == "dense 256x80x128\ndense 1x16x16\n"
+    for wrong in ("256x80", "0x16x16", "16xNx16"):
+        assert f"invalid dense value: '{wrong}'" in listed(wrong).stderr
+
+
 def test_publishing_rewrites_the_figures_of_a_whole_run(tmp_path):
     def python(*arguments):
         return subprocess.run(
