@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::model::Model;
+use super::model::{Model, NAN_CODE};
 use super::{GivenRoutes, Spec, compare, run};
 use crate::conformance::placed::*;
 use crate::conformance::runtime::NO_GRAPHS;
@@ -18,6 +18,8 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
     };
     vec![
         small("bad_tokens", bad_tokens),
+        small("bad_weight", bad_weight),
+        small("large_scales", large_scales),
         small("batch_invariance", |rig, format| batch_invariance(rig, format, 384, &[1, 5, 33])),
         Case::model_sized("layer::batch_invariance_at_scale", move |rig| {
             batch_invariance(rig, format, 2048, &[1, 31, 32, 33, 129, 4096])
@@ -63,6 +65,46 @@ fn bad_tokens(rig: &Rig, format: WeightFormat) -> Outcome {
                 expect_same(&format!("beside {bad}, out"), &got, &clean)?;
             }
             Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// One weight of expert 1's down projection is NaN. That reaches one output of the tokens that chose it.
+fn bad_weight(rig: &Rig, format: WeightFormat) -> Outcome {
+    const HIDDEN: usize = 160;
+    const WIDTH: usize = 288;
+    const OUTPUT: usize = 43;
+    let ids = [0, 2, 1, 0, 2, -1, 2, 1];
+    let mut spec =
+        Spec { given_weights: true, ..Spec::sized([4, 2, 3, HIDDEN, WIDTH]).in_format(format) };
+    spec.router.given_ids = Some(Integers::i32(ids));
+    let (clean, states) = (Model::random(&spec), spec.states());
+    let mut bad = clean.clone();
+    bad.experts[2].codes[(HIDDEN + OUTPUT) * WIDTH + 165] = NAN_CODE;
+    rig.each_kernel(spec.op(4), |plan| {
+        let (wanted, mut got) = (run(rig, plan, &clean, &states)?, run(rig, plan, &bad, &states)?);
+        for at in [1, 3].map(|token| token * HIDDEN + OUTPUT) {
+            ensure!(got[at].is_nan() && !is_untouched(got[at]), "output {at} is {}", got[at]);
+            got[at] = wanted[at];
+        }
+        expect_same("beside the NaN, out", &got, &wanted)
+    })
+}
+
+/// Hopper decodes MX weights another way if their scales are large. The inputs make up for these.
+fn large_scales(rig: &Rig, format: WeightFormat) -> Outcome {
+    const FACTOR: f32 = (1 << 24) as f32;
+    for tokens in [7, 41] {
+        let mut spec =
+            Spec { given_weights: true, ..Spec::sized([tokens, 2, 3, 288, 96]).in_format(format) };
+        spec.router.given_ids = Some(Integers::i32((0..2 * tokens as i32).map(|slot| slot % 3)));
+        let mut model = Model::random(&spec);
+        let of_gate_and_up = model.experts[..2].iter_mut().flat_map(|of| &mut of.scales);
+        of_gate_and_up.for_each(|scale| *scale *= FACTOR);
+        let states: Vec<_> = spec.states().iter().map(|value| value / f64::from(FACTOR)).collect();
+        rig.each_kernel(spec.op(tokens), |plan| {
+            compare(&model, &states, &run(rig, plan, &model, &states)?)
         })?;
     }
     Ok(())

@@ -68,6 +68,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         ("deepseek_v3", v3),
         ("deepseek_v4_hashed", v4),
         ("shard", Spec { held: Some(2..5), ..everything([11, 4, 6, 160, 96]) }),
+        ("few_tokens_on_a_shard", Spec { held: Some(2..5), ..everything([8, 2, 9, 160, 96]) }),
         ("f16_odd", typed(DType::F16, Margins::ODD)),
         ("f32", typed(DType::F32, Margins::ALIGNED)),
     ];
@@ -75,6 +76,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         ("granite", Spec::sized([67, 8, 32, 1024, 512])),
         ("few_tokens_of_a_wide_model", everything([3, 9, 10, 4384, 1312])),
         ("few_tokens_among_500_experts", everything([16, 32, 500, 144, 48])),
+        ("few_tokens_of_gpt_oss", everything([4, 4, 6, 2880, 736])),
         ("few_tokens_among_700_experts", everything([2, 10, 700, 144, 48])),
         ("few_tokens_of_deepseek", Spec::new(router::Spec::deepseek_v3([7, 8, 256, 528]), 272)),
         ("few_tokens_of_a_deep_model", everything([10, 4, 40, 8720, 80])),

@@ -11,6 +11,8 @@ use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
 use crate::ops::*;
 use crate::{DType, Tensor, View};
 
+pub const NAN_CODE: u8 = 0x7F;
+
 /// The type of the codes, if the format is MX.
 fn mx_codes(format: WeightFormat) -> Option<DType> {
     match format {
@@ -92,12 +94,24 @@ impl Matrices {
             return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
         };
         let ([experts, outputs, inputs], layout) = (self.shape, MxLayout::ShuffledB);
-        let values = (0..experts * outputs).flat_map(|row| self.row(row)).map(|value| value as f32);
+        // Quantizing turns a NaN into a NaN scale. MXFP8 has a code for it, which is put back below.
+        let keeps_nans = codes == DType::E4M3 && self.codes.contains(&NAN_CODE);
+        let values = (0..experts * outputs).flat_map(|row| self.row(row));
+        let values =
+            values.map(|value| if keeps_nans && value.is_nan() { 0.0 } else { value as f32 });
         let values = stream.upload(&values.collect::<Vec<_>>(), shape)?;
         let mut mx = Mx::zeros(stream, codes, shape, layout)?;
         let op = MxQuantize::new(codes, outputs, inputs).input(DType::F32).layout(layout);
         let plan = rig.device.plan(if shared { op } else { op.batch(experts) })?;
         rig.run(&plan, MxQuantizeArgs::new(values.view(), mx.view_mut()))?;
+        if keeps_nans {
+            let mut bytes = stream.download_bytes(mx.codes.view())?;
+            for (at, _) in self.codes.iter().enumerate().filter(|(_, code)| **code == NAN_CODE) {
+                let (row, k, padded) = (at / inputs, at % inputs, inputs.next_multiple_of(128));
+                bytes[row / 16 * 16 * padded + k / 16 * 256 + row % 16 * 16 + k % 16] = NAN_CODE;
+            }
+            stream.write_bytes(mx.codes.view_mut(), &bytes)?;
+        }
         Ok(mx.into())
     }
 }
