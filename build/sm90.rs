@@ -20,6 +20,9 @@ use super::{Result, write_header};
 /// The high word of every shared memory descriptor: the 128-byte swizzle, and 1024 bytes to each 8 rows.
 const LAYOUT: u32 = 1 << 30 | (1024 / 16);
 
+/// The widths of the chunks that a folded MX variant divides its tokens into are multiples of 8, from 32 to this.
+const WIDEST_CHUNK: usize = 128;
+
 /// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
 pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     for (name, header) in params::HEADERS {
@@ -27,11 +30,14 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     }
     let decode = params::decode::DECODE_WIDTHS.map(|width| width as usize);
     let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
-    let bf16: BTreeSet<_> =
-        MX_VARIANTS.iter().flat_map(|variant| variant.widths).copied().collect();
-    let wrappers = fp8.into_iter().map(wgmma_e4m3).chain(bf16.into_iter().map(wgmma_bf16));
-    let wrappers = wrappers.chain(ROUTER_WIDTHS.map(wgmma_bf16_shared));
+    let unfolded = MX_VARIANTS.iter().filter(|variant| !variant.folded);
+    let bf16: BTreeSet<_> = unfolded.flat_map(|variant| variant.widths).copied().collect();
+    let wrappers = (fp8.into_iter().map(wgmma_e4m3))
+        .chain(bf16.into_iter().map(wgmma_bf16))
+        .chain(ROUTER_WIDTHS.map(wgmma_bf16_shared));
     write_header(out, "params/wgmma", &wrappers.collect::<String>())?;
+    let folded: String = (32..=WIDEST_CHUNK).step_by(8).map(wgmma_e5m2_e4m3).collect();
+    write_header(out, "params/wgmma_folded", &folded)?;
 
     let mut sources = Vec::new();
     for (symbol, text) in MX_VARIANTS.iter().map(mx_gemm).chain(VARIANTS.iter().map(gemm)) {
@@ -61,31 +67,37 @@ fn gemm(variant: &Variant) -> (String, String) {
   static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
   static constexpr bool GATHERS = {gathers}, ALIGNED = {aligned};"
     );
-    entry_point(["fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
+    entry_point(["fp8_gemm", "fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }
 
 fn mx_gemm(variant: &MxVariant) -> (String, String) {
-    let (MxVariant { widths, fp4, role }, tile_m) = (variant, variant.tile_m());
+    let (MxVariant { widths, fp4, role, folded, slabs }, tile_m) = (variant, variant.tile_m());
     let (gated, rescaled) = (*role == MxRole::Gated, *role == MxRole::Rescaled);
+    let (gathers, buffer_rows) = (variant.gathers(), variant.buffer_rows());
+    let (header, consumer) = match folded {
+        true => ("mx_fp8_consumer", "MxFp8Consumer"),
+        false => ("mx_bf16_consumer", "MxBf16Consumer"),
+    };
     let widths = list(widths.len(), |i| widths[i].to_string());
     let config = format!(
         "using Widths = sm90::Widths<{widths}>;
-  static constexpr int TILE_M = {tile_m};
-  static constexpr bool FP4 = {fp4}, GATED = {gated}, RESCALED = {rescaled};"
+  template <int WIDTH> using Consumer = sm90::{consumer}<Config, WIDTH>;
+  static constexpr int TILE_M = {tile_m}, SLABS = {slabs}, BUFFER_ROWS = {buffer_rows};
+  static constexpr bool FP4 = {fp4}, FOLDED = {folded}, GATED = {gated}, GATHERS = {gathers}, RESCALED = {rescaled};"
     );
-    entry_point(["mx_gemm", "MxGemmParams"], variant.symbol(), variant.shared(), &config)
+    entry_point([header, "mx_gemm", "MxGemmParams"], variant.symbol(), variant.shared(), &config)
 }
 
 /// Returns the symbol and its source.
 fn entry_point(
-    [kernel, params]: [&str; 2],
+    [header, kernel, params]: [&str; 3],
     symbol: String,
     shared: SharedMemory,
     config: &str,
 ) -> (String, String) {
     let SharedMemory { resident, stages, bytes } = shared;
     let source = format!(
-        r#"#include "sm90/gemm/{kernel}.cuh"
+        r#"#include "sm90/gemm/{header}.cuh"
 struct Config {{
   {config}
   static constexpr int RESIDENT = {resident}, STAGES = {stages}, SHARED_BYTES = {bytes};
@@ -118,6 +130,20 @@ fn wgmma_e4m3(width: usize) -> String {
       ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
       "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, add, 1, 1; }}"
       : {operands} : "r"(a), "r"(b), "r"(int(add)));
+}}
+"#
+    )
+}
+
+/// The same with `a` in registers, and in E5M2.
+fn wgmma_e5m2_e4m3(width: usize) -> String {
+    let (count, registers, operands) = accumulators(width);
+    let (a, b, add) = (list(4, |i| format!("%{}", count + 2 + i)), count, count + 1);
+    format!(
+        r#"DEVICE void wgmma_e5m2_e4m3(float (&accum)[{count}], const u32 (&a)[4], u32 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0; .reg .b64 b; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e5m2.e4m3 {{{registers}}}, {{{a}}}, b, add, 1, 1; }}"
+      : {operands} : "r"(b), "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }}
 "#
     )

@@ -62,8 +62,9 @@ impl PlanOptions {
     }
 
     /// Whether to use only kernels that give a row the same bits whatever the number of rows and
-    /// whatever the others hold. On a GPU that is slower for block-FP8 GEMMs with few rows, and for
-    /// layers with few tokens; everything else has this property anyway.
+    /// whatever the others hold. On a GPU that is slower for block-FP8 GEMMs with few rows, for
+    /// layers with few tokens, and on Hopper for MXFP4 layers with many. Everything else has this
+    /// property anyway.
     #[must_use]
     pub fn batch_invariant(mut self, invariant: bool) -> Self {
         self.batch_invariant = invariant;

@@ -32,4 +32,7 @@ template <int REGISTERS> DEVICE void warpgroup_reg_alloc() {
 // Each warpgroup has a named barrier of its own. Barrier 0 is the whole block's.
 DEVICE void warpgroup_sync(int warp) { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); }
 
+// Both consumer warpgroups meet at the next one.
+DEVICE void consumers_sync() { asm volatile("bar.sync 3, 256;" ::: "memory"); }
+
 }  // namespace ptx

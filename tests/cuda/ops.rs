@@ -130,11 +130,14 @@ impl Rig<'_> {
         let mut out = self.zeros(DType::Bf16, &stacked(masked(groups), [m, n]))?;
         let dense = Fp8Fp4Gemm::new(m, n, k).b_layout(b_layout);
         let op = groups.map_or(dense, |(grouping, count)| dense.grouped(grouping, count));
-        self.each_kernel(op, none_is_zero(out.shape()), |plan, workspace| {
-            let args = Fp8Fp4GemmArgs::new(a.view(), b.view(), out.view_mut());
-            let args = assignment.iter().map(Assignment::rows).fold(args, Fp8Fp4GemmArgs::rows);
-            plan.run(stream, args, workspace)
-        })
+        for op in [op, op.fp8_tensor_cores(true)] {
+            self.each_kernel(op, none_is_zero(out.shape()), |plan, workspace| {
+                let args = Fp8Fp4GemmArgs::new(a.view(), b.view(), out.view_mut());
+                let args = assignment.iter().map(Assignment::rows).fold(args, Fp8Fp4GemmArgs::rows);
+                plan.run(stream, args, workspace)
+            })?;
+        }
+        Ok(())
     }
 
     /// Quantize and dequantize, with each kind of block.

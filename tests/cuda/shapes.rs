@@ -104,6 +104,31 @@ fn gemms_keep_to_their_multiprocessors() -> Result<()> {
     Ok(())
 }
 
+/// Each was the fastest of the grouped kernels on an H200, by 2% or more.
+#[test]
+fn mxfp4_layers_use_fp8_tensor_cores_where_that_is_faster() -> Result<()> {
+    let driver = Driver::take_turn();
+    let (gpt_oss, mixtral) = (MoeConfig::new(32, 4, 2880, 2880), MoeConfig::new(8, 2, 4096, 14336));
+    for (config, tokens, fastest) in [
+        (gpt_oss, 16, "sm90_mxfp4_32x256_gated"),
+        (gpt_oss, 64, "sm90_mxfp4_32x256_gated"),
+        (gpt_oss, 256, "sm90_mxfp4_fp8_96x256_gated"),
+        (gpt_oss, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
+        (gpt_oss, 2048, "sm90_mxfp4_fp8_288x128_gated_permuted"),
+        (gpt_oss, 8192, "sm90_mxfp4_fp8_288x128_gated_permuted"),
+        (mixtral, 16, "sm90_mxfp4_fp8_96x256_gated"),
+        (mixtral, 64, "sm90_mxfp4_fp8_96x256_gated"),
+        (mixtral, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
+    ] {
+        let op = MoeLayer::new(config.format(WeightFormat::Mxfp4), tokens);
+        assert_eq!(driver.device(0).plan(op)?.kernel(), fastest, "{tokens} tokens");
+        let invariant =
+            driver.device(0).plan_with(op, &PlanOptions::new().batch_invariant(true))?;
+        assert!(invariant.alternatives().iter().all(|name| !name.contains("_fp8_")));
+    }
+    Ok(())
+}
+
 #[test]
 fn empty_problems() -> Result<()> {
     let driver = Driver::take_turn();

@@ -1,6 +1,7 @@
-// Expands FP8 activations to the BF16 rows that the MX GEMM reads, scaled and in its order of k.
+// Puts FP8 activations into the MX GEMM's order of k. `sm90_expand` also scales them and expands them to BF16.
 #include "mx_block.cuh"
 #include "sm90/gemm/mx_decode.cuh"
+#include "sm90/gemm/mx_fold.cuh"
 #include "sm90/prelude.cuh"
 #include "tiles.cuh"
 
@@ -22,10 +23,13 @@ DEVICE SplitScale split_scale(const ExpandParams& p, int matrix, int row, int bl
   return {power, scale / power};
 }
 
+DEVICE i64 row_start(const Tiling& tiling, const Tile& tile, const Place& at) { return (i64(tile.matrix) * tiling.rows + at.row) * tiling.columns; }
+
+constexpr int STEPS = MX_TILE_ROWS / 2;
+
 }  // namespace
 
 KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
-  constexpr int STEPS = MX_TILE_ROWS / 2;
   SHARED uint4 scratch[ROW_WAVES][WAVE];
   pdl_launch_and_wait();
   const Tiling& tiling = p.tiling;
@@ -54,7 +58,24 @@ KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
       for (float& value : values.of) value *= powers[step];
       const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);
       const Place at = place_in(tiling, tile, step);
-      if (at.end > 0) *reinterpret_cast<uint4*>(p.out + (i64(tile.matrix) * tiling.rows + at.row) * tiling.columns + at.column) = ordered;
+      if (at.end > 0) *reinterpret_cast<uint4*>(p.out + sizeof(u16) * (row_start(tiling, tile, at) + at.column)) = ordered;
+    }
+  });
+}
+
+KERNEL(ROW_THREADS) sm90_reorder(const ExpandParams p) {
+  pdl_launch_and_wait();
+  for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(p.tiling, [&](const Tile& tile) {
+    uint2 codes[STEPS] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const Place at = place_in(p.tiling, tile, step);
+      if (at.end > 0) codes[step] = *reinterpret_cast<const uint2*>(locate(p.codes, tile.matrix, at.row, at.column));
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const Place at = place_in(p.tiling, tile, step);
+      if (at.end > 0) sm90::store_in_folded_order(p.out + row_start(p.tiling, tile, at), at.column, codes[step]);
     }
   });
 }

@@ -1,7 +1,7 @@
-// Folds MXFP4's block scales into E4M3 codes, exactly, in the registers that WGMMA takes its first operand from.
+// Folds MXFP4's block scales into E5M2 codes, exactly, in the registers that WGMMA takes its first operand from.
 //
-// E2M1's magnitudes run from 0.5 to 6 and have one mantissa bit, so all of them are normal E4M3 numbers after
-// a multiplication by 2^-5 to 2^6. Blocks whose scales lie in a window of those 12 therefore become plain FP8,
+// E2M1's magnitudes run from 0.5 to 6 and have one mantissa bit, so all of them are normal E5M2 numbers after
+// a multiplication by 2^-13 to 2^13. Blocks whose scales lie in a window of those 27 therefore become plain FP8,
 // which leaves one factor for the whole row.
 #pragma once
 
@@ -24,20 +24,20 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
   return selectors;
 }
 
-// The eight magnitudes of E2M1 times a power of two, as negative E4M3 codes.
+// The eight magnitudes of E2M1 times a power of two, as negative E5M2 codes.
 struct FoldingTable {
   // The step of a window at which the power is 1.
-  static constexpr int UNIT_STEP = 5;
+  static constexpr int UNIT_STEP = 13;
 
   u32 low, high;
 
-  static DEVICE FoldingTable at_step(u32 step) { return {0x94908880 + step * 0x08080800, 0xA4A09C98 + step * 0x08080808}; }
+  static DEVICE FoldingTable at_step(u32 step) { return {0x8A888480 + step * 0x04040400, 0x92908E8C + step * 0x04040404}; }
   static DEVICE FoldingTable zeros() { return {0x80808080, 0x80808080}; }
 
   // Returns 0x40 in each byte. If ptxas knew that, it would move the constant to a new register for each use.
   static DEVICE u32 signs(u32 lane) { return permute_bytes(0x40404040, 0x40404040, lane % 8); }
 
-  // Turns eight E2M1 codes into the E4M3 codes of the first four and of the last four.
+  // Turns eight E2M1 codes into the E5M2 codes of the first four and of the last four.
   DEVICE void decode(u32 signs, u32 word, u32& first, u32& last) const {
     const u32 magnitudes = word & 0x77777777;
     first = decode_four(signs, word, magnitudes);
@@ -54,9 +54,9 @@ struct FoldingTable {
 
 // The windows of four rows of weights. Each starts at the smallest scale, and only ever rises.
 struct ScaleWindows {
-  static constexpr int STEPS = 12;
+  static constexpr int STEPS = 27;
   // The steps that are left above the scale that a window rose for, so that it seldom has to rise again.
-  static constexpr int HEADROOM = 2;
+  static constexpr int HEADROOM = 10;
 
   u32 bytes = 0;  // Each is the lowest scale of a window.
 

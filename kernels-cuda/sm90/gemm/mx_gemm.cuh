@@ -1,386 +1,33 @@
 // The MX GEMM, a persistent and warp-specialized kernel. `C` is one row of variants.rs.
 //
-// Hopper has no instruction for FP4 or for a scale per 32 elements. So the weights are decoded and scaled in
-// registers, and multiplied as BF16 by activations that an earlier kernel expanded to BF16. The sums stay in
-// the tensor cores' FP32 accumulators, and need no promotion.
-//
-// This file follows the data: shared memory, the producers, the consumers' mainloop and their epilogue. The
-// kernel at its end gives each warp one of those roles.
+// Hopper has no instruction for FP4 or for a scale per 32 elements, so the consumers decode the weights in
+// registers. `C::Consumer` is `MxBf16Consumer`, or in a FOLDED variant `MxFp8Consumer`.
 #pragma once
 
-#include "mx_block.cuh"
-#include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/gather.cuh"
-#include "sm90/gemm/mx_decode.cuh"
-#include "sm90/pipeline/warp_roles.cuh"
+#include "sm90/gemm/mx_producers.cuh"
 
 namespace sm90 {
-
-// ---- Shared memory ----
-
-// A tile has two halves of this many rows of weights: adjacent ones, or gate and up.
-constexpr int HALF_N = CONSUMER_WARPS * WARP_ROWS;
-// A panel of `a` has this many BF16 values in each row, which are the 128 bytes of the swizzle.
-constexpr int PANEL_K = 64;
-
-template <class C> struct MxShared {
-  static constexpr int ROW_BYTES = C::FP4 ? TILE_K / 2 : TILE_K;
-  static constexpr int BUFFER_ROWS = smaller(C::TILE_M, 64);
-
-  struct Codes {
-    u16 a[TILE_K / PANEL_K][C::TILE_M * PANEL_K];
-    u8 b[2][HALF_N * ROW_BYTES];
-  };
-
-  Codes codes[C::STAGES];
-  // Each warpgroup's epilogue collects rows of 64 results here.
-  uint4 store_buffers[2][BUFFER_ROWS][8];
-  u32 b_scales[C::STAGES][2][HALF_N];
-  alignas(8) float ratios[C::STAGES][C::RESCALED ? C::TILE_M : 2];
-  TileQueue queue;
-  TileCounter tile_counter;
-  PdlHandover handover;
-  Pipeline<C::STAGES> pipeline;
-};
-
-// ---- Producers ----
-
-template <class C> DEVICE int first_weight_row(const Tile& tile, int half) {
-  return tile.first_column + (C::GATED ? 0 : half * HALF_N);
-}
-
-// To TMA, each 16 rows of shuffled weights are one row, with 256 elements for each block of k.
-template <class C> DEVICE TmaCoord weight_coord(const MxGemmParams& p, const Tile& tile, int half, int block) {
-  const int row = first_weight_row<C>(tile, half);
-  return p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MxShared<C>::ROW_BYTES, row, tile.group};
-}
-
-template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>& shared) {
-  PipelineState<C::STAGES> state;
-  for_each_queued_tile(shared.queue, [&](const Tile& tile) {
-    const int a_rows = C::GATED ? 0 : (tile.rows + p.a_box_rows - 1) & -p.a_box_rows;
-    for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
-      if (block == TileCounter::blocks_before_request(tile)) shared.tile_counter.request(p.work);
-      shared.pipeline.producer_acquire(state);
-      // The consumers read the weights through the generic proxy, and TMA overwrites them through the async proxy.
-      fence_proxy_async_shared();
-      if (elect_one()) {
-        auto& codes = shared.codes[state.stage];
-        Mbarrier& full = shared.pipeline.full[state.stage];
-        full.arrive_and_expect_tx(a_rows * TILE_K * sizeof(u16) + sizeof(codes.b) + (p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          tma_load<B_HINT>(codes.b[half], &p.b[half], weight_coord<C>(p, tile, half, block), full);
-          // To TMA, each 32 rows of shuffled scales are one row, with 32 words for each block of k.
-          const TmaCoord scales = {block * 32, first_weight_row<C>(tile, half) / 32, tile.group};
-          if (p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][half], &p.scale_descriptors[half], scales, full);
-        }
-#pragma unroll 1
-        for (int row = 0; row < a_rows; row += p.a_box_rows) {
-#pragma unroll
-          for (int panel = 0; panel < TILE_K / PANEL_K; ++panel) {
-            const TmaCoord at = {block * TILE_K + panel * PANEL_K, tile.first_row + row, tile.group * p.a_per_group};
-            tma_load(codes.a[panel] + row * PANEL_K, &p.a, at, full);
-          }
-        }
-      }
-      __syncwarp();
-    }
-  });
-}
-
-// Each of two warps copies the scales of one half, unless TMA does, and gathers half of the rows.
-template <class C> DEVICE void produce_by_cp_async(const MxGemmParams& p, MxShared<C>& shared, int half) {
-  constexpr int ROWS = C::TILE_M / 2;
-  const MxPlane& scales = p.b_scales[half];
-  const int lane = lane_index(), first_row = half * ROWS;
-  PipelineState<C::STAGES> state;
-  for_each_queued_tile(shared.queue, [&](const Tile& tile) {
-    const int rows = smaller(tile.rows - first_row, ROWS), weight_row = first_weight_row<C>(tile, half) + lane;
-    GatheredRows<ROWS> gathered(p.gather, tile.first_row + first_row, C::GATED ? rows : 0);
-    const u8* words = ::locate(scales, tile.group, weight_row, 0);
-    const float* ratios = p.ratios + i64(tile.group * p.a_per_group) * p.work.k_blocks * p.work.m + tile.first_row + first_row;
-    for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
-      shared.pipeline.producer_acquire(state);
-#pragma unroll
-      for (int i = 0; i < HALF_N; i += WAVE) {
-        const u32* word = reinterpret_cast<const u32*>(words + i * scales.row_stride);
-        if (!p.scales_use_tma && weight_row + i < p.work.n) cp_async(&shared.b_scales[state.stage][half][lane + i], word);
-      }
-      words += sizeof(u32) * scales.tile_rows;
-      if constexpr (C::GATED) {
-        auto& panels = shared.codes[state.stage].a;
-        gathered.template copy<TILE_K / PANEL_K>(panels[0] + first_row * PANEL_K, block * TILE_K * sizeof(u16), sizeof(panels[0]));
-      }
-      if constexpr (C::RESCALED) {
-        for (int row = lane; row < rows; row += WAVE) cp_async(&shared.ratios[state.stage][first_row + row], ratios + row);
-        ratios += p.work.m;
-      }
-      shared.pipeline.full[state.stage].arrive_after_cp_async();
-    }
-  });
-}
-
-// ---- Consumer mainloop and epilogue ----
-
-// One consumer warp's part of one tile.
-//
-// The operands are swapped (swap-AB). The weights are WGMMA's 64 rows, since only that operand can come from
-// registers, and the tokens are its columns, of which it takes any multiple of 8. So of each 8 tokens a lane
-// holds accumulators [0] and [1] for weight row lane / 4, and [2] and [3] for the row eight further on.
-template <class C, int TOKENS> class MxConsumer {
-  using Shared = MxShared<C>;
-  static constexpr int ACCUM = TOKENS / 2;
-  // One batch of WGMMAs covers this many MX blocks. Narrow WGMMAs are short, and leave registers for more.
-  static constexpr int BATCH = TOKENS > 64 && !C::FP4 ? 1 : 2, BLOCKS = TILE_K / MX_BLOCK;
-
-  const MxGemmParams& p;
-  Shared& shared;
-  const Tile& tile;
-  int warp, lane = unhoisted_lane_index();
-  float accum[2][ACCUM] = {};
-  u32 operands[2][BATCH][2][2][4];  // The indices are the buffer, the MX block, the half of the tile and each 16 of k.
-  // The first index of these three is the half of the tile. The second index of the first two is the lane's row.
-  u32 scale_words[2][2];
-  u32 nans[2][2] = {};
-  u32 loaded[2][4];
-  bool has_large_scales;
-
- public:
-  DEVICE MxConsumer(const MxGemmParams& p, Shared& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {}
-
-  // The mainloop for few tokens uses mma.sync, which the compiler can mix in with the decoding. A warp waits at
-  // each WGMMA until it starts, and that costs more than a narrow WGMMA is worth.
-  DEVICE void mainloop(PipelineState<C::STAGES>& state) requires(TOKENS <= 32) {
-    const int k_blocks = uniform(tile.k_blocks);
-#pragma unroll 1
-    for (int block = 0; block < k_blocks; ++block, state.advance()) {
-      wait_for_stage(state);
-      if (has_large_scales) multiply_stage<false>(state.stage);
-      else multiply_stage<true>(state.stage);
-      release_stage(state.stage);
-    }
-    if constexpr (!C::FP4) spread_nans();
-  }
-
-  // The mainloop for many tokens decodes one batch of weights while WGMMA multiplies the batch before it. No
-  // WGMMA is in flight from one iteration to the next, because ptxas would run out of registers following it.
-  DEVICE void mainloop(PipelineState<C::STAGES>& state) requires(TOKENS > 32) {
-    const int k_blocks = uniform(tile.k_blocks);
-    if (k_blocks == 0) return;
-    wait_for_stage(state);
-    decode_batch(state.stage, 0);
-#pragma unroll 1
-    for (int block = 0; block < k_blocks; ++block, state.advance()) {
-      const auto& codes = shared.codes[state.stage];
-      const u32 tokens = smem_descriptor(codes.a);
-#pragma unroll
-      for (int first = 0; first < BLOCKS; first += BATCH) {
-        fence_accumulators();
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 4 * BATCH; ++i) {
-          const int k = first * MX_BLOCK + i / 2 * 16, bytes = k / PANEL_K * sizeof(codes.a[0]) + k % PANEL_K * 2;
-          wgmma_bf16(accum[i % 2], operands[first / BATCH % 2][i / 4][i % 2][i / 2 % 2], tokens + bytes / 16);
-        }
-        wgmma_commit();
-        if (first > 0) wgmma_wait<1>();
-        if (first + BATCH < BLOCKS) {
-          decode_batch(state.stage, first + BATCH);
-        } else if (block + 1 < k_blocks) {
-          wait_for_stage(state.next());
-          decode_batch(state.next().stage, 0);
-        }
-      }
-      wgmma_wait<0>();
-      fence_accumulators();
-      release_stage(state.stage);
-    }
-    if constexpr (!C::FP4) spread_nans();
-  }
-
-  DEVICE void epilogue() {
-    if constexpr (C::GATED) {
-      activate();
-      // These are the next GEMM's activations, so they are stored in its decoded order and padded to whole blocks of k.
-      store_half(accum[0], tile.first_column, ceil_div(p.work.n, TILE_K) * TILE_K, [](int k) { return decoded_place(k, C::FP4); });
-    } else {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) store_half(accum[half], tile.first_column + half * HALF_N, p.work.n, [](int n) { return n; });
-    }
-  }
-
- private:
-  // Returns the offset that this lane gives to ldmatrix, for 16-byte runs `run` and `run + 1` of the warp's 16 rows.
-  DEVICE u32 offset_of(int run) const {
-    const int row = lane % 16;
-    run += lane / 16;
-    const int swizzled = row * Shared::ROW_BYTES + (run ^ (C::FP4 ? row / 2 % 4 : row % 8)) * 16;
-    return warp * WARP_ROWS * Shared::ROW_BYTES + (p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
-  }
-
-  DEVICE void wait_for_stage(PipelineState<C::STAGES> at) {
-    shared.pipeline.consumer_wait(at);
-    // cp.async wrote the gathered rows through the generic proxy, and WGMMA reads them through the async proxy.
-    if constexpr (C::GATED && TOKENS > 32) fence_proxy_async_shared();
-    u32 large = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scale_words[i / 2][i % 2] = shared.b_scales[at.stage][i / 2][warp * WARP_ROWS + lane / 4 + i % 2 * 8];
-      large |= large_scales<C::FP4>(scale_words[i / 2][i % 2]);
-    }
-    has_large_scales = __any_sync(~0u, large & TOP_BITS);
-  }
-
-  DEVICE void release_stage(int stage) {
-    if constexpr (C::RESCALED) rescale(stage);
-    shared.pipeline.consumer_release(stage);
-  }
-
-  template <bool SMALL> DEVICE void multiply_stage(int stage) {
-    const auto& codes = shared.codes[stage];
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-      u32 tokens[TOKENS / 8][4], weights[2][4];
-      const int run = block % 2 * 4 + lane / 8;
-#pragma unroll
-      for (int i = 0; i < TOKENS / 8; ++i)
-        ldmatrix_x4(tokens[i], shared_address(codes.a[block / 2]) + (8 * i + lane % 8) * 128 + (run ^ lane % 8) * 16);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        decode<SMALL>(weights, codes.b[half], half, block);
-#pragma unroll
-        for (int i = 0; i < TOKENS / 4; ++i) {
-          const int step = i / (TOKENS / 8), eight = i % (TOKENS / 8);
-          mma_bf16(&accum[half][4 * eight], weights[step], tokens[eight][2 * step], tokens[eight][2 * step + 1]);
-        }
-      }
-    }
-  }
-
-  // FP8 is always decoded as if its scales were small, and again if they are not. That is faster than a branch.
-  DEVICE void decode_batch(int stage, int first) {
-    auto& batch = operands[first / BATCH % 2];
-    const auto decode_all = [&]<bool SMALL>() {
-#pragma unroll
-      for (int i = 0; i < 2 * BATCH; ++i) decode<SMALL>(batch[i / 2][i % 2], shared.codes[stage].b[i % 2], i % 2, first + i / 2);
-    };
-    if (!C::FP4) decode_all.template operator()<true>();
-    if (has_large_scales) decode_all.template operator()<false>();
-    else if (C::FP4) decode_all.template operator()<true>();
-#pragma unroll
-    for (int i = 0; i < 4 * BATCH; ++i) fence_operands(batch[i / 4][i / 2 % 2][i % 2]);
-  }
-
-  // A load gives one word of the lane's two rows in each of two runs: two blocks of FP4, or one of FP8.
-  template <bool SMALL> DEVICE void decode(u32 (&steps)[2][4], const u8* codes, int half, int block) {
-    if (!C::FP4 || block % 2 == 0) ldmatrix_x4(loaded[half], shared_address(codes) + offset_of(C::FP4 ? block : 2 * block));
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto scales = RowScales<C::FP4, SMALL>::of(scale_words[half][row]);
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        const u32 word = loaded[half][2 * (C::FP4 ? block % 2 : pair / 2) + row];
-        steps[pair / 2][pair % 2 * 2 + row] = scales.apply(C::FP4 ? move_e2m1(word, pair) : move_e4m3(word, pair % 2), block);
-        if (!C::FP4 && pair % 2 == 0) nans[half][row] |= e4m3_nans(word);
-      }
-    }
-  }
-
-  // Only the exponent of an FP32 scale is folded into the activations. The accumulators are kept in units
-  // of the current block's mantissa, and so are multiplied by a ratio of mantissas after each block.
-  DEVICE void rescale(int stage) {
-#pragma unroll
-    for (int i = 0; i < ACCUM; i += 4) {
-      const float2 ratio = reinterpret_cast<const float2*>(shared.ratios[stage])[i + lane % 4];
-#pragma unroll
-      for (int j = 0; j < 8; ++j) accum[j / 4][i + j % 4] *= j % 2 ? ratio.y : ratio.x;
-    }
-  }
-
-  DEVICE void fence_accumulators() {
-    fence_operands(accum[0]);
-    fence_operands(accum[1]);
-  }
-
-  // Decoding loses the NaNs of FP8 weights, so this puts NaN into every accumulator of a row that had one.
-  DEVICE void spread_nans() {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float nan_or_zero = float_of(wave_max<4>(nans[i / 2][i % 2] & TOP_BITS ? NAN_BITS : 0));
-#pragma unroll
-      for (int j = 0; j < ACCUM / 2; ++j) accum[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += nan_or_zero;
-    }
-  }
-
-  DEVICE void activate() {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int column = tile.first_column + warp * WARP_ROWS + lane / 4 + 8 * row;
-      const bool exists = column < p.work.n, biased = exists && p.biases[0].address;
-      const float of_gate = biased ? bias_at(p.biases[0], tile.group, column) : 0;
-      const float of_up = biased ? bias_at(p.biases[1], tile.group, column) : 0;
-#pragma unroll
-      for (int j = 0; j < ACCUM / 2; ++j) {
-        const int i = j / 2 * 4 + row * 2 + j % 2;
-        accum[0][i] = exists ? activate_quickly(p.activation, accum[0][i] + of_gate, accum[1][i] + of_up) : 0;
-      }
-    }
-  }
-
-  // The warpgroup turns its 64 columns into rows of 128 bytes in shared memory, and stores those.
-  template <class Place> DEVICE void store_half(const float (&values)[ACCUM], int first_column, int end_column, Place place_of) {
-    auto& buffer = shared.store_buffers[warp / 4];
-    const int thread = warp % 4 * WAVE + lane;
-    const int places[2] = {place_of(warp % 4 * WARP_ROWS + lane / 4), place_of(warp % 4 * WARP_ROWS + lane / 4 + 8)};
-    const int column = first_column + warp / 4 * WGMMA_M + thread % 8 * 8;
-#pragma unroll
-    for (int first = 0; first < TOKENS; first += Shared::BUFFER_ROWS) {
-      const int end = smaller(first + Shared::BUFFER_ROWS, TOKENS);
-      warpgroup_sync(warp);
-#pragma unroll
-      for (int i = first / 2; i < end / 2; i += 2) {
-        const u32 pair = round_to_bf16(values[i], values[i + 1]);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const int within = lane % 4 * 2 + j, place = places[i / 2 % 2];
-          reinterpret_cast<u16*>(&buffer[i / 4 * 8 - first + within][place / 8 ^ within])[place % 8] = u16(pair >> 16 * j);
-        }
-      }
-      warpgroup_sync(warp);
-#pragma unroll
-      for (int row = first; row < end; row += 16) {
-        const int token = row + thread / 8;
-        if (token < tile.rows && column < end_column)
-          reinterpret_cast<uint4*>(locate(p.out, tile.group, tile.first_row + token))[column / 8] =
-              buffer[token - first][thread % 8 ^ token % 8];
-      }
-    }
-  }
-};
-
-// ---- Kernel ----
 
 template <int... TOKENS> struct Widths {};
 
 // What `run_warp_specialized` needs to know. `Fp8Gemm` explains each member.
 template <class C> struct MxGemm {
-  using Raster = Rasterization<C::TILE_M, C::GATED ? HALF_N : 2 * HALF_N, 16>;
+  using Raster = Rasterization<C::TILE_M, MxShared<C>::TILE_N, 16>;
   static constexpr int RESIDENT = C::RESIDENT;
   static constexpr bool GATED = C::GATED;
-  static constexpr int PRODUCER_REGISTERS = RESIDENT > 1 ? 48 : C::GATED ? 56 : 40;
+  static constexpr int PRODUCER_REGISTERS = RESIDENT > 1 ? 48 : C::GATHERS ? 56 : 40;
 
   const MxGemmParams& p;
   MxShared<C>& shared;
 
-  DEVICE int extra_producers() const { return C::GATED || C::RESCALED || !p.scales_use_tma ? 2 : 0; }
+  DEVICE int extra_producers() const { return C::GATHERS || shared.HAS_FACTORS || !p.scales_use_tma ? 2 : 0; }
   DEVICE int extra_arrivals() const { return extra_producers() * WAVE; }
   DEVICE void init_barriers() {}
 
   DEVICE void prefetch_descriptor(int warp) {
     if (warp < 2) prefetch_tma_descriptor(&p.b[warp]);
     else if (warp < 4 && p.scales_use_tma) prefetch_tma_descriptor(&p.scale_descriptors[warp - 2]);
-    else if (warp == 4 && !C::GATED) prefetch_tma_descriptor(&p.a);
+    else if (warp == 4 && !C::GATHERS) prefetch_tma_descriptor(&p.a);
   }
 
   DEVICE Tile own_part(const Tile& tile) { return tile; }
@@ -409,9 +56,7 @@ template <class C> struct MxGemm {
     if constexpr (sizeof...(WIDER) > 0) {
       if (uniform(tile.rows) > WIDTH) return consume_tile(Widths<WIDER...>{}, tile, warp, state);
     }
-    MxConsumer<C, WIDTH> part(p, shared, tile, warp);
-    part.mainloop(state);
-    part.epilogue();
+    typename C::template Consumer<WIDTH>(p, shared, tile, warp).run(state);
   }
 };
 

@@ -3,6 +3,7 @@
 #include "mx_block.cuh"
 #include "sm90/gemm/block_scale.cuh"
 #include "sm90/gemm/mx_decode.cuh"
+#include "sm90/gemm/mx_fold.cuh"
 #include "sm90/layer/sorting.cuh"
 
 namespace {
@@ -65,16 +66,17 @@ template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& 
   if (token < p.tokens) convert(i64(token), column, load_any(p.hidden_states, token, column, p.columns));
 }
 
-}  // namespace
-
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) {
+// For a FOLDED MX GEMM the scales are powers of two, which round the tokens as MXFP8 does, subnormals apart.
+template <bool FOLDED> DEVICE void sort_or_quantize_to_fp8(const SortQuantizeParams& p) {
+  const int row_bytes = FOLDED ? ceil_div(p.columns, BLOCK) * BLOCK : p.columns;
   sort_or_quantize(p, [&](i64 token, int column, Floats values) {
-    const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
-    if (column >= p.columns) return;
+    const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), FOLDED || p.scale_rule);
+    if (column >= row_bytes) return;
     const uint2 codes = of_block.encode(values.of);
     const auto store = [&](i64 row) {
       if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = of_block.scale;
-      *reinterpret_cast<uint2*>(p.out + row * p.columns + column) = codes;
+      if constexpr (FOLDED) sm90::store_in_folded_order(p.out + row * row_bytes, column, codes);
+      else *reinterpret_cast<uint2*>(p.out + row * row_bytes + column) = codes;
     };
     if (!p.copies) return store(token);
     if (p.sorting.shared_rows > 0) store(p.sorting.slots + token);
@@ -90,6 +92,11 @@ RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuant
     }
   });
 }
+
+}  // namespace
+
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) { sort_or_quantize_to_fp8<false>(p); }
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_folded(const SortQuantizeParams p) { sort_or_quantize_to_fp8<true>(p); }
 
 // Quantizes to MXFP8, as every backend does, and expands that again for the MX GEMM.
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) {

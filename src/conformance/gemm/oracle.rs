@@ -8,7 +8,7 @@ use crate::conformance::Outcome;
 
 /// Hopper sums each 128 products with about 13 bits below the largest, so an element may be off by
 /// a small share of the root of the sum of its squared terms. A lost term is several times that.
-const ACCUMULATION: f64 = 1.0 / 256.0;
+pub const ACCUMULATION: f64 = 1.0 / 256.0;
 
 /// The elements of one checksum. Few enough that a single wrong one stands out of their rounding.
 const SEGMENT: usize = 128;

@@ -25,6 +25,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
             batch_invariance(rig, format, 2048, &[1, 31, 32, 33, 129, 4096])
         }),
         small("activation_limits", activation_limits),
+        small("far_scales", far_scales),
         small("graph", graph).skipped_on(BackendKind::Cpu, NO_GRAPHS),
         small("profile", profile),
         Case::model_sized("layer::overlap", move |rig| overlap(rig, format)),
@@ -168,6 +169,25 @@ fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+/// The scales along a row of weights lie up to 2^40 apart, and the row's inputs make up for that.
+fn far_scales(rig: &Rig, format: WeightFormat) -> Outcome {
+    const WIDTH: usize = 512;
+    const BLOCKS: usize = WIDTH / 128;
+    let factor = |block: usize| 2f32.powi([20, 0, 40, 29][block % BLOCKS]);
+    let mut model = Model::random(&Spec::sized([70, 2, 3, WIDTH, WIDTH]).in_format(format));
+    for (projection, matrices) in model.experts.iter_mut().enumerate() {
+        for (index, scale) in matrices.scales.iter_mut().enumerate() {
+            // The activations are proportional to up.
+            *scale *= factor(index) / if projection == 1 { factor(index / BLOCKS) } else { 1.0 };
+        }
+    }
+    let states = model.spec.states().into_iter().enumerate();
+    let states: Vec<_> = states.map(|(at, value)| value / f64::from(factor(at / 128))).collect();
+    rig.each_kernel(model.spec.op(70), |plan| {
+        compare(&model, &states, &run(rig, plan, &model, &states)?)
+    })
 }
 
 /// The plan's first run is the captured one, and a larger run comes between it and the replays.

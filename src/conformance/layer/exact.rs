@@ -91,6 +91,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
     let mut cases: Vec<_> = small.map(|(case, spec)| Case::small(name(case), body(spec))).into();
     cases.extend(larger.map(|(case, spec)| Case::model_sized(name(case), body(spec))));
     cases.push(Case::model_sized(name("token_counts"), move |rig| token_counts(rig, format)));
+    cases.push(Case::model_sized(name("row_counts"), move |rig| row_counts(rig, format)));
     cases
 }
 
@@ -107,6 +108,15 @@ fn token_counts(rig: &Rig, format: WeightFormat) -> Outcome {
         for spec in [Spec::sized(sizes), everything(sizes)] {
             check(rig, &spec.in_format(format)).map_err(|e| format!("{tokens} tokens: {e}"))?;
         }
+    }
+    Ok(())
+}
+
+/// Every expert takes every token, so each count fills its tiles to another width.
+fn row_counts(rig: &Rig, format: WeightFormat) -> Outcome {
+    for tokens in (31..300).step_by(16) {
+        let spec = everything([tokens, 2, 2, 272, 176]).in_format(format);
+        check(rig, &spec).map_err(|e| format!("{tokens} tokens: {e}"))?;
     }
     Ok(())
 }

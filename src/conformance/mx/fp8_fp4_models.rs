@@ -5,8 +5,8 @@ use std::ops::Range;
 use rand::{Rng, RngCore};
 use rayon::prelude::*;
 
-use super::fp8_fp4::{descriptor, random_activations};
-use super::gemm::{BF16_ROUNDING, UNTOUCHED};
+use super::fp8_fp4::{descriptor, family, random_activations};
+use super::gemm::{BF16_ROUNDING, Sums, UNTOUCHED};
 use super::{BLOCK, ONE_SCALE, Shape, code_value};
 use crate::conformance::gemm::oracle::{Decode, Product};
 use crate::conformance::gemm::{Spec, forward_models};
@@ -21,8 +21,12 @@ use crate::{DType, bf16};
 const IDLE_ROWS: usize = 256;
 
 pub fn cases() -> impl Iterator<Item = Case> {
-    forward_models().into_iter().map(|(name, spec)| {
-        Case::model_sized(format!("fp8_fp4_gemm::{name}"), move |rig| check(rig, &spec))
+    Sums::ALL.into_iter().flat_map(|sums| {
+        forward_models().into_iter().map(move |(name, spec)| {
+            Case::model_sized(format!("{}::{name}", family(sums)), move |rig| {
+                check(rig, &spec, sums)
+            })
+        })
     })
 }
 
@@ -75,7 +79,7 @@ impl Decode for Weights {
     }
 }
 
-fn check(rig: &Rig, spec: &Spec) -> Outcome {
+fn check(rig: &Rig, spec: &Spec, sums: Sums) -> Outcome {
     let (&Spec { m, n, k, .. }, [_, in_b, in_out]) = (spec, spec.split.group_axes());
     let (a, b) = (random_activations(spec), Weights::random(Shape { matrices: in_b, rows: n, k }));
     let (a_device, b_device) = (a.upload(rig, spec, false)?, b.upload(rig)?);
@@ -83,7 +87,7 @@ fn check(rig: &Rig, spec: &Spec) -> Outcome {
     let mut out = rig.output(DType::Bf16, &Shape { matrices: in_out, rows: m, k: n }.axes())?;
     let args = Fp8Fp4GemmArgs::new(a_device.view()?, b_device.view(), out.view_mut());
     let args = vectors.rows().into_iter().fold(args, Fp8Fp4GemmArgs::rows);
-    rig.run(&rig.device.plan(descriptor(spec))?, args)?;
+    rig.run(&rig.device.plan(descriptor(spec, sums))?, args)?;
     out.check_guards(rig)?;
 
     let out = out.view().reinterpret(DType::Bf16, &[in_out.unwrap_or(1) * m, n])?;

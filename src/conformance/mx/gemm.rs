@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::{BLOCK, FORMATS, HostMx, Shape};
+use crate::conformance::gemm::oracle::ACCUMULATION;
 use crate::conformance::split::{Fate, Split};
 use crate::conformance::{Case, Outcome, Rig};
 use crate::format::MxLayout;
@@ -16,6 +17,25 @@ pub const A_LAYOUTS: [MxLayout; 3] =
 const SUM_ERROR: f64 = 1.0 / (1 << 18) as f64;
 pub(super) const BF16_ROUNDING: f64 = 1.0 / 256.0;
 pub(super) const UNTOUCHED: u16 = 0xFFFF;
+
+/// How precisely the products are summed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sums {
+    Fp32,
+    /// As in the FP8 GEMMs.
+    Fp8,
+}
+
+impl Sums {
+    pub const ALL: [Self; 2] = [Self::Fp32, Self::Fp8];
+
+    fn allowed_error(self, products: impl Iterator<Item = f64>) -> f64 {
+        match self {
+            Self::Fp32 => SUM_ERROR * products.map(f64::abs).sum::<f64>(),
+            Self::Fp8 => ACCUMULATION * products.map(|term| term * term).sum::<f64>().sqrt(),
+        }
+    }
+}
 
 pub fn name_of(weights: DType) -> &'static str {
     if weights == DType::E2M1 { "a8w4" } else { "a8w8" }
@@ -128,7 +148,7 @@ pub(super) fn run_with_gaps<O: Op>(
 }
 
 pub(super) fn check(rig: &Rig, a: &HostMx, layout: MxLayout, b: &HostMx, split: &Split) -> Outcome {
-    run(rig, a, layout, b, split, oracle(&a.values(), b, split.fates(a.shape.rows)))
+    run(rig, a, layout, b, split, oracle(&a.values(), b, split.fates(a.shape.rows), Sums::Fp32))
 }
 
 /// Returns a judge of the product of `b` and the values of `a`, whose rows have these fates.
@@ -136,25 +156,24 @@ pub(super) fn oracle(
     a: &[f64],
     b: &HostMx,
     fates: Vec<Fate>,
+    sums: Sums,
 ) -> impl Fn(&[bf16]) -> Outcome + use<> {
     let (n, k, b) = (b.shape.rows, b.shape.k, b.values());
     let mut wanted = vec![(0.0, 0.0); fates.len() * n];
     wanted.par_iter_mut().enumerate().for_each(|(at, wanted)| {
         let Fate::Group(group) = fates[at / n] else { return };
         let (a, b) = (&a[at / n * k..][..k], &b[(group * n + at % n) * k..][..k]);
-        let add = |(sum, size), (a, b): (&f64, &f64)| (sum + a * b, size + (a * b).abs());
-        *wanted = a.iter().zip(b).fold((0.0, 0.0), add);
+        let products = a.iter().zip(b).map(|(a, b)| a * b);
+        *wanted = (products.clone().sum(), sums.allowed_error(products));
     });
     move |out| {
-        for (at, (&got, &(sum, size))) in out.iter().zip(&wanted).enumerate() {
+        for (at, (&got, &(sum, allowed))) in out.iter().zip(&wanted).enumerate() {
             let right = match fates[at / n] {
                 Fate::Untouched => got.to_bits() == UNTOUCHED,
                 Fate::Zeroed => got.to_bits() == 0,
                 Fate::Unspecified => got.is_finite(),
                 Fate::Group(_) if f64::is_nan(sum) => got.is_nan(),
-                Fate::Group(_) => {
-                    (got.to_f64() - sum).abs() <= BF16_ROUNDING * sum.abs() + SUM_ERROR * size
-                }
+                Fate::Group(_) => (got.to_f64() - sum).abs() <= BF16_ROUNDING * sum.abs() + allowed,
             };
             ensure!(right, "out[{}, {}] is {got}, not {sum}", at / n, at % n);
         }

@@ -23,13 +23,14 @@ pub struct Fp8Fp4Gemm {
     pub(crate) b: MxSpec,
     pub(crate) grouping: Option<Grouping>,
     pub(crate) expected_rows: Option<usize>,
+    pub(crate) fp8_tensor_cores: bool,
 }
 
 impl Fp8Fp4Gemm {
     /// `b` is in [`MxLayout::RowMajor`], as checkpoints store it.
     pub fn new(m: usize, n: usize, k: usize) -> Self {
         let b = MxSpec::new(DType::E2M1, n, k, MxLayout::RowMajor);
-        Self { m, b, grouping: None, expected_rows: None }
+        Self { m, b, grouping: None, expected_rows: None, fp8_tensor_cores: false }
     }
 
     /// The layout of `b`: [`MxLayout::RowMajor`] or [`MxLayout::ShuffledB`].
@@ -54,6 +55,18 @@ impl Fp8Fp4Gemm {
     #[must_use]
     pub fn expected_rows(mut self, rows: usize) -> Self {
         self.expected_rows = Some(rows);
+        self
+    }
+
+    /// Whether Hopper multiplies on its FP8 tensor cores, which is faster. Other devices ignore it.
+    ///
+    /// It is off by default, and then every sum has the precision of FP32. With it on, no value is
+    /// rounded either, but each 128 of `k` is summed with about 14 bits, as in
+    /// [`Gemm`](crate::ops::Gemm). A result may then be off by 2^-8 of the root of the sum of its
+    /// squared products.
+    #[must_use]
+    pub fn fp8_tensor_cores(mut self, enabled: bool) -> Self {
+        self.fp8_tensor_cores = enabled;
         self
     }
 

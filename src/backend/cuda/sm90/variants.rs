@@ -102,8 +102,8 @@ impl Variant {
     }
 }
 
-/// The weight rows of an MX tile: in a gated one, 128 each of gate and up.
-pub const MX_TILE_N: usize = 256;
+/// The weight rows that one WGMMA of each warpgroup multiplies in an MX tile.
+pub const MX_SLAB_ROWS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MxVariant {
@@ -111,12 +111,18 @@ pub struct MxVariant {
     pub widths: &'static [usize],
     pub fp4: bool,
     pub role: MxRole,
+    /// Whether the weights' scales are folded into E5M2 codes, for the FP8 tensor cores. Its
+    /// activations are then FP8 with 1x128 scales, and not BF16.
+    pub folded: bool,
+    /// The slabs of weights in a stage. With one, there are registers for twice the tokens, and a
+    /// gated tile runs through `k` twice.
+    pub slabs: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MxRole {
     Plain,
-    /// As in [`Variant::gated`] and [`Variant::gathers`].
+    /// As in [`Variant::gated`].
     Gated,
     /// The activations have FP32 scales.
     Rescaled,
@@ -124,9 +130,16 @@ pub enum MxRole {
 
 const FEW: &[usize] = &[8, 16, 24, 32];
 const MANY: &[usize] = &[32, 64, 96, 112, 128];
+const SHORT: &[usize] = &[32, 48, 64, 80, 96];
+/// Beyond 256, so that groups of about that many rows fit one tile.
+const TALL: &[usize] = &[128, 160, 192, 224, 256, 272, 288];
 
 const fn mx(widths: &'static [usize], fp4: bool, role: MxRole) -> MxVariant {
-    MxVariant { widths, fp4, role }
+    MxVariant { widths, fp4, role, folded: false, slabs: 2 }
+}
+
+const fn folded(widths: &'static [usize], slabs: usize, role: MxRole) -> MxVariant {
+    MxVariant { widths, fp4: true, role, folded: true, slabs }
 }
 
 pub const MX_VARIANTS: &[MxVariant] = &[
@@ -140,6 +153,12 @@ pub const MX_VARIANTS: &[MxVariant] = &[
     mx(FEW, true, MxRole::Rescaled),
     mx(FEW, false, MxRole::Plain),
     mx(FEW, false, MxRole::Gated),
+    folded(SHORT, 1, MxRole::Plain),
+    folded(&[224, 256], 1, MxRole::Plain),
+    folded(TALL, 1, MxRole::Plain),
+    folded(SHORT, 2, MxRole::Gated),
+    folded(SHORT, 1, MxRole::Gated),
+    folded(TALL, 1, MxRole::Gated),
 ];
 
 impl MxVariant {
@@ -147,24 +166,42 @@ impl MxVariant {
         self.widths[self.widths.len() - 1]
     }
 
+    /// The rows of results that its epilogue collects in shared memory at a time.
+    pub const fn buffer_rows(&self) -> usize {
+        let most = match (self.folded, self.role) {
+            (false, _) => 64,
+            (true, MxRole::Gated) => 160,
+            (true, _) => 1,
+        };
+        if self.tile_m() < most { self.tile_m() } else { most }
+    }
+
+    /// As in [`Variant::gathers`]. A tile with two passes would have to gather its rows twice.
+    pub fn gathers(&self) -> bool {
+        self.role == MxRole::Gated && self.slabs == 2
+    }
+
     pub fn symbol(&self) -> String {
         let role = match self.role {
             MxRole::Plain => "",
-            MxRole::Gated => "_gated",
+            MxRole::Gated if self.gathers() => "_gated",
+            MxRole::Gated => "_gated_permuted",
             MxRole::Rescaled => "_rescaled",
         };
-        format!("sm90_mxfp{}_{}x{MX_TILE_N}{role}", if self.fp4 { 4 } else { 8 }, self.tile_m())
+        let (bits, math) = (if self.fp4 { 4 } else { 8 }, if self.folded { "_fp8" } else { "" });
+        format!("sm90_mxfp{bits}{math}_{}x{}{role}", self.tile_m(), self.slabs * MX_SLAB_ROWS)
     }
 
     pub const fn shared(&self) -> SharedMemory {
-        let codes = (2 * self.tile_m() + (MX_TILE_N >> self.fp4 as usize)) * TILE_K;
-        let staged_rows = if self.tile_m() < 64 { self.tile_m() } else { 64 };
+        let (a_bytes, weight_rows) = (if self.folded { 1 } else { 2 }, self.slabs * MX_SLAB_ROWS);
+        let codes = (a_bytes * self.tile_m() + (weight_rows >> self.fp4 as usize)) * TILE_K;
+        let buffer_row_bytes = if self.folded { 272 } else { 256 };
         // With few tokens, decoding FP4 takes longer than loading it unless twice the warps do it.
         let resident = if self.fp4 && self.tile_m() <= 32 { 2 } else { 1 };
         SharedMemory::fit(
             resident,
-            2 * staged_rows * 128 + 512,
-            codes + (MX_TILE_N + self.tile_m()) * 4 + 16,
+            self.buffer_rows() * buffer_row_bytes + 512,
+            codes + (weight_rows + self.tile_m()) * 4 + 16,
         )
     }
 }

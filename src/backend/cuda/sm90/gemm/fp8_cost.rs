@@ -13,8 +13,8 @@ const GROUPED_TILE_CLOCKS: f64 = 2000.0;
 /// Starting and ending the two blocks of a multicast pair together.
 const PAIR_CLOCKS: f64 = 500.0;
 /// Copying the tokens to their sorted rows: the sort's own launches, and the bytes per clock.
-const PERMUTE_CLOCKS: f64 = 8000.0;
-const PERMUTE_RATE: f64 = 1250.0;
+pub const PERMUTE_CLOCKS: f64 = 8000.0;
+pub const PERMUTE_RATE: f64 = 1250.0;
 
 /// The rows of one warpgroup.
 const GROUP_ROWS: usize = 64;

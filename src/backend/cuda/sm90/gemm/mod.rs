@@ -6,5 +6,6 @@ pub mod fp8_launcher;
 pub mod fp8_select;
 pub mod gemv;
 pub mod mx;
+mod mx_cost;
 pub mod mx_launcher;
 mod repack;

@@ -1,11 +1,11 @@
-//! The GEMMs with MX weights: a pass that expands the activations to BF16, and then the kernel.
+//! The GEMMs with MX weights: a pass that expands or reorders the activations, and then the kernel.
 
 use std::sync::Arc;
 
 use super::mx_launcher::{self, MxLauncher, Rated};
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::params::gemm::{ExpandParams, MxGemmParams, Scales};
-use crate::backend::cuda::sm90::variants::MxRole;
+use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
 use crate::backend::gpu::Entry;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::gpu::params::mx_convert::{MX_TILE_COLUMNS, MX_TILE_ROWS, MxPlane};
@@ -23,7 +23,8 @@ use crate::{DType, Op, Result, Stream};
 
 /// What differs between the two ops: the scales of their activations.
 pub trait MxOp: Op {
-    const ROLE: MxRole;
+    /// The role of its variants, and whether they are folded.
+    fn variants(&self) -> (MxRole, bool);
 
     /// The problem, and the type of the weights' codes.
     fn problem(&self) -> (Problem, DType);
@@ -51,7 +52,9 @@ fn problem(
 }
 
 impl MxOp for MxGemm {
-    const ROLE: MxRole = MxRole::Plain;
+    fn variants(&self) -> (MxRole, bool) {
+        (MxRole::Plain, false)
+    }
 
     fn problem(&self) -> (Problem, DType) {
         problem(self.a.rows, &self.b, self.grouping, self.expected_rows)
@@ -64,7 +67,9 @@ impl MxOp for MxGemm {
 }
 
 impl MxOp for Fp8Fp4Gemm {
-    const ROLE: MxRole = MxRole::Rescaled;
+    fn variants(&self) -> (MxRole, bool) {
+        if self.fp8_tensor_cores { (MxRole::Plain, true) } else { (MxRole::Rescaled, false) }
+    }
 
     fn problem(&self) -> (Problem, DType) {
         problem(self.m, &self.b, self.grouping, self.expected_rows)
@@ -80,7 +85,7 @@ impl MxOp for Fp8Fp4Gemm {
 pub struct MxKernel {
     hopper: Arc<Hopper>,
     ranking: Ranking,
-    for_fp4: bool,
+    variant: &'static MxVariant,
     expand: TiledKernel<ExpandParams>,
     launcher: MxLauncher,
     groups: Option<GroupsPlan>,
@@ -92,22 +97,25 @@ pub struct MxKernel {
 
 impl MxKernel {
     pub fn plan<O: MxOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
-        let (problem, weights) = op.problem();
-        let variants = mx_launcher::rank(&problem, weights, O::ROLE, &hopper.machine(planning)?);
+        let ((problem, weights), (role, folded)) = (op.problem(), op.variants());
+        let variants =
+            mx_launcher::rank(&problem, weights, role, folded, &hopper.machine(planning)?);
         let offer = |(variant, of): Rated| (variant.symbol(), Grounds::Estimate(of), variant);
         let (ranking, variant) = Ranking::pick(variants.into_iter().map(offer), planning);
 
         let batch = Batch { matrices: problem.matrices()[0], rows: problem.m, columns: problem.k };
+        let (dtype, symbol) =
+            if folded { (DType::E4M3, "sm90_reorder") } else { (DType::Bf16, "sm90_expand") };
         let (mut workspace, mut expanded) =
-            (WorkspaceLayout::default(), Operand::dense(O::NAME, 0, DType::Bf16, &batch.shape())?);
+            (WorkspaceLayout::default(), Operand::dense(O::NAME, 0, dtype, &batch.shape())?);
         expanded.address = workspace.reserve(expanded.bytes());
-        let ratios = if O::ROLE == MxRole::Rescaled { expanded.len() / BLOCK } else { 0 };
-        let load = |_| Entry::load(&hopper.driver, "mx_expand", "sm90_expand");
+        let ratios = if role == MxRole::Rescaled { expanded.len() / BLOCK } else { 0 };
+        let load = |_| Entry::load(&hopper.driver, "mx_expand", symbol);
         let tile = TileShape::Wave(MX_TILE_ROWS, MX_TILE_COLUMNS);
         Ok(Self {
             hopper: Arc::clone(hopper),
             ranking,
-            for_fp4: variant.fp4,
+            variant,
             expand: TiledKernel::with_entries::<O>(load, planning, batch, tile)?,
             launcher: MxLauncher::new::<O>(hopper, &problem, variant, planning)?,
             groups: GroupsPlan::of(&hopper.driver, &problem, &mut workspace)?,
@@ -115,6 +123,18 @@ impl MxKernel {
             ratios_offset: workspace.reserve(DType::F32.bytes(ratios)),
             workspace,
         })
+    }
+
+    /// The ratios that the expansion leaves at `first`.
+    fn ratios(&self, first: *const f32) -> Scales {
+        let [matrices, rows, k] = [0, 1, 2].map(|axis| self.expanded.shape()[axis]);
+        let group_stride = if matrices > 1 { k / BLOCK * rows } else { 0 };
+        Scales {
+            first,
+            group_stride: group_stride as i64,
+            row_stride: 1,
+            block_stride: rows as i64,
+        }
     }
 }
 
@@ -136,15 +156,17 @@ impl<O: MxOp> Kernel<O> for MxKernel {
         expanded.address += workspace;
         let valid_rows =
             rows.filter(|rows| rows.grouping == Grouping::Masked).map(|rows| &rows.first);
+        let block_scales = block_scales.map_or(Scales::NONE, Scales::of);
         let expand = |tiling| ExpandParams {
             tiling,
             codes: MxPlane::of(&a_codes),
             mx_scales: MxPlane::of(mx_scales.unwrap_or(&a_codes)),
-            block_scales: block_scales.map_or(Scales::NONE, Scales::of),
+            block_scales,
             out: expanded.as_ptr(),
             ratios,
-            for_fp4: self.for_fp4.into(),
+            for_fp4: self.variant.fp4.into(),
         };
+        let a_factors = if self.variant.folded { block_scales } else { self.ratios(ratios) };
         // SAFETY: `bind` checked each operand against the problem that both kernels and the workspace
         // were planned for; the kernels cut ids and counts to its shapes.
         self.hopper.cuda.with(|| unsafe {
@@ -156,7 +178,7 @@ impl<O: MxOp> Kernel<O> for MxKernel {
             let work = self.launcher.work().by_rows(table.transpose()?);
             self.expand.launch(stream, valid_rows, &[], expand)?;
             let params = self.launcher.params(&expanded, [b; 2], out, work)?;
-            self.launcher.launch(stream, &MxGemmParams { ratios, ..params })
+            self.launcher.launch(stream, &MxGemmParams { a_factors, ..params })
         })
     }
 }

@@ -1,11 +1,10 @@
 //! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
 
+use super::mx_cost;
 use crate::backend::Planning;
 use crate::backend::cuda::sm90::params::gemm::*;
-use crate::backend::cuda::sm90::variants::{MX_TILE_N, MX_VARIANTS, MxRole, MxVariant};
-use crate::backend::cuda::sm90::{
-    Boxes, CROWDED_CLOCKS, Hopper, Load, MEMORY_RATE, Machine, START_CLOCKS, launch,
-};
+use crate::backend::cuda::sm90::variants::{MX_SLAB_ROWS, MX_VARIANTS, MxRole, MxVariant};
+use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
@@ -21,39 +20,35 @@ const BAND_TILES: i32 = 8;
 /// A variant with its estimate.
 pub type Rated = (&'static MxVariant, Estimate);
 
-/// The variants that can run the problem, the fastest first.
-pub fn rank(problem: &Problem, weights: DType, role: MxRole, machine: &Machine) -> Vec<Rated> {
-    let fits =
-        |variant: &&MxVariant| variant.fp4 == (weights == DType::E2M1) && variant.role == role;
+/// The variants of one kind that can run the problem, the fastest first.
+pub fn rank(
+    problem: &Problem,
+    weights: DType,
+    role: MxRole,
+    folded: bool,
+    machine: &Machine,
+) -> Vec<Rated> {
+    let kind = (weights == DType::E2M1, role, folded);
+    let fits = |variant: &&MxVariant| (variant.fp4, variant.role, variant.folded) == kind;
     let load = Load::expected(problem);
+    let estimate = if folded { mx_cost::folded } else { mx_cost::through_bf16 };
     let rate = |variant| (variant, estimate(variant, &load, machine));
     let mut variants: Vec<_> = MX_VARIANTS.iter().filter(fits).map(rate).collect();
     variants.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
     variants
 }
 
-fn units(variant: &MxVariant, rows: usize, n: usize) -> usize {
-    rows.div_ceil(variant.tile_m())
-        * n.div_ceil(MX_TILE_N >> usize::from(variant.role == MxRole::Gated))
-}
+impl MxVariant {
+    /// The tiles of a product of this size.
+    pub(super) fn tiles(&self, rows: usize, n: usize) -> usize {
+        let slabs = if self.role == MxRole::Gated { 1 } else { self.slabs };
+        rows.div_ceil(self.tile_m()) * n.div_ceil(slabs * MX_SLAB_ROWS)
+    }
 
-/// Groups are taken to be a quarter larger than expected, since some will be.
-fn estimate(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
-    let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
-    let each = rows.div_ceil(rows.div_ceil(variant.tile_m()));
-    let width = variant.widths.iter().copied().find(|&width| width >= each).unwrap_or(each);
-    let tiles = load.matrices.saturating_mul(units(variant, rows, load.n));
-    // Decoding and multiplying overlap little. More stages keep more loads in flight.
-    let shared = variant.shared();
-    let (decoding, multiplying) = (800, 12 * width);
-    let step = decoding + multiplying + 1600 / (shared.stages * shared.resident);
-    let waves = tiles.div_ceil(machine.clusters[1]);
-    let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
-    let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
-    let matrices = if variant.role == MxRole::Gated { 2.0 } else { 1.0 };
-    let memory = matrices * load.weight_bytes * if variant.fp4 { 0.53 } else { 1.03 } / MEMORY_RATE;
-    let clocks = START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + 0.12 * on_chip.min(memory);
-    Estimate { clocks, tiles, waves, limit }
+    /// The weight rows of one load. A stage has one each of gate and up, or else one for each slab.
+    fn part_rows(&self) -> usize {
+        if self.role == MxRole::Gated { self.slabs * MX_SLAB_ROWS / 2 } else { MX_SLAB_ROWS }
+    }
 }
 
 pub struct MxLauncher {
@@ -72,7 +67,7 @@ impl MxLauncher {
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let most_units =
-            Work::most_units::<O>(problem, planning, |rows| units(variant, rows, problem.n))?;
+            Work::most_units::<O>(problem, planning, |rows| variant.tiles(rows, problem.n))?;
         // Under a limit, a second block for each multiprocessor would be given one of its own.
         let machine = hopper.machine(planning)?;
         let resident = if machine.is_whole { variant.shared().resident } else { 1 };
@@ -91,9 +86,9 @@ impl MxLauncher {
         Work { band: BAND_TILES, ..Work::dense(&self.problem, false) }
     }
 
-    /// `a` is the expanded activations and `out` the BF16 result, with three axes each. `b` is the
-    /// weights twice, or gate and up. The context must be current. The caller fills in what only a
-    /// gated or rescaled GEMM has.
+    /// `a` is the activations as the variant reads them and `out` its result, with three axes each.
+    /// `b` is the weights twice, or gate and up. The context must be current. The caller fills in
+    /// what only a gated, rescaled or folded GEMM has.
     pub fn params(
         &self,
         a: &Operand,
@@ -101,16 +96,13 @@ impl MxLauncher {
         out: &Operand,
         work: Work,
     ) -> Result<MxGemmParams> {
-        let tile_m = self.variant.tile_m();
-        // Short boxes load few unused rows where tiles are often partial.
-        let tallest = if self.expected_rows >= 4 * tile_m { tile_m } else { tile_m.min(32) };
-        let a_box_rows = self.expected_rows.next_power_of_two().clamp(8, tallest);
+        let a_box_rows = self.a_box_rows();
         let scale_descriptors =
             self.scale_descriptor(&b[0].scales)?.zip(self.scale_descriptor(&b[1].scales)?);
         Ok(MxGemmParams {
-            a: match self.variant.role {
-                MxRole::Gated => TmaDescriptor::UNUSED,
-                _ => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
+            a: match self.variant.gathers() {
+                true => TmaDescriptor::UNUSED,
+                false => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
             },
             b: [self.weight_descriptor(b[0])?, self.weight_descriptor(b[1])?],
             scale_descriptors: scale_descriptors.map_or([TmaDescriptor::UNUSED; 2], Into::into),
@@ -120,27 +112,47 @@ impl MxLauncher {
             work,
             a_per_group: self.problem.matrices()[0].is_some().into(),
             a_box_rows: a_box_rows as i32,
-            b_is_streamed: (self.expected_rows <= tile_m).into(),
+            b_is_streamed: (self.expected_rows <= self.variant.tile_m()).into(),
             b_is_shuffled: (b[0].layout == MxLayout::ShuffledB).into(),
             // SAFETY: it has only numbers and raw pointers.
             ..unsafe { std::mem::zeroed() }
         })
     }
 
-    /// Each box is 128 of `k` in half of a tile's rows.
+    /// Short boxes load few unused rows where tiles are often partial, but each load takes
+    /// instructions from the consumers. The height divides that of a tile.
+    fn a_box_rows(&self) -> usize {
+        let (tile_m, rows) = (self.variant.tile_m(), self.expected_rows);
+        match (self.variant.folded, rows) {
+            (true, 128..) => tile_m / tile_m.div_ceil(128),
+            (false, _) if rows >= 4 * tile_m => tile_m,
+            _ => rows.next_power_of_two().clamp(8, 32),
+        }
+    }
+
+    /// Each box is 128 of `k` in one part of a stage's rows.
     fn weight_descriptor(&self, weights: &Mx<Plane>) -> Result<TmaDescriptor> {
-        let (codes, half, fp4) = (&weights.codes, MX_TILE_N / 2, self.variant.fp4);
+        let (codes, rows, fp4) = (&weights.codes, self.variant.part_rows(), self.variant.fp4);
+        if self.variant.folded && weights.layout == MxLayout::ShuffledB {
+            // Only runs of 128 bytes can be swizzled, so each row of tiles is a matrix of those.
+            let tall = codes.tile.rows;
+            let shape =
+                [self.problem.groups * codes.rows / tall, tall * codes.row_bytes / 128, 128];
+            let boxes = Boxes::swizzled(tall * BLOCK / 2 / 128).across(rows / tall);
+            let runs = Operand::dense("mx_gemm", codes.address, DType::U8, &shape)?;
+            return TmaDescriptor::new(&runs, boxes);
+        }
         // A row of shuffled tiles is one run of bytes. Wide elements keep its box within TMA's 256.
         let (dtype, boxes) = match (weights.layout, fp4) {
             (MxLayout::ShuffledB, _) => {
                 let bytes = codes.tile.rows * (BLOCK >> usize::from(fp4));
                 (
                     if fp4 { DType::F32 } else { DType::F64 },
-                    Boxes::plain(half / codes.tile.rows, bytes),
+                    Boxes::plain(rows / codes.tile.rows, bytes),
                 )
             }
-            (_, true) => (DType::U8, Boxes::half_swizzled(half)),
-            (_, false) => (DType::U8, Boxes::swizzled(half)),
+            (_, true) => (DType::U8, Boxes::half_swizzled(rows)),
+            (_, false) => (DType::U8, Boxes::swizzled(rows)),
         };
         self.describe_tiles(codes, dtype, boxes)
     }
@@ -148,7 +160,7 @@ impl MxLauncher {
     /// The same part of shuffled scales, if they are aligned for TMA.
     fn scale_descriptor(&self, scales: &Plane) -> Result<Option<TmaDescriptor>> {
         let tile = scales.tile;
-        let boxes = Boxes::plain(MX_TILE_N / 2 / tile.rows, tile.rows * tile.bytes);
+        let boxes = Boxes::plain(self.variant.part_rows() / tile.rows, tile.rows * tile.bytes);
         let suits = tile.rows > 1 && scales.address.is_multiple_of(16);
         suits.then(|| self.describe_tiles(scales, DType::F32, boxes)).transpose()
     }

@@ -1,6 +1,7 @@
-//! The two GEMMs of experts with MX weights. The activation stays in BF16, which the second reads.
+//! The two GEMMs of experts with MX weights. They read BF16, or FP8 if they are folded.
 
 use super::sort_quantize::{ExpertGemms, Sorted};
+use crate::backend::ALLOCATION_ALIGNMENT;
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::gemm::mx_launcher::MxLauncher;
 use crate::backend::cuda::sm90::params::gemm::*;
@@ -14,11 +15,54 @@ use crate::{DType, Result};
 
 pub struct MxGemms {
     shape: ExpertsShape,
+    gathers: bool,
     gated: MxLauncher,
     down: MxLauncher,
-    /// These two are padded and ordered as the kernel reads them.
-    tokens: Buffer,
-    activated: Buffer,
+    tokens: Input,
+    activated: Input,
+}
+
+/// The rows that a GEMM multiplies, padded and ordered as it reads them.
+struct Input {
+    values: Buffer,
+    /// A folded GEMM's FP32 scales, and the strides of a row and of a block in them.
+    scales: Option<(Buffer, [usize; 2])>,
+}
+
+impl Input {
+    fn bytes(folded: bool, [rows, k]: [usize; 2]) -> usize {
+        let block_bytes = if folded { MX_STEP + size_of::<f32>() } else { 2 * MX_STEP };
+        let bytes = rows.saturating_mul(k.div_ceil(MX_STEP) * block_bytes);
+        bytes.checked_next_multiple_of(ALLOCATION_ALIGNMENT).unwrap_or(usize::MAX)
+    }
+
+    /// It takes [`Input::bytes`] of `memory`, from `offset` on.
+    fn new(
+        variant: &MxVariant,
+        [rows, k]: [usize; 2],
+        memory: Buffer,
+        offset: usize,
+    ) -> Result<Self> {
+        let blocks = k.div_ceil(MX_STEP);
+        let dtype = if variant.folded { DType::E4M3 } else { DType::Bf16 };
+        let values = memory.reused_as(offset, dtype, &[rows, blocks * MX_STEP])?;
+        let scales = || memory.reused_as(offset + values.bytes(), DType::F32, &[rows * blocks]);
+        // Gathered rows lie apart, so each keeps its own scales together.
+        let strides = if variant.gathers() { [blocks, 1] } else { [1, rows] };
+        let scales = variant.folded.then(scales).transpose()?;
+        Ok(Self { values, scales: scales.map(|scales| (scales, strides)) })
+    }
+
+    fn values(&self, run: &Run<'_>) -> Operand {
+        run.at(&self.values).with_rank(3)
+    }
+
+    fn scales(&self, run: &Run<'_>) -> Scales {
+        self.scales.as_ref().map_or(Scales::NONE, |(scales, strides)| {
+            let [row_stride, block_stride] = strides.map(|stride| stride as i64);
+            Scales { first: run.at(scales).as_ptr(), group_stride: 0, row_stride, block_stride }
+        })
+    }
 }
 
 impl MxGemms {
@@ -28,13 +72,26 @@ impl MxGemms {
         [gated, down]: [&'static MxVariant; 2],
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
-        let ([first, second], padded) = (shape.problems(), |k: usize| k.next_multiple_of(MX_STEP));
+        let [first, second] = shape.problems();
+        let sizes = |gathers| {
+            [
+                [if gathers { shape.layer.tokens } else { shape.rows }, first.k],
+                [shape.rows, second.k],
+            ]
+        };
+        let bytes = |folded, gathers| sizes(gathers).map(|size| Input::bytes(folded, size));
+        // There is room for any variant, so the workspace's size does not jump with the choice.
+        let most = [bytes(false, true), bytes(gated.fp4, !gated.fp4)];
+        let [one, other] = most.map(|[tokens, activated]| tokens.saturating_add(activated));
+        let memory = parts.buffer(DType::U8, &[one.max(other)])?;
+        let [tokens, activated] = sizes(gated.gathers());
         Ok(Self {
             shape: *shape,
+            gathers: gated.gathers(),
             gated: MxLauncher::new::<MoeLayer>(hopper, &first, gated, parts.planning)?,
             down: MxLauncher::new::<MoeLayer>(hopper, &second, down, parts.planning)?,
-            tokens: parts.buffer(DType::Bf16, &[shape.layer.tokens, padded(first.k)])?,
-            activated: parts.buffer(DType::Bf16, &[shape.rows, padded(second.k)])?,
+            tokens: Input::new(gated, tokens, memory, 0)?,
+            activated: Input::new(down, activated, memory, Input::bytes(gated.folded, tokens))?,
         })
     }
 }
@@ -47,15 +104,19 @@ fn planes(weight: &Weight<Operand>) -> Mx<Plane> {
 
 impl ExpertGemms for MxGemms {
     fn inputs(&self) -> [&Buffer; 2] {
-        [&self.tokens, &self.activated]
+        [&self.tokens.values, &self.activated.values]
     }
 
-    fn token_scales(&self, _: &Run<'_>) -> Result<Scales> {
-        Ok(Scales::NONE)
+    fn token_scales(&self, run: &Run<'_>) -> Result<Scales> {
+        Ok(self.tokens.scales(run))
+    }
+
+    fn are_folded(&self) -> bool {
+        self.tokens.scales.is_some()
     }
 
     fn gathers(&self) -> bool {
-        true
+        self.gathers
     }
 
     fn work(&self) -> [Work; 2] {
@@ -63,18 +124,22 @@ impl ExpertGemms for MxGemms {
     }
 
     unsafe fn gated(&self, &Sorted { run, args, gather, work, .. }: &Sorted<'_>) -> Result<()> {
-        let [tokens, activated] = self.inputs().map(|buffer| run.at(buffer).with_rank(3));
+        let (tokens, activated) = (self.tokens.values(run), self.activated.values(run));
         let weights = [&args.weights.gate, &args.weights.up].map(planes);
         let mut params = self.gated.params(&tokens, weights.each_ref(), &activated, work[0])?;
         (params.gather, params.biases) = (gather, args.gate_and_up_biases());
+        params.a_factors = self.tokens.scales(run);
+        params.out_scales = self.activated.scales(run).first.cast_mut();
         params.activation = self.shape.activation();
         // SAFETY: the caller's promise.
         unsafe { self.gated.launch(run.stream, &params) }
     }
 
     unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()> {
-        let (a, b) = (on.run.at(&self.activated).with_rank(3), planes(&on.args.weights.down));
+        let (a, b) = (self.activated.values(on.run), planes(&on.args.weights.down));
+        let mut params = self.down.params(&a, [&b; 2], out, on.work[1])?;
+        params.a_factors = self.activated.scales(on.run);
         // SAFETY: the caller's promise.
-        unsafe { self.down.launch(on.run.stream, &self.down.params(&a, [&b; 2], out, on.work[1])?) }
+        unsafe { self.down.launch(on.run.stream, &params) }
     }
 }

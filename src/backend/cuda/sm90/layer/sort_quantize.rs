@@ -40,6 +40,11 @@ pub trait ExpertGemms: Send + Sync {
     /// Whether the gated GEMM gathers its rows. Otherwise each token is copied to all of them.
     fn gathers(&self) -> bool;
 
+    /// Whether they are folded MX GEMMs, which read FP8 tokens in an order of their own.
+    fn are_folded(&self) -> bool {
+        false
+    }
+
     /// As if there were no groups.
     fn work(&self) -> [Work; 2];
 
@@ -108,6 +113,7 @@ impl SortQuantize {
         });
         let symbol = match shape.format.scaling() {
             Scaling::Tile => "sm90_sort_quantize_fp8",
+            Scaling::Mx(_) if gemms.are_folded() => "sm90_sort_quantize_folded",
             Scaling::Mx(_) => "sm90_sort_quantize_mx",
         };
         Ok(Self {

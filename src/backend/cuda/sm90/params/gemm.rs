@@ -131,16 +131,16 @@ kernel_params! {
         descriptors: *mut TmaDescriptor,
     }
 
-    /// Turns FP8 activations into the BF16 rows that the MX GEMM reads.
+    /// Turns FP8 activations into the rows that the MX GEMM reads.
     struct ExpandParams {
         tiling: Tiling,
         codes: MxPlane,
         mx_scales: MxPlane,
         /// Null, or the 1x128 scales that stand in for `mx_scales`.
         block_scales: Scales,
-        /// Dense.
-        out: *mut u16,
-        /// With `block_scales`: see `MxGemmParams`.
+        /// Dense: BF16, or for a folded variant the same codes in another order.
+        out: *mut u8,
+        /// With `block_scales`: `MxGemmParams::a_factors`, as `[matrices, k / 128, m]`.
         ratios: *mut f32,
         for_fp4: i32,
     }
@@ -152,9 +152,12 @@ kernel_params! {
         /// If `scales_use_tma`.
         scale_descriptors: [TmaDescriptor; 2],
         b_scales: [MxPlane; 2],
-        /// `[matrices, k / 128, m]`: what to multiply a row's sums by after each 128 of `k`.
-        ratios: *const f32,
+        /// One for each row and each 128 of `k`. They are the scales of a folded variant's `a`, and
+        /// what a rescaled variant multiplies the row's sums by after that part of `k`.
+        a_factors: Scales,
         out: Rows,
+        /// `[n / 128, m]`: the scales of a gated and folded variant's `out`.
+        out_scales: *mut f32,
         work: Work,
         gather: Gather,
         activation: Activation,

@@ -37,7 +37,7 @@ kernel_params! {
         /// 0 to write a row for each token, or 1 to write the sorted rows that an earlier launch found.
         copies: i32,
         hidden_states: Matrices,
-        /// Dense: E4M3, or BF16 with rows padded to a multiple of 128.
+        /// Dense: E4M3, or BF16. For an MX GEMM, rows are padded to a multiple of 128.
         out: *mut u8,
         scales: *mut f32,
         /// Of a row, and of a block.

@@ -13,6 +13,7 @@ use crate::{DType, Result};
 /// What one TMA instruction copies.
 #[derive(Clone, Copy)]
 pub struct Boxes {
+    matrices: usize,
     rows: usize,
     bytes: usize,
     swizzle: CUtensorMapSwizzle,
@@ -21,17 +22,22 @@ pub struct Boxes {
 impl Boxes {
     /// Rows of 128 bytes, arranged as WGMMA reads them.
     pub fn swizzled(rows: usize) -> Self {
-        Self { rows, bytes: 128, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B }
+        Self { swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B, ..Self::plain(rows, 128) }
     }
 
     /// Rows of 64 bytes, arranged so that eight of them fall in different banks.
     pub fn half_swizzled(rows: usize) -> Self {
-        Self { rows, bytes: 64, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B }
+        Self { swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B, ..Self::plain(rows, 64) }
     }
 
     /// At most 256 elements wide.
     pub fn plain(rows: usize, bytes: usize) -> Self {
-        Self { rows, bytes, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE }
+        Self { matrices: 1, rows, bytes, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE }
+    }
+
+    /// The same part of this many adjacent matrices.
+    pub fn across(self, matrices: usize) -> Self {
+        Self { matrices, ..self }
     }
 }
 
@@ -74,7 +80,7 @@ impl TmaDescriptor {
         let matrix_stride = if matrices > 1 { matrix_stride } else { rows * row_stride };
         let sizes = [columns, rows, matrices].map(|size| size as u64);
         let strides = [row_stride, matrix_stride].map(|stride| (stride * width) as u64);
-        let extent = [boxes.bytes / width, boxes.rows, 1].map(|size| size as u32);
+        let extent = [boxes.bytes / width, boxes.rows, boxes.matrices].map(|size| size as u32);
         let mut map = Self::UNUSED;
         // SAFETY: `map` has the size and at least the alignment of a `CUtensorMap`, and each array
         // has the length that three axes need. The operand is not accessed.

@@ -1,0 +1,155 @@
+// The shared memory of the MX GEMM, and the producer warps that fill it.
+#pragma once
+
+#include "mx_block.cuh"
+#include "sm90/gemm/gather.cuh"
+#include "sm90/pipeline/warp_roles.cuh"
+
+namespace sm90 {
+
+// ---- Shared memory ----
+
+// The rows of weights that one WGMMA of each warpgroup multiplies. A stage holds C::SLABS of these.
+constexpr int SLAB_ROWS = CONSUMER_WARPS * WARP_ROWS;
+// A panel of `a` has as many bytes in each row as the swizzle does.
+constexpr int PANEL_BYTES = 128;
+
+template <class C> struct MxShared {
+  static constexpr int ROW_BYTES = C::FP4 ? TILE_K / 2 : TILE_K;
+  static constexpr int PANELS = C::FOLDED ? 1 : 2, PANEL_K = TILE_K / PANELS;
+  // A stage's weights are loaded in parts: gate and up, or else each slab.
+  static constexpr int PARTS = C::GATED ? 2 : C::SLABS, PART_ROWS = C::SLABS * SLAB_ROWS / PARTS;
+  // A gated tile has 128 columns. If a stage holds only half of them, the tile runs through k twice.
+  static constexpr int TILE_N = C::GATED ? TILE_K : C::SLABS * SLAB_ROWS;
+  static constexpr bool HAS_TWO_PASSES = C::GATED && C::SLABS == 1;
+  static constexpr bool HAS_FACTORS = C::FOLDED || C::RESCALED;
+
+  struct Codes {
+    u8 a[PANELS][C::TILE_M * PANEL_BYTES];
+    u8 b[PARTS][PART_ROWS * ROW_BYTES];
+  };
+
+  Codes codes[C::STAGES];
+  u32 b_scales[C::STAGES][PARTS][PART_ROWS];
+  union {
+    // Each warpgroup of a BF16 consumer collects rows of 64 results here.
+    uint4 store_buffers[2][C::FOLDED ? 1 : C::BUFFER_ROWS][8];
+    // A gated FP8 consumer collects rows of activations. The padding spreads the rows over the banks.
+    u16 activated[C::FOLDED && C::GATED ? C::BUFFER_ROWS : 1][TILE_K + 8];
+    // Each thread's activations of the first pass wait here for those of the second.
+    uint2 first_pass[HAS_TWO_PASSES ? C::TILE_M / 16 : 1][HAS_TWO_PASSES ? CONSUMER_THREADS : 1];
+  };
+  // The values of `p.a_factors`, each at its `factor_place`.
+  alignas(16) float a_factors[C::STAGES][HAS_FACTORS ? C::TILE_M : 4];
+  TileQueue queue;
+  TileCounter tile_counter;
+  PdlHandover handover;
+  Pipeline<C::STAGES> pipeline;
+
+  static DEVICE int passes(const Work& work, const Tile& tile) { return HAS_TWO_PASSES && tile.first_column + PART_ROWS < work.n ? 2 : 1; }
+};
+
+// Puts side by side the four of each 16 tokens whose accumulators one lane holds.
+DEVICE int factor_place(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
+
+// ---- Producers ----
+
+template <class C> DEVICE int first_weight_row(const Tile& tile, int pass, int part) {
+  return tile.first_column + (C::GATED ? pass : part) * MxShared<C>::PART_ROWS;
+}
+
+// To TMA, each 16 rows of shuffled weights are one row, with 256 elements for each block of k. Folded ones
+// are swizzled, so there the 16 rows are one matrix, with 8 rows of 128 bytes for each block of k.
+template <class C> DEVICE TmaCoord weight_coord(const MxGemmParams& p, const Tile& tile, int row, int block) {
+  if (C::FOLDED && p.b_is_shuffled) return {0, block * 8, tile.group * (p.work.n / 16) + row / 16};
+  return p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MxShared<C>::ROW_BYTES, row, tile.group};
+}
+
+// Calls `produce` with each pass of each of the block's tiles.
+template <class C> DEVICE void for_each_pass(const MxGemmParams& p, MxShared<C>& shared, auto produce) {
+  for_each_queued_tile(shared.queue, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int pass = 0; pass < shared.passes(p.work, tile); ++pass) produce(tile, pass);
+  });
+}
+
+template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>& shared) {
+  constexpr int PANELS = MxShared<C>::PANELS, PANEL_K = MxShared<C>::PANEL_K;
+  PipelineState<C::STAGES> state;
+  for_each_pass(p, shared, [&](const Tile& tile, int pass) {
+    const int a_rows = C::GATHERS ? 0 : ceil_div<u32>(tile.rows, p.a_box_rows) * p.a_box_rows;
+    const int request_at = pass == shared.passes(p.work, tile) - 1 ? TileCounter::blocks_before_request(tile) : -1;
+    for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
+      if (block == request_at) shared.tile_counter.request(p.work);
+      shared.pipeline.producer_acquire(state);
+      // The consumers read the weights through the generic proxy, and TMA overwrites them through the async proxy.
+      fence_proxy_async_shared();
+      if (elect_one()) {
+        auto& codes = shared.codes[state.stage];
+        Mbarrier& full = shared.pipeline.full[state.stage];
+        full.arrive_and_expect_tx(a_rows * PANELS * PANEL_BYTES + sizeof(codes.b) + (p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
+#pragma unroll
+        for (int part = 0; part < shared.PARTS; ++part) {
+          const int row = first_weight_row<C>(tile, pass, part);
+          tma_load<B_HINT>(codes.b[part], &p.b[part], weight_coord<C>(p, tile, row, block), full);
+          // To TMA, each 32 rows of shuffled scales are one row, with 32 words for each block of k.
+          const TmaCoord scales = {block * 32, row / 32, tile.group};
+          if (p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][part], &p.scale_descriptors[part], scales, full);
+        }
+#pragma unroll 1
+        for (int row = 0; row < a_rows; row += p.a_box_rows) {
+#pragma unroll
+          for (int panel = 0; panel < PANELS; ++panel) {
+            const TmaCoord at = {block * TILE_K + panel * PANEL_K, tile.first_row + row, tile.group * p.a_per_group};
+            tma_load(codes.a[panel] + row * PANEL_BYTES, &p.a, at, full);
+          }
+        }
+      }
+      __syncwarp();
+    }
+  });
+}
+
+// Each of two warps copies the scales of one part, unless TMA does, and the factors of half of the rows, which it
+// may also gather.
+template <class C> DEVICE void produce_by_cp_async(const MxGemmParams& p, MxShared<C>& shared, int half) {
+  constexpr int ROWS = C::TILE_M / 2, PANELS = MxShared<C>::PANELS;
+  const int lane = lane_index(), first_row = half * ROWS;
+  PipelineState<C::STAGES> state;
+  for_each_pass(p, shared, [&](const Tile& tile, int pass) {
+    const int rows = smaller(tile.rows - first_row, ROWS), weight_row = first_weight_row<C>(tile, pass, half) + lane;
+    GatheredRows<ROWS> gathered(p.gather, tile.first_row + first_row, C::GATHERS ? rows : 0);
+    const MxPlane& scales = p.b_scales[half];
+    const u8* words = ::locate(scales, tile.group, weight_row, 0);
+    const float* factors = p.a_factors.first + tile.group * p.a_factors.group_stride;
+    if (!C::GATHERS) factors += (tile.first_row + first_row + lane) * p.a_factors.row_stride;
+    for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
+      shared.pipeline.producer_acquire(state);
+      if (!p.scales_use_tma && half < shared.PARTS) {
+#pragma unroll
+        for (int i = 0; i < shared.PART_ROWS; i += WAVE) {
+          const u32* word = reinterpret_cast<const u32*>(words + i * scales.row_stride);
+          if (weight_row + i < p.work.n) cp_async(&shared.b_scales[state.stage][half][lane + i], word);
+        }
+        words += sizeof(u32) * scales.tile_rows;
+      }
+      if constexpr (C::GATHERS) {
+        auto& panels = shared.codes[state.stage].a;
+        gathered.template copy<PANELS>(panels[0] + first_row * PANEL_BYTES, block * PANELS * PANEL_BYTES, sizeof(panels[0]));
+      }
+      if constexpr (MxShared<C>::HAS_FACTORS) {
+        // A row's place moves with it from one 32 to the next.
+        float* to = &shared.a_factors[state.stage][factor_place(first_row + lane)];
+#pragma unroll
+        for (int i = 0; i < gathered.OWN; ++i) {
+          const i64 row = C::GATHERS ? gathered.own[i] : i * WAVE;
+          if (lane + i * WAVE < rows) cp_async(to + i * WAVE, factors + row * p.a_factors.row_stride);
+        }
+        factors += p.a_factors.block_stride;
+      }
+      shared.pipeline.full[state.stage].arrive_after_cp_async();
+    }
+  });
+}
+
+}  // namespace sm90
