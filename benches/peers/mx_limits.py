@@ -1,6 +1,7 @@
 """Times the MX GEMM beside what limits it on Hopper: cuBLAS in BF16, or reading memory.
 
 The shapes and the distributions are the defaults of `moekit bench mx`, which checks the results.
+The last rows time FP8 by MXFP4 on the FP8 tensor cores, beside the block-FP8 GEMM.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from timing import DISCARDED, PAUSE_SECONDS, ROUNDS, TimedGraph
 import moekit
 
 SHAPES = [(32768, 16384, 8192), (16384, 16384, 16384), (2, 1 << 20, 16384), (2, 1 << 20, 8192)]
+FOLDED_SHAPES = [(4096, 4096, 7168), (8192, 8192, 8192), (32768, 16384, 8192)]
 DISTINCT_ROWS = 4096
 
 
@@ -67,6 +69,23 @@ def compare(m: int, n: int, k: int, *, fp4: bool) -> str:
     return f"{case:26}{our_us:9.0f} us  {figures:24}{rates[0] / rates[1]:.2f}"
 
 
+def compare_folded(m: int, n: int, k: int) -> str:
+    x, w = (torch.randn(rows, k, dtype=torch.bfloat16) for rows in (m, n))
+    a, fp8, fp4 = (
+        moekit.quantize(x),
+        moekit.quantize(w, "tile"),
+        moekit.mx_quantize(w, "mxfp4", "shuffled_b"),
+    )
+    times = interleaved_us(
+        partial(moekit.fp8_fp4_gemm, a, fp4, fp8_tensor_cores=True),
+        partial(moekit.fp8_fp4_gemm, a, fp4),
+        partial(moekit.gemm, a, fp8),
+    )
+    folded, in_bf16, limit = (2 * m * n * k / us / 1e6 for us in times)
+    case, figures = f"folded {m}x{n}x{k}", f"{folded:.4g} of {limit:.4g} TFLOPS"
+    return f"{case:26}{times[0]:9.0f} us  {figures:24}{folded / limit:.2f}  ({in_bf16:.4g} in BF16)"
+
+
 if __name__ == "__main__":
     torch.set_default_device("cuda")
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -74,3 +93,5 @@ if __name__ == "__main__":
     for shape in SHAPES:
         for packed in (False, True):
             print(compare(*shape, fp4=packed), flush=True)
+    for shape in FOLDED_SHAPES:
+        print(compare_folded(*shape), flush=True)

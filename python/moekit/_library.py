@@ -23,7 +23,8 @@ k_grouped_gemm = custom_op(
 )
 fp8_fp4_gemm = custom_op(
     _native.fp8_fp4_gemm,
-    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, {_GROUPING}, str b_layout",
+    f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, {_GROUPING}, str b_layout, "
+    "bool fp8_tensor_cores=False",
 )
 quantize = custom_op(
     _native.quantize,

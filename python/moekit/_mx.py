@@ -145,6 +145,7 @@ def fp8_fp4_gemm(
     rows: Groups | None = None,
     *,
     expected_rows: int | None = None,
+    fp8_tensor_cores: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`a @ b.T` for block-scaled FP8 and MXFP4, summed in FP32 and rounded to `bfloat16`.
@@ -155,6 +156,8 @@ def fp8_fp4_gemm(
             is row-major, as in checkpoints. `n` is a multiple of 16.
         rows: Which rows each group has, as in `grouped_gemm`. Without it, the GEMM is dense.
         expected_rows: The usual rows of a group that has any. It only guides the choice of kernel.
+        fp8_tensor_cores: Whether Hopper multiplies on its FP8 tensor cores, which is faster. No
+            value is rounded, but the sums have the precision of `gemm`'s. Other devices ignore it.
         out: `a`'s shape with `n` in place of `k`.
     """
     op = "fp8_fp4_gemm"
@@ -163,5 +166,5 @@ def fp8_fp4_gemm(
     out = _product(op, a[0], outer, k, b, out)
     first, second, grouping, alignment = _flatten_rows(op, rows)
     tensors = *a, b.codes, b.scales, first, second, out
-    _library.fp8_fp4_gemm(*tensors, grouping, alignment, expected_rows, b.layout)
+    _library.fp8_fp4_gemm(*tensors, grouping, alignment, expected_rows, b.layout, fp8_tensor_cores)
     return out

@@ -56,6 +56,7 @@ def fp8_fp4_gemm(
     alignment: int,
     expected_rows: int | None,
     b_layout: str,
+    fp8_tensor_cores: bool = False,
 ) -> None: ...
 def quantize(
     x: Tensor,

@@ -44,6 +44,14 @@ def test_the_first_code_is_the_low_half_in_every_type(device, code_type, scale_t
     assert moekit.fp8_fp4_gemm(a, b)[:, 0].tolist() == d[:, 0].tolist() == [1, -6]
 
 
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_fp8_tensor_cores_are_used_on_request(device, asked):
+    a, (b, values) = quantize(randn(70, 256)), mxfp4(48, 256)
+    out = moekit.fp8_fp4_gemm(a, b, fp8_tensor_cores=asked)
+    assert_rounds_to(out, dequantize(a) @ values.T)
+    assert ("_fp8_" in moekit.last_plan().kernel) == (asked and device == "cuda")
+
+
 def test_views_keep_their_offsets_and_strides(device):
     a, ((codes, scales), values) = quantize(randn(5, 256)), mxfp4(50, 512)
     out = moekit.fp8_fp4_gemm(a, (codes[1:49, 64:192], scales[1:49, 4:12]))

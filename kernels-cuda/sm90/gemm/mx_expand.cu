@@ -75,7 +75,8 @@ KERNEL(ROW_THREADS) sm90_reorder(const ExpandParams p) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const Place at = place_in(p.tiling, tile, step);
-      if (at.end > 0) sm90::store_in_folded_order(p.out + row_start(p.tiling, tile, at), at.column, codes[step]);
+      const sm90::CodeRun run = sm90::to_folded_order({codes[step], at.column});
+      if (at.end > 0) *reinterpret_cast<uint2*>(p.out + row_start(p.tiling, tile, at) + run.column) = run.codes;
     }
   });
 }

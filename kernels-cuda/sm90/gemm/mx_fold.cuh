@@ -13,10 +13,19 @@ namespace sm90 {
 // does not care, so the activations are stored in the same order: this is the place of `k`.
 DEVICE int folded_place(int k) { return k / 128 * 128 + k % 32 / 4 * 16 + k % 128 / 32 * 4 + k % 4; }
 
-// Stores the codes of columns `column` to `column + 7` in a row of that order.
-DEVICE void store_in_folded_order(u8* row, int column, uint2 codes) {
-  u32* words = reinterpret_cast<u32*>(row + folded_place(column));
-  words[0] = codes.x, words[4] = codes.y;
+// Eight adjacent codes of a row, and the column at which they start.
+struct CodeRun {
+  uint2 codes;
+  int column;
+};
+
+// By a whole warp, of which each 16 lanes hold a block of 128 codes. Lanes that are an MX block apart trade halves,
+// which leaves each with eight codes that are adjacent in that order.
+DEVICE CodeRun to_folded_order(CodeRun run) {
+  const bool is_odd = run.column / 32 % 2;
+  const u32 theirs = wave_read(is_odd ? run.codes.x : run.codes.y, lane_index() ^ 4);
+  if (is_odd) return {{theirs, run.codes.y}, folded_place(run.column - 32 + 4)};
+  return {{run.codes.x, theirs}, folded_place(run.column)};
 }
 
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {

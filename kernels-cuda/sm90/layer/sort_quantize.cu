@@ -71,12 +71,12 @@ template <bool FOLDED> DEVICE void sort_or_quantize_to_fp8(const SortQuantizePar
   const int row_bytes = FOLDED ? ceil_div(p.columns, BLOCK) * BLOCK : p.columns;
   sort_or_quantize(p, [&](i64 token, int column, Floats values) {
     const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), FOLDED || p.scale_rule);
+    sm90::CodeRun run = {of_block.encode(values.of), column};
+    if constexpr (FOLDED) run = sm90::to_folded_order(run);
     if (column >= row_bytes) return;
-    const uint2 codes = of_block.encode(values.of);
     const auto store = [&](i64 row) {
       if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = of_block.scale;
-      if constexpr (FOLDED) sm90::store_in_folded_order(p.out + row * row_bytes, column, codes);
-      else *reinterpret_cast<uint2*>(p.out + row * row_bytes + column) = codes;
+      *reinterpret_cast<uint2*>(p.out + row * row_bytes + run.column) = run.codes;
     };
     if (!p.copies) return store(token);
     if (p.sorting.shared_rows > 0) store(p.sorting.slots + token);

@@ -11,6 +11,10 @@ use crate::dlpack::Object;
 use crate::error::Result;
 
 #[pyfunction]
+#[pyo3(signature = (
+    a, a_scales, b, b_scales, first, second, out, grouping, alignment, expected_rows, b_layout,
+    fp8_tensor_cores = false,
+))]
 pub fn fp8_fp4_gemm(
     a: &Object<'_>,
     a_scales: &Object<'_>,
@@ -23,6 +27,7 @@ pub fn fp8_fp4_gemm(
     alignment: i64,
     expected_rows: Option<i64>,
     b_layout: &str,
+    fp8_tensor_cores: bool,
 ) -> Result {
     let call = Call::new::<Fp8Fp4Gemm>(a);
     let a = Fp8::new(call.read("a", a)?, call.read("a.scales", a_scales)?, ScaleBlock::Row);
@@ -38,7 +43,8 @@ pub fn fp8_fp4_gemm(
         }
     };
     let expected_rows = call.optional_count("expected_rows", expected_rows)?;
-    let op = with(op.b_layout(b.layout), expected_rows, Fp8Fp4Gemm::expected_rows);
+    let op = op.b_layout(b.layout).fp8_tensor_cores(fp8_tensor_cores);
+    let op = with(op, expected_rows, Fp8Fp4Gemm::expected_rows);
     let args = Fp8Fp4GemmArgs::new(a, b, call.write("out", out)?);
     call.run(op, with(args, rows, Fp8Fp4GemmArgs::rows))
 }

@@ -19,7 +19,6 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
     vec![
         small("bad_tokens", bad_tokens),
         small("bad_weight", bad_weight),
-        small("large_scales", large_scales),
         small("batch_invariance", |rig, format| batch_invariance(rig, format, 384, &[1, 5, 33])),
         Case::model_sized("layer::batch_invariance_at_scale", move |rig| {
             batch_invariance(rig, format, 2048, &[1, 31, 32, 33, 129, 4096])
@@ -91,24 +90,6 @@ fn bad_weight(rig: &Rig, format: WeightFormat) -> Outcome {
         }
         expect_same("beside the NaN, out", &got, &wanted)
     })
-}
-
-/// Hopper decodes MX weights another way if their scales are large. The inputs make up for these.
-fn large_scales(rig: &Rig, format: WeightFormat) -> Outcome {
-    const FACTOR: f32 = (1 << 24) as f32;
-    for tokens in [7, 41] {
-        let mut spec =
-            Spec { given_weights: true, ..Spec::sized([tokens, 2, 3, 288, 96]).in_format(format) };
-        spec.router.given_ids = Some(Integers::i32((0..2 * tokens as i32).map(|slot| slot % 3)));
-        let mut model = Model::random(&spec);
-        let of_gate_and_up = model.experts[..2].iter_mut().flat_map(|of| &mut of.scales);
-        of_gate_and_up.for_each(|scale| *scale *= FACTOR);
-        let states: Vec<_> = spec.states().iter().map(|value| value / f64::from(FACTOR)).collect();
-        rig.each_kernel(spec.op(tokens), |plan| {
-            compare(&model, &states, &run(rig, plan, &model, &states)?)
-        })?;
-    }
-    Ok(())
 }
 
 /// One token comes first, in the middle and last among others that are 1024 times as large. The
@@ -183,11 +164,16 @@ fn far_scales(rig: &Rig, format: WeightFormat) -> Outcome {
             *scale *= factor(index) / if projection == 1 { factor(index / BLOCKS) } else { 1.0 };
         }
     }
-    let states = model.spec.states().into_iter().enumerate();
-    let states: Vec<_> = states.map(|(at, value)| value / f64::from(factor(at / 128))).collect();
-    rig.each_kernel(model.spec.op(70), |plan| {
-        compare(&model, &states, &run(rig, plan, &model, &states)?)
-    })
+    for tokens in [70, 7] {
+        model.spec.router.tokens = tokens;
+        let states = model.spec.states().into_iter().enumerate();
+        let states: Vec<_> =
+            states.map(|(at, value)| value / f64::from(factor(at / 128))).collect();
+        rig.each_kernel(model.spec.op(tokens), |plan| {
+            compare(&model, &states, &run(rig, plan, &model, &states)?)
+        })?;
+    }
+    Ok(())
 }
 
 /// The plan's first run is the captured one, and a larger run comes between it and the replays.
