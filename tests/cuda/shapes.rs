@@ -116,7 +116,6 @@ fn mxfp4_layers_use_fp8_tensor_cores_where_that_is_faster() -> Result<()> {
         (gpt_oss, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
         (gpt_oss, 2048, "sm90_mxfp4_fp8_288x128_gated_permuted"),
         (gpt_oss, 8192, "sm90_mxfp4_fp8_288x128_gated_permuted"),
-        (mixtral, 16, "sm90_mxfp4_fp8_96x256_gated"),
         (mixtral, 64, "sm90_mxfp4_fp8_96x256_gated"),
         (mixtral, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
     ] {

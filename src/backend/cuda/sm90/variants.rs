@@ -207,6 +207,7 @@ impl MxVariant {
 }
 
 /// Each kernel asserts that its shared memory fits in `bytes`.
+#[derive(Clone, Copy)]
 pub struct SharedMemory {
     /// The blocks that share a multiprocessor.
     pub resident: usize,

@@ -3,7 +3,9 @@
 use super::mx_cost;
 use crate::backend::Planning;
 use crate::backend::cuda::sm90::params::gemm::*;
-use crate::backend::cuda::sm90::variants::{MX_SLAB_ROWS, MX_VARIANTS, MxRole, MxVariant};
+use crate::backend::cuda::sm90::variants::{
+    MX_SLAB_ROWS, MX_VARIANTS, MxRole, MxVariant, SharedMemory,
+};
 use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::{Entry, Launch};
@@ -68,16 +70,22 @@ impl MxLauncher {
     ) -> Result<Self> {
         let most_units =
             Work::most_units::<O>(problem, planning, |rows| variant.tiles(rows, problem.n))?;
+        let (machine, load) = (hopper.machine(planning)?, Load::expected(problem));
+        // Blocks that start early fill the first multiprocessors to come free. In a single wave that
+        // would leave others idle, so each block then asks for all of the shared memory.
+        let tiles = load.matrices.saturating_mul(variant.tiles(load.rows, problem.n));
+        let own = variant.shared();
+        let whole = SharedMemory { resident: 1, bytes: own.bytes * own.resident, ..own };
+        let shared = if tiles <= machine.clusters[1] { whole } else { own };
         // Under a limit, a second block for each multiprocessor would be given one of its own.
-        let machine = hopper.machine(planning)?;
-        let resident = if machine.is_whole { variant.shared().resident } else { 1 };
+        let resident = if machine.is_whole { shared.resident } else { 1 };
         let blocks = most_units.min(machine.clusters[1] * resident);
         Ok(Self {
             problem: *problem,
             variant,
-            expected_rows: Load::expected(problem).rows,
-            entry: hopper.load(&variant.symbol(), variant.shared())?,
-            launch: launch(variant.shared(), blocks, 1),
+            expected_rows: load.rows,
+            entry: hopper.load(&variant.symbol(), whole)?,
+            launch: launch(shared, blocks, 1),
         })
     }
 

@@ -24,9 +24,6 @@ use crate::{DType, Result};
 const SORT_CLOCKS: f64 = 7700.0;
 /// The multiply-adds of one multiprocessor in a clock, for a shared expert among the routed ones.
 const SHARED_RATE: f64 = 2500.0;
-/// How much longer one wave of a down GEMM takes if two of its blocks fit a multiprocessor. It starts
-/// early, and so presumably fills those that come free first, and leaves others idle.
-const STACKED_SLOWDOWN: f64 = 1.6;
 
 /// The gated GEMM and the down GEMM.
 #[derive(Clone, Copy)]
@@ -89,9 +86,7 @@ impl GroupedChoice {
                 }
                 let with_down = |(one, of): mx_launcher::Rated| {
                     let (down, of_down) = rank(&second, MxRole::Plain, one.folded)[0];
-                    let stacks = down.shared().resident > 1 && of.waves > 1 && of_down.waves == 1;
-                    let clocks = of_down.clocks * if stacks { STACKED_SLOWDOWN } else { 1.0 };
-                    choice(Kernels::Mx([one, down]), of, Estimate { clocks, ..of_down })
+                    choice(Kernels::Mx([one, down]), of, of_down)
                 };
                 gated.into_iter().map(with_down).collect()
             }
