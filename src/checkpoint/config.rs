@@ -1,6 +1,8 @@
 //! `config.json`, whose keys have several spellings and may be nested.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
@@ -16,17 +18,27 @@ const MAX_COUNT: usize = 1 << 20;
 #[derive(Clone, Debug)]
 pub(super) struct Config {
     path: PathBuf,
-    pub root: Map<String, Value>,
+    pub root: Arc<Map<String, Value>>,
+    layer: Option<usize>,
 }
 
 impl Config {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG_FILE);
-        Ok(Self { root: read_object(&path)?, path })
+        Ok(Self { root: read_object(&path)?.into(), path, layer: None })
     }
 
-    pub fn problem(&self, text: impl std::fmt::Display) -> Error {
+    /// The same keys, where a number may also be a list with one for each layer.
+    pub fn at(&self, layer: usize) -> Self {
+        Self { layer: Some(layer), ..self.clone() }
+    }
+
+    pub fn problem(&self, text: impl Display) -> Error {
         problem(&self.path, text)
+    }
+
+    pub fn unsupported(&self, key: &str, value: impl Display, feature: impl Display) -> Error {
+        self.problem(format!("`{key}` is {value}, and moekit does not support {feature}"))
     }
 
     pub fn missing(&self, keys: &[&str]) -> Error {
@@ -36,7 +48,7 @@ impl Config {
     /// A multimodal model keeps its language model's keys under `text_config`. A dotted key looks
     /// into an object.
     fn given(&self, key: &str) -> impl Iterator<Item = &Value> {
-        let scopes = [self.root.get("text_config").and_then(Value::as_object), Some(&self.root)];
+        let scopes = [self.root.get("text_config").and_then(Value::as_object), Some(&*self.root)];
         scopes.into_iter().flatten().filter_map(move |scope| {
             let mut path = key.split('.');
             let outer = scope.get(path.next()?)?;
@@ -44,8 +56,32 @@ impl Config {
         })
     }
 
-    fn raw(&self, key: &str) -> Option<&Value> {
+    pub fn raw(&self, key: &str) -> Option<&Value> {
         self.given(key).find(|value| !value.is_null())
+    }
+
+    /// See [`Config::at`].
+    pub fn scalar(&self, key: &str) -> Result<Option<&Value>> {
+        match (self.raw(key), self.layer) {
+            (Some(Value::Array(list)), Some(layer)) => match list.get(layer) {
+                Some(value) => Ok(Some(value).filter(|value| !value.is_null())),
+                None => Err(self.problem(format!("`{key}` has no entry for layer {layer}"))),
+            },
+            (value, _) => Ok(value),
+        }
+    }
+
+    fn list<'a, T>(
+        &'a self,
+        key: &str,
+        kind: &str,
+        convert: impl Fn(&'a Value) -> Option<Vec<T>>,
+    ) -> Result<Option<Vec<T>>> {
+        self.raw(key).map(|raw| convert(raw).ok_or_else(|| self.wrong(key, kind, raw))).transpose()
+    }
+
+    fn wrong(&self, key: &str, kind: &str, raw: &Value) -> Error {
+        self.problem(format!("`{key}` must be {kind}, but is {raw}"))
     }
 
     fn get<'a, T: PartialEq>(
@@ -55,9 +91,9 @@ impl Config {
         convert: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut found: Option<(&str, &Value, T)> = None;
-        for (key, raw) in keys.iter().filter_map(|&key| Some((key, self.raw(key)?))) {
-            let value = convert(raw)
-                .ok_or_else(|| self.problem(format!("`{key}` must be {kind}, but is {raw}")))?;
+        for &key in keys {
+            let Some(raw) = self.scalar(key)? else { continue };
+            let value = convert(raw).ok_or_else(|| self.wrong(key, kind, raw))?;
             if let Some((other, seen, _)) = found.filter(|(.., first)| *first != value) {
                 return Err(self.problem(format!("`{other}` is {seen}, but `{key}` is {raw}")));
             }
@@ -77,22 +113,27 @@ impl Config {
         self.get(keys, &format!("a whole number up to {MAX_COUNT}"), as_count)
     }
 
+    /// The list may also be a string, with commas between the numbers.
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
-        let convert = |value: &Value| value.as_array()?.iter().map(as_count).collect();
-        self.get(&[key], "a list of whole numbers", convert)
+        self.list(key, "a list of whole numbers", |value| match value {
+            Value::String(text) => {
+                text.split_terminator(',').map(|item| item.trim().parse().ok()).collect()
+            }
+            _ => value.as_array()?.iter().map(as_count).collect(),
+        })
     }
 
-    pub fn positive(&self, key: &str) -> Result<Option<f32>> {
+    pub fn positive(&self, keys: &[&str]) -> Result<Option<f32>> {
         let convert = |value: &Value| Some(value.as_f64()? as f32);
-        self.get(&[key], "a positive number", |value| {
+        self.get(keys, "a positive number", |value| {
             convert(value).filter(|number| number.is_finite() && *number > 0.0)
         })
     }
 
     /// Here a null is false, as it is in transformers.
-    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
-        let flag = self.get(&[key], "true or false", Value::as_bool)?;
-        Ok(flag.or(self.given(key).next().map(|_| false)))
+    pub fn flag(&self, keys: &[&str]) -> Result<Option<bool>> {
+        let flag = self.get(keys, "true or false", Value::as_bool)?;
+        Ok(flag.or(keys.iter().find_map(|key| self.given(key).next()).map(|_| false)))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&str>> {
@@ -100,7 +141,7 @@ impl Config {
     }
 
     pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
-        self.get(&[key], "a list of strings", |value| {
+        self.list(key, "a list of strings", |value| {
             value.as_array()?.iter().map(Value::as_str).collect()
         })
     }

@@ -1,73 +1,14 @@
 //! Turns stored matrices into a weight format: by copying where they are in it, else by quantizing.
 
-use std::collections::HashSet;
-
-use super::layout::Expert;
-use super::matrix::{Codes, MX_RUN, Matrix, TILE, grid};
+use super::matrix::{Codes, Matrix};
+use super::storage::{TILE, grid, scale_block};
 use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
 use crate::ops::layer::Scaling;
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, WeightFormat};
-use crate::{BackendKind, DType, Device, Result, Stream, Tensor};
+use crate::{DType, Result, Stream, Tensor};
 
 /// Matrices are read in bands of about this many elements, which bounds the host memory in use.
 const BAND_ELEMENTS: usize = 1 << 23;
-
-/// The row-major arrays of a weight format.
-#[derive(Clone, Copy)]
-pub(super) struct Encoding {
-    codes: DType,
-    scaling: Scaling,
-    /// The rows and columns under one scale.
-    pub block: [usize; 2],
-}
-
-impl Encoding {
-    pub fn of(format: WeightFormat) -> Self {
-        let block = match format.scaling() {
-            Scaling::Tile => TILE,
-            Scaling::Mx(_) => MX_RUN,
-        };
-        Self { codes: format.codes(), scaling: format.scaling(), block }
-    }
-
-    pub fn scale_shape(self, extent: [usize; 2]) -> [usize; 2] {
-        grid(extent, self.block)
-    }
-
-    /// Whether the matrix's own codes serve, with its scales repeated or widened at most.
-    fn holds(self, matrix: &Matrix) -> bool {
-        let scales_fit = match self.scaling {
-            Scaling::Tile => true,
-            Scaling::Mx(_) => matrix.has_exponent_scales(),
-        };
-        scales_fit
-            && matrix.codes().dtype() == self.codes
-            && matrix.scales_are_constant_over(self.block)
-    }
-}
-
-/// The format for experts that the caller has chosen none for.
-pub(super) fn stored_format(experts: &[Expert], device: Device) -> Result<WeightFormat> {
-    let usual = match device.id().backend {
-        // AMD's matrix instructions take only MX.
-        BackendKind::Rocm => WeightFormat::Mxfp8,
-        BackendKind::Cuda | BackendKind::Cpu => WeightFormat::Fp8,
-    };
-    let mut needed = HashSet::new();
-    for matrix in experts.iter().flatten().map(|projection| &projection.weight) {
-        let mut formats = std::iter::once(usual).chain(WeightFormat::all());
-        let own = formats.find(|&it| Encoding::of(it).holds(matrix));
-        if let (None, Some(block)) = (own, matrix.scale_block()) {
-            return Err(matrix.tensor().problem(format!(
-                "has scales for {block:?} blocks, which fit no weight format as they are; \
-                 give a `format` to convert it to"
-            )));
-        }
-        needed.insert(own.unwrap_or(usual));
-    }
-    // MXFP8 holds what any mixture means most closely.
-    Ok(needed.into_iter().reduce(|_, _| WeightFormat::Mxfp8).unwrap_or(usual))
-}
 
 /// The row-major codes and scales of some rows, on the device.
 pub(super) struct Band {
@@ -102,11 +43,11 @@ impl<'a> Encoder<'a> {
         format: WeightFormat,
         mut append: impl FnMut(Band) -> Result<()>,
     ) -> Result<()> {
-        let ([rows, columns], encoding) = (matrix.extent(), Encoding::of(format));
+        let [rows, columns] = matrix.extent();
         let height = (BAND_ELEMENTS / columns).max(1).next_multiple_of(TILE[0]);
         for first in (0..rows).step_by(height) {
             let band = matrix.narrow(first..rows.min(first + height));
-            append(match encoding.holds(matrix) {
+            append(match matrix.storage().fits(format) {
                 true => self.copy(&band, format)?,
                 false => self.quantize(&band, format)?,
             })?;
@@ -117,9 +58,9 @@ impl<'a> Encoder<'a> {
     }
 
     fn copy(&self, matrix: &Matrix, format: WeightFormat) -> Result<Band> {
-        let (stream, extent, encoding) = (self.stream, matrix.extent(), Encoding::of(format));
-        let (scales, shape) = (matrix.scales(encoding.block)?, encoding.scale_shape(extent));
-        let scales = match encoding.scaling {
+        let (stream, extent, block) = (self.stream, matrix.extent(), scale_block(format));
+        let (scales, shape) = (matrix.scales(block)?, grid(extent, block));
+        let scales = match format.scaling() {
             Scaling::Tile => stream.upload(&scales, &shape)?,
             Scaling::Mx(_) => {
                 let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
@@ -142,7 +83,7 @@ impl<'a> Encoder<'a> {
         Ok(match format.scaling() {
             Scaling::Tile => {
                 // Under a power of two, codes that had such a scale mostly keep their exact values.
-                let rule = match matrix.has_exponent_scales() {
+                let rule = match matrix.storage().has_exponent_scales() {
                     true => Fp8Scales::PowerOfTwo,
                     false => self.fp8_scales,
                 };

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use super::TokenTable;
-use super::encode::{Encoder, stored_format};
-use super::file::StoredTensor;
+use super::encode::Encoder;
 use super::layout::{self, Expert, ExpertReader};
-use super::matrix::{read_floats, read_router_bias};
+use super::matrix::read_router_bias;
 use super::model::Model;
+use super::router::FloatRows;
 use super::shards::Block;
+use super::storage::Storage;
 use crate::ops::{MoeConfig, WeightFormat};
 use crate::{Device, Result, Stream};
 
@@ -18,7 +19,9 @@ type Progress = Box<dyn Fn(u64, u64) + Send + Sync>;
 pub struct StoredLayer {
     pub(super) model: Model,
     pub(super) index: usize,
-    pub(super) router: StoredTensor,
+    /// Its weight formats are placeholders.
+    layer: MoeConfig,
+    pub(super) router: FloatRows,
     pub(super) logit_bias: Option<Vec<f32>>,
     pub(super) correction_bias: Option<Vec<f32>>,
     pub(super) token_table: Option<TokenTable>,
@@ -30,35 +33,35 @@ pub struct StoredLayer {
 
 impl StoredLayer {
     pub(super) fn read(model: &Model, index: usize, mut block: Block<'_>) -> Result<Self> {
-        let MoeConfig { experts, hidden, shared, .. } = model.layer;
+        let config @ MoeConfig { experts, shared, .. } = model.layer(index)?;
+        let mut reader = ExpertReader { block: &mut block, model, layer: config };
         // First, since its shape proves the number of experts before anything is sized by it.
-        let router = block.take(&layout::ROUTER)?;
-        read_floats(&router, &[experts, hidden])?;
+        let router = reader.float_rows(&layout::ROUTER, experts)?;
 
         let hashed = model.is_hashed(index)?;
         let token_table = hashed.then(|| {
             let vocabulary = model.config.size(&["vocab_size"])?;
-            TokenTable::read(&block.take(&[layout::TOKEN_TABLE])?, vocabulary, &model.layer)
+            TokenTable::read(&reader.block.take(&[layout::TOKEN_TABLE])?, vocabulary, &config)
         });
         // A hash-routed layer ranks nothing, so it may lack the bias.
-        let corrected = model.family.has_correction_bias()
-            && (!hashed || layout::CORRECTION_BIAS.iter().any(|name| block.has(name)));
+        let corrected = model.family.correction_bias
+            && (!hashed || layout::CORRECTION_BIAS.iter().any(|name| reader.block.has(name)));
         let mut bias = |present: bool, names| {
-            present.then(|| read_router_bias(&block.take(names)?, experts)).transpose()
+            present.then(|| read_router_bias(&reader.block.take(names)?, experts)).transpose()
         };
-        let logit_bias = bias(model.family.has_biases(), &layout::LOGIT_BIAS)?;
+        let logit_bias = bias(model.family.biases, &layout::LOGIT_BIAS)?;
         let correction_bias = bias(corrected, &layout::CORRECTION_BIAS)?;
 
-        let mut reader = ExpertReader { block: &mut block, model };
         let layer = Self {
             model: model.clone(),
             index,
+            layer: config,
             router,
             logit_bias,
             correction_bias,
             token_table: token_table.transpose()?,
             experts: reader.routed()?,
-            shared: shared.map(|it| reader.single(layout::SHARED, it.intermediate)).transpose()?,
+            shared: shared.map(|it| reader.shared(it.intermediate)).transpose()?,
             format: None,
             progress: Box::new(|_, _| ()),
         };
@@ -96,7 +99,7 @@ impl StoredLayer {
         device: Device,
     ) -> Result<MoeConfig> {
         let format_of = |experts| format.map_or_else(|| stored_format(experts, device), Ok);
-        let mut config = self.model.layer.format(format_of(&self.experts)?);
+        let mut config = self.layer.format(format_of(&self.experts)?);
         if let Some((shared, expert)) = config.shared.zip(self.shared.as_ref()) {
             config = config.shared(shared.intermediate, format_of(std::slice::from_ref(expert))?);
         }
@@ -110,12 +113,18 @@ impl StoredLayer {
         experts: impl Iterator<Item = &'a Expert>,
     ) -> Encoder<'a> {
         let total = experts.flatten().map(|projection| projection.weight.stored_bytes()).sum();
-        Encoder::new(stream, self.model.layer.input_scales, total, &*self.progress)
+        Encoder::new(stream, self.layer.input_scales, total, &*self.progress)
     }
+}
+
+fn stored_format(experts: &[Expert], device: Device) -> Result<WeightFormat> {
+    let all = experts.as_flattened();
+    Storage::common_format(all.iter().map(|projection| projection.weight.storage()), device)
+        .map_err(|(index, text)| all[index].weight.tensor().problem(text))
 }
 
 impl fmt::Debug for StoredLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "StoredLayer({} of {:?})", self.index, self.model.family)
+        write!(f, "StoredLayer({} of {:?})", self.index, self.model.family.model_types[0])
     }
 }

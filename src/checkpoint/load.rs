@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::encode::{Band, Encoder};
 use super::layout::Expert;
-use super::matrix::Codes;
 use super::{StoredLayer, TokenTable};
 use crate::error::require;
 use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
@@ -49,7 +48,7 @@ impl StoredLayer {
         let shared = shared.map(|(expert, shared)| {
             loader.experts(std::slice::from_ref(expert), &[], shared.intermediate, shared.format)
         });
-        let biases = self.model.family.has_biases().then(|| loader.biases(routed, intermediate));
+        let biases = self.model.family.biases.then(|| loader.biases(routed, intermediate));
         let weights = MoeWeights::new(experts)
             .shared(shared.transpose()?)
             .biases(biases.transpose()?)
@@ -58,13 +57,10 @@ impl StoredLayer {
     }
 
     fn load_router(&self, stream: &Stream) -> Result<RouterWeights> {
-        let router = &self.router;
-        let dtype = Codes::of(router)?.dtype();
-        let weight = stream.upload_bytes(&router.map(0..router.bytes)?, dtype, &router.shape)?;
         let bias = |bias: &Option<Vec<f32>>| {
             bias.as_ref().map(|bias| stream.freeze(stream.upload(bias, &[bias.len()])?)).transpose()
         };
-        Ok(RouterWeights::new(stream.freeze(weight)?)
+        Ok(RouterWeights::new(self.router.upload(stream)?)
             .logit_bias(bias(&self.logit_bias)?)
             .correction_bias(bias(&self.correction_bias)?))
     }

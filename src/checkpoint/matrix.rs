@@ -7,8 +7,9 @@ use safetensors::Dtype;
 
 use super::file::StoredTensor;
 use super::finite;
+use super::storage::{MX_RUN, Scales, Storage, TILE, grid};
 use crate::format::mx_block::{e2m1_pairs, scale_value};
-use crate::format::{BLOCK, MX_BLOCK, e4m3};
+use crate::format::{MX_BLOCK, e4m3};
 use crate::{DType, Error, Result, bf16, f16};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
@@ -16,8 +17,6 @@ pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const EXPONENTS: [Dtype; 2] = [Dtype::F8_E8M0, Dtype::U8];
 /// Two E2M1 codes to a byte. `F4` counts the codes in its shape, and the others the bytes.
 const PACKED: [Dtype; 3] = [Dtype::U8, Dtype::I8, Dtype::F4];
-pub(super) const TILE: [usize; 2] = [BLOCK, BLOCK];
-pub(super) const MX_RUN: [usize; 2] = [1, MX_BLOCK];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Codes {
@@ -28,6 +27,9 @@ pub(super) enum Codes {
 
 impl Codes {
     pub fn of(tensor: &StoredTensor) -> Result<Self> {
+        if tensor.dtype == Dtype::I32 {
+            return Err(unsupported(tensor, "packed integers, such as INT4"));
+        }
         tensor.expect_dtype(&[&FLOATS[..], &[Dtype::F8_E4M3], &PACKED].concat())?;
         Ok(match tensor.dtype {
             Dtype::F8_E4M3 => Self::E4M3,
@@ -47,6 +49,10 @@ impl Codes {
     }
 }
 
+fn unsupported(tensor: &StoredTensor, format: &str) -> Error {
+    tensor.problem(format!("has type {}, and moekit does not support {format}", tensor.dtype))
+}
+
 /// A tensor of matrices whose shapes have been checked.
 #[derive(Clone, Debug)]
 pub(super) struct Stack {
@@ -56,6 +62,7 @@ pub(super) struct Stack {
     scales: Option<(StoredTensor, [usize; 2])>,
     /// Rows (outputs) and columns (inputs) of each matrix.
     extent: [usize; 2],
+    /// Whether the values, and the scales too, are stored as inputs by outputs.
     transposed: bool,
 }
 
@@ -67,8 +74,7 @@ impl Stack {
         extent: [usize; 2],
         transposed: bool,
     ) -> Result<Self> {
-        let stored = if transposed { [extent[1], extent[0]] } else { extent };
-        values.expect_shape(&[leading, &stored].concat())?;
+        values.expect_shape(&[leading, &oriented(extent, transposed)].concat())?;
         Ok(Self { codes: Codes::Float(values.dtype), values, scales: None, extent, transposed })
     }
 
@@ -78,11 +84,20 @@ impl Stack {
         scales: StoredTensor,
         leading: &[usize],
         extent @ [rows, columns]: [usize; 2],
+        transposed: bool,
         declared: Option<[usize; 2]>,
     ) -> Result<Self> {
         let codes = Codes::of(&values)?;
-        let (mut row, blocks) = (vec![columns], declared.map(|block| vec![block]));
+        let transposed = transposed && codes == Codes::E4M3;
+        let (mut stored, blocks) =
+            (oriented(extent, transposed).to_vec(), declared.map(|block| vec![block]));
         let blocks = if codes == Codes::E2M1 {
+            if scales.dtype == Dtype::F8_E4M3 {
+                return Err(unsupported(&scales, "NVFP4"));
+            }
+            if FLOATS.contains(&scales.dtype) {
+                return Err(unsupported(&scales, "INT8, INT4 or FP4 under float scales"));
+            }
             if !columns.is_multiple_of(MX_BLOCK) {
                 let text = format!("holds MXFP4, but its {columns} columns are no multiple of 32");
                 return Err(values.problem(text));
@@ -91,31 +106,35 @@ impl Stack {
             let per_item = if values.dtype == Dtype::F4 { 1 } else { 2 };
             // gpt-oss gives each run of 32 an axis of its own.
             let in_runs = values.shape.len() == leading.len() + 3;
-            row = if in_runs {
-                vec![columns / MX_BLOCK, MX_BLOCK / per_item]
+            stored = if in_runs {
+                vec![rows, columns / MX_BLOCK, MX_BLOCK / per_item]
             } else {
-                vec![columns / per_item]
+                vec![rows, columns / per_item]
             };
             vec![MX_RUN]
         } else {
             scales.expect_dtype(&[&FLOATS[..], &EXPONENTS].concat())?;
             blocks.unwrap_or_else(|| vec![TILE, MX_RUN, [1, columns], extent])
         };
-        values.expect_shape(&[leading, &[rows], &row].concat())?;
+        values.expect_shape(&[leading, &stored].concat())?;
 
-        let shape_for = |&block: &[usize; 2]| [leading, &grid(extent, block)].concat();
+        let shape_for =
+            |&block: &[usize; 2]| [leading, &oriented(grid(extent, block), transposed)].concat();
         let squeezed = |shape: &[usize]| -> Vec<usize> {
             shape.iter().copied().filter(|&size| size != 1).collect()
         };
         let fits = |block: &&[usize; 2]| shape_for(block) == scales.shape;
         let nearly = |block: &&[usize; 2]| squeezed(&shape_for(block)) == squeezed(&scales.shape);
-        let Some(&block) = blocks.iter().find(fits).or(blocks.iter().find(nearly)) else {
+        // A whole stack may have one scale.
+        let single = blocks.iter().find(|&&block| block == extent && scales.shape.is_empty());
+        let Some(&block) = blocks.iter().find(fits).or(blocks.iter().find(nearly)).or(single)
+        else {
             let (found, block, needed) = (&scales.shape, blocks[0], shape_for(&blocks[0]));
             return Err(scales.problem(format!(
                 "has shape {found:?}, but a {extent:?} matrix in {block:?} blocks needs {needed:?}"
             )));
         };
-        Ok(Self { values, codes, scales: Some((scales, block)), extent, transposed: false })
+        Ok(Self { values, codes, scales: Some((scales, block)), extent, transposed })
     }
 
     pub fn matrix(&self, index: usize) -> Matrix {
@@ -123,9 +142,8 @@ impl Stack {
     }
 }
 
-/// The shape of the scales of a matrix.
-pub(super) fn grid(extent: [usize; 2], block: [usize; 2]) -> [usize; 2] {
-    [extent[0].div_ceil(block[0]), extent[1].div_ceil(block[1])]
+fn oriented([rows, columns]: [usize; 2], transposed: bool) -> [usize; 2] {
+    if transposed { [columns, rows] } else { [rows, columns] }
 }
 
 /// Rows `first`, `first + step` and so on of one matrix of a [`Stack`].
@@ -170,22 +188,13 @@ impl Matrix {
         [0, self.step].map(|skip| Self { first: self.first + skip, step, rows, ..self.clone() })
     }
 
-    /// The rows and columns that each stored scale covers.
-    pub fn scale_block(&self) -> Option<[usize; 2]> {
-        self.stack.scales.as_ref().map(|(_, block)| *block)
-    }
-
-    /// Whether each `block` of this matrix lies under one stored scale.
-    pub fn scales_are_constant_over(&self, block: [usize; 2]) -> bool {
-        let Some([high, wide]) = self.scale_block() else { return false };
-        let whole_rows =
-            self.step == 1 && self.first.is_multiple_of(block[0]) && high.is_multiple_of(block[0]);
-        (block[0] == 1 || high >= self.stack.extent[0] || whole_rows)
-            && (wide >= self.stack.extent[1] || wide.is_multiple_of(block[1]))
-    }
-
-    pub fn has_exponent_scales(&self) -> bool {
-        self.stack.scales.as_ref().is_some_and(|(scales, _)| EXPONENTS.contains(&scales.dtype))
+    pub fn storage(&self) -> Storage {
+        let scales = self.stack.scales.as_ref().map(|&(ref tensor, block)| Scales {
+            block,
+            exponents: EXPONENTS.contains(&tensor.dtype),
+        });
+        let Self { first, step, .. } = *self;
+        Storage { codes: self.codes().dtype(), scales, extent: self.stack.extent, first, step }
     }
 
     /// Its codes or values, dense and row-major. They are all finite.
@@ -223,17 +232,33 @@ impl Matrix {
         }
         let whole = self.tensor().map(start..start + all_rows * row_bytes)?;
         let mut dense = Vec::with_capacity(self.rows * row_bytes);
-        for row in rows {
-            if self.stack.transposed {
-                let size = row_bytes / columns;
-                for column in whole.chunks_exact(all_rows * size) {
-                    dense.extend_from_slice(&column[row * size..][..size]);
-                }
-            } else {
-                dense.extend_from_slice(&whole[row * row_bytes..][..row_bytes]);
+        if self.stack.transposed {
+            dense.resize(self.rows * row_bytes, 0);
+            match row_bytes / columns {
+                1 => self.transpose::<1>(&whole, &mut dense),
+                2 => self.transpose::<2>(&whole, &mut dense),
+                _ => self.transpose::<4>(&whole, &mut dense),
             }
+        } else {
+            rows.for_each(|row| dense.extend_from_slice(&whole[row * row_bytes..][..row_bytes]));
         }
         Ok(Bytes::Owned(dense))
+    }
+
+    /// Gathers these rows from a matrix that is stored column by column, a few columns at a time so
+    /// that they stay in the cache.
+    fn transpose<const SIZE: usize>(&self, whole: &[u8], dense: &mut [u8]) {
+        const STRIP: usize = 16;
+        let [all_rows, columns] = self.stack.extent;
+        let (whole, dense) = (whole.as_chunks::<SIZE>().0, dense.as_chunks_mut::<SIZE>().0);
+        for start in (0..columns).step_by(STRIP) {
+            for (row, to) in (self.first..).step_by(self.step).zip(dense.chunks_exact_mut(columns))
+            {
+                for column in start..columns.min(start + STRIP) {
+                    to[column] = whole[column * all_rows + row];
+                }
+            }
+        }
     }
 
     /// The stored scale at the start of each `block`, which is finite. Float values have scales of 1.
@@ -243,13 +268,18 @@ impl Matrix {
             return Ok(vec![1.0; rows * columns]);
         };
         let [stored_rows, stored_columns] = grid(self.stack.extent, *stored_block);
-        let row_bytes = stored_columns * tensor.dtype.bitsize() / 8;
-        let start = self.index * stored_rows * row_bytes;
-        let whole = tensor.map(start..start + stored_rows * row_bytes)?;
+        let size = stored_rows * stored_columns * tensor.dtype.bitsize() / 8;
+        let start = if tensor.shape.is_empty() { 0 } else { self.index * size };
+        let whole = tensor.map(start..start + size)?;
+        let (row_bytes, transposed) = (size / stored_rows, self.stack.transposed);
+        let by_columns = transposed.then(|| to_floats(tensor.dtype, &whole));
         let mut scales = Vec::with_capacity(rows * columns);
         for row in 0..rows {
             let stored_row = (self.first + row * block[0] * self.step) / stored_block[0];
-            let stored = to_floats(tensor.dtype, &whole[stored_row * row_bytes..][..row_bytes]);
+            let stored = match &by_columns {
+                Some(all) => all[stored_row..].iter().step_by(stored_rows).copied().collect(),
+                None => to_floats(tensor.dtype, &whole[stored_row * row_bytes..][..row_bytes]),
+            };
             if let Some((column, scale)) = finite::in_values(&stored) {
                 let place = [stored_row * stored_block[0], column * stored_block[1]];
                 return Err(self.refusal(tensor, "holds", place, scale));
@@ -267,7 +297,7 @@ impl Matrix {
             Codes::E4M3 => bytes.iter().map(|&code| e4m3::values()[usize::from(code)]).collect(),
             Codes::E2M1 => bytes.iter().flat_map(|&pair| e2m1_pairs()[usize::from(pair)]).collect(),
         };
-        let (columns, run) = (self.extent()[1], self.scale_block().map_or(1, |block| block[1]));
+        let (columns, run) = (self.extent()[1], self.storage().scales.map_or(1, |it| it.block[1]));
         let runs = values.chunks_mut(columns).flat_map(|row| row.chunks_mut(run));
         for (run, scale) in runs.zip(self.scales([1, run])?) {
             run.iter_mut().for_each(|value| *value *= scale);
@@ -284,7 +314,9 @@ pub(super) fn read_floats(tensor: &StoredTensor, shape: &[usize]) -> Result<Vec<
 
 /// Likewise for a router's bias, in which minus infinity switches an expert off.
 pub(super) fn read_router_bias(tensor: &StoredTensor, experts: usize) -> Result<Vec<f32>> {
-    read_floats_where(tensor, &[experts], |value| value < f32::INFINITY)
+    // ERNIE's is a matrix of one row.
+    let shape = if tensor.shape.len() == 2 { &[1, experts][..] } else { &[experts] };
+    read_floats_where(tensor, shape, |value| value < f32::INFINITY)
 }
 
 fn read_floats_where(

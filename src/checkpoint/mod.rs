@@ -1,6 +1,6 @@
 //! Loads the MoE layers of Hugging Face checkpoints, behind the feature `checkpoint`.
 //!
-//! It reads Granite, Mixtral, Qwen3-MoE, DeepSeek-V3 (with Kimi-K2 and GLM), DeepSeek-V4 and
+//! It reads the families that `docs/checkpoints.md` lists, such as Mixtral, Qwen3, DeepSeek and
 //! gpt-oss, unquantized or in FP8, MXFP8 or MXFP4, from one safetensors file or from shards.
 //!
 //! ```
@@ -27,8 +27,12 @@
 
 mod config;
 mod encode;
+mod family;
 mod file;
 mod finite;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod inspect;
 mod json;
 mod layer;
 mod layout;
@@ -37,8 +41,11 @@ mod matrix;
 mod model;
 #[doc(hidden)]
 pub mod partial;
+mod quantization;
+mod router;
 mod save;
 mod shards;
+mod storage;
 mod token_table;
 
 use std::path::Path;
@@ -116,6 +123,14 @@ impl fmt::Debug for Checkpoint {
 
 fn problem(path: &Path, text: impl fmt::Display) -> Error {
     Error::Checkpoint { path: path.to_owned(), problem: text.to_string() }
+}
+
+/// Adds another reason to a refusal.
+fn besides(mut error: Error, text: impl fmt::Display) -> Error {
+    if let Error::Checkpoint { problem, .. } = &mut error {
+        *problem += &format!("; also, {text}");
+    }
+    error
 }
 
 trait InFile<T> {

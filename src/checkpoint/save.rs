@@ -10,12 +10,13 @@ use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
 use super::config::CONFIG_FILE;
-use super::encode::Encoding;
 use super::layout::{self, Expert};
 use super::matrix::Matrix;
 use super::model::FORMAT_VERSION;
 use super::partial::Partial;
+use super::router::FloatRows;
 use super::shards::SINGLE_FILE;
+use super::storage::{grid, scale_block};
 use super::{InFile, StoredLayer, problem};
 use crate::format::Fp8Scales;
 use crate::ops::{MoeConfig, WeightFormat};
@@ -54,7 +55,7 @@ impl StoredLayer {
     }
 
     fn saved_config(&self, layer: &MoeConfig) -> Value {
-        let mut root = self.model.config.root.clone();
+        let mut root = Map::clone(&self.model.config.root);
         let forget_storage = |scope: &mut Map<String, Value>| {
             scope.retain(|key, _| key != "quantization_config" && key != "expert_dtype");
         };
@@ -67,7 +68,7 @@ impl StoredLayer {
                     "dtype": "fp4",
                     "qscheme": "per_group",
                     "ch_axis": -1,
-                    "group_size": Encoding::of(layer.format).block[1],
+                    "group_size": scale_block(layer.format)[1],
                     "is_dynamic": false,
                     "scale_format": "e8m0",
                 }},
@@ -78,7 +79,7 @@ impl StoredLayer {
                 "quant_method": layer.format.to_string(),
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
-                "weight_block_size": Encoding::of(layer.format).block,
+                "weight_block_size": scale_block(layer.format),
             }),
         };
         if layer.input_scales == Fp8Scales::PowerOfTwo {
@@ -99,8 +100,7 @@ impl StoredLayer {
     ) -> Result<()> {
         let mut contents =
             Contents { prefix: layout::block_prefix(self.index), ..Contents::default() };
-        let router = self.router.map(0..self.router.bytes)?;
-        contents.small(layout::ROUTER[0], self.router.dtype, &self.router.shape, &router);
+        contents.rows(layout::ROUTER[0], &self.router);
         contents.bias(layout::LOGIT_BIAS[0], &self.logit_bias);
         contents.bias(layout::CORRECTION_BIAS[0], &self.correction_bias);
         if let Some(ids) = self.token_table.as_ref().map(|table| table.as_slice()) {
@@ -111,7 +111,7 @@ impl StoredLayer {
             contents.expert(&format!("experts.{index}"), expert, config.format);
         }
         if let Some(expert) = &self.shared {
-            contents.expert(layout::SHARED, expert, config.format);
+            contents.expert(layout::SHARED[0], expert, config.format);
         }
 
         let mut writer = Writer::start(file, contents.tensors).in_file(shown)?;
@@ -188,6 +188,10 @@ impl<'a> Contents<'a> {
         self.small.push((name, bytes));
     }
 
+    fn rows(&mut self, name: &str, rows: &'a FloatRows) {
+        self.small(name, rows.dtype, &rows.shape, &rows.bytes);
+    }
+
     fn bias(&mut self, name: &str, bias: &'a Option<Vec<f32>>) {
         if let Some(bias) = bias {
             self.small(name, Dtype::F32, &[bias.len()], bytemuck::cast_slice(bias));
@@ -200,14 +204,13 @@ impl<'a> Contents<'a> {
             WeightFormat::Mxfp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::U8),
             WeightFormat::Mxfp4 => (Dtype::U8, "weight_scale", Dtype::U8),
         };
-        let encoding = Encoding::of(format);
         for (module, projection) in layout::PROJECTIONS.iter().zip(expert) {
             let matrix = &projection.weight;
             let extent @ [rows, columns] = matrix.extent();
             let code_shape = [rows, format.codes().bytes(columns)];
             let codes = self.declare(&format!("{name}.{module}.weight"), code_type, &code_shape);
             let scales = format!("{name}.{module}.{scale_name}");
-            let scales = self.declare(&scales, scale_type, &encoding.scale_shape(extent));
+            let scales = self.declare(&scales, scale_type, &grid(extent, scale_block(format)));
             self.quantized.push(Quantized { codes, scales, matrix });
             self.bias(&format!("{name}.{module}.bias"), &projection.bias);
         }

@@ -75,15 +75,30 @@ fn leaves_folder(index: &Path, shard: &str) -> Error {
 /// opened.
 pub(super) struct Block<'a> {
     shards: &'a Shards,
+    /// That of the decoder layer.
+    parent: String,
     prefix: String,
     unused: BTreeSet<String>,
     opened: HashMap<&'a str, Arc<TensorFile>>,
 }
 
 impl<'a> Block<'a> {
-    pub fn new(shards: &'a Shards, prefix: String) -> Self {
-        let unused = shards.names_under(&prefix).cloned().collect();
-        Self { shards, prefix, unused, opened: HashMap::new() }
+    /// The module `name` of a decoder layer, if it has any tensor.
+    pub fn find(shards: &'a Shards, parent: &str, name: &str) -> Option<Self> {
+        let (parent, prefix) = (parent.to_owned(), format!("{parent}{name}."));
+        let unused: BTreeSet<_> = shards.names_under(&prefix).cloned().collect();
+        (!unused.is_empty()).then(|| Self {
+            shards,
+            parent,
+            prefix,
+            unused,
+            opened: HashMap::new(),
+        })
+    }
+
+    /// Another module of the same decoder layer.
+    pub fn sibling(&self, name: &str) -> Option<Self> {
+        Self::find(self.shards, &self.parent, name)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -114,9 +129,8 @@ impl<'a> Block<'a> {
     /// A tensor that nobody took (a zero point, a rotation, another gate) would change the result.
     pub fn finish(self) -> Result<()> {
         // Activations are always quantized at run time, so their calibrated scales are not needed.
-        let matters = |name: &&String| {
-            !name.ends_with(".input_scale") && !name.ends_with(".activation_scale")
-        };
+        let calibrated = ["input_scale", "activation_scale"];
+        let matters = |name: &&String| !calibrated.iter().any(|ending| name.ends_with(ending));
         self.unused.iter().find(matters).map_or(Ok(()), |name| {
             let text =
                 format!("tensor `{name}` has no place in the layer that the config describes");

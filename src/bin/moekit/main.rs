@@ -4,6 +4,7 @@ mod bench;
 mod builtin;
 mod check;
 mod devices;
+mod inspect;
 mod memory;
 mod moe;
 mod options;
@@ -24,6 +25,8 @@ use clap::Parser;
 enum Command {
     /// List the devices in order of preference, and why any cannot be used
     Devices(devices::Args),
+    /// Describe a model's MoE layers from its config, or say what is not supported
+    Inspect(inspect::Args),
     /// Run and time one MoE layer: a model's, or a built-in one that is checked against a reference
     Moe(moe::Args),
     /// Save one layer of a model, quantized, as a checkpoint that `moe` loads
@@ -54,6 +57,7 @@ fn run(command: Command) -> Result<()> {
         .context("cannot start the worker threads; RAYON_NUM_THREADS sets their number")?;
     match command {
         Command::Devices(args) => devices::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
         Command::Moe(args) => moe::run(&args),
         Command::Quantize(args) => quantize::run(&args),
         Command::Bench(which) => bench::run(&which),
