@@ -129,7 +129,8 @@ def check_peer(block: Any, implementation: str, batches: Batches) -> tuple[float
 def compare(peers: dict[str, Any], ours: dict[str, Any], batches: Batches, seconds: float) -> bool:
     """Prints a row for each implementation. Returns whether moekit was right and had a peer."""
     checked: dict[str, tuple[str, float, Call]] = {}
-    for dtype, implementation in itertools.product(peers, ["eager", *ALL_EXPERTS_FUNCTIONS]):
+    implementations = [name for name in ["eager", *ALL_EXPERTS_FUNCTIONS] if name != "moekit"]
+    for dtype, implementation in itertools.product(peers, implementations):
         name = f"transformers {implementation} {dtype}"
         try:
             checked[name] = dtype, *check_peer(peers[dtype], implementation, batches)

@@ -158,6 +158,14 @@ matrix() {
 # The widest row that is tested. Steps that need one build use this one, so that it is built once.
 FULL_FEATURES=$(matrix test | tail -n 1)
 
+# install_cpu_wheel FOLDER: installs the Python package there, with no GPU backend and no dependency.
+install_cpu_wheel() {
+    need_rust
+    need_python maturin
+    MOEKIT_BACKENDS=cpu MATURIN_PEP517_ARGS="--profile dev --locked" \
+        python -m pip install --quiet --no-build-isolation --no-deps --target "$1" ./python
+}
+
 # Builds $TARGET/debug/moekit. With a test among its targets, this is the build that the step `tests`
 # has already made; without one, dependencies have other features and are built again.
 need_program() { cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint; }

@@ -1,16 +1,14 @@
 # shellcheck shell=bash
 # Runs the Python tests on the oldest PyTorch that the package declares, and on the newest known.
 # Each takes some gigabytes with its CUDA libraries, so only one is installed at a time.
-need_rust
-need_python maturin numpy pytest safetensors
+need_python numpy pytest safetensors
 oldest=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)".*/\1/p' python/pyproject.toml)
 [[ -n $oldest ]] || fail "python/pyproject.toml declares no oldest PyTorch"
 newest=2.16.0
 work=$(mktemp --directory)
 trap 'rm -rf "$work"' EXIT
 
-MOEKIT_BACKENDS=cpu MATURIN_PEP517_ARGS="--profile dev --locked" \
-    python -m pip install --quiet --no-build-isolation --no-deps --target "$work/moekit" ./python
+install_cpu_wheel "$work/moekit"
 
 for version in "$oldest" "$newest"; do
     python -m pip install --quiet --no-cache-dir --no-compile --target "$work/torch" "torch==$version"

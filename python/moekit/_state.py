@@ -1,6 +1,6 @@
 """Checks a state dict before PyTorch copies any of it, so that a refused one changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ _NAN_E8M0 = 255
 _BYTES = "torch.uint8", "torch.int8", "torch.float8_e8m0fnu", "torch.float4_e2m1fn_x2"
 # With this bias a router never picks the expert.
 _MASKING_BIASES = "logit_bias", "correction_bias", "router.bias"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class LoadsWhole(Module):
@@ -95,3 +96,15 @@ def check_finite(op: str, name: str, weight: Tensor) -> None:
         finite = bool(least and weight.amax() < torch.inf)
     if not finite:
         raise ValueError(f"{op}: `{name}` must be finite, but got NaN or infinity")
+
+
+def keeping_type(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`: it moves a tensor as `fn` would, but never converts it."""
+
+    def move(tensor: Tensor) -> Tensor:
+        bits = tensor.view(_INTEGERS[tensor.element_size()])
+        result = fn(bits)
+        # `Module.type` converts integers too.
+        return (result if result.dtype == bits.dtype else bits.to(result.device)).view(tensor.dtype)
+
+    return move

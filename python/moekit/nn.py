@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _library, _native
 from ._autograd import is_recording
 from ._interop import is_traced, shape_of
-from ._state import LoadsWhole
+from ._state import LoadsWhole, keeping_type
 from ._types import (
     NO_ROUTER,
     Activation,
@@ -40,7 +40,6 @@ _BIASES = ("gate_bias", "up_bias", "down_bias")
 _ROUTER = ("router_weight", "router_logit_bias", "router_correction_bias")
 _TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table"
 _ALL_BUFFERS = itemgetter(*_TENSORS)
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class MoeLayer(LoadsWhole):
@@ -310,16 +309,7 @@ class MoeLayer(LoadsWhole):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoeLayer:
         """`model.half()` would turn codes into floats, and round scales and the router's bias."""
-
-        def keeping_type(tensor: Tensor) -> Tensor:
-            bits = tensor.view(_INTEGERS[tensor.element_size()])
-            result = fn(bits)
-            # `Module.type` converts integers too.
-            return (result if result.dtype == bits.dtype else bits.to(result.device)).view(
-                tensor.dtype
-            )
-
-        super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_type(fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
 

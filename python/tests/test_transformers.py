@@ -94,6 +94,11 @@ def tokens():
     return torch.randint(2, VOCABULARY, (2, 9))
 
 
+def need_newer_transformers():
+    """Earlier releases lack the model, or keep its experts outside the common interface."""
+    pytest.importorskip("transformers", minversion="5.27")
+
+
 def check_block(block, replaced):
     holder, x = torch.nn.Sequential(block), torch.randn(2, 20, HIDDEN)
     expected = run_block(block, x)
@@ -107,6 +112,8 @@ def test_every_known_block_is_tested():
 
 @pytest.mark.parametrize("model_type", WHOLE)
 def test_whole_blocks(device, model_type):
+    if model_type in ("aria", "bailing_hybrid"):
+        need_newer_transformers()
     check_block(tiny_block(model_type, WHOLE[model_type]), "0")
 
 
@@ -322,6 +329,8 @@ REFUSED = {
 
 @pytest.mark.parametrize("reason", REFUSED)
 def test_a_block_that_cannot_run_leaves_the_model_unchanged(reason):
+    if reason.startswith("Step3p7"):
+        need_newer_transformers()
     model = REFUSED[reason]()
     modules, attributes = list(model.modules()), set(vars(model))
     with pytest.raises(NotImplementedError, match=reason):

@@ -36,30 +36,50 @@ def has_experts_interface(module: Module) -> bool:
 
 def read_routed(module: Any) -> FloatExperts:
     """Raises NotImplementedError, with the reason, if the layer would compute something else."""
+    check_computation(module)
+    if is_customized(module) or has_patched_class(module):
+        raise NotImplementedError("it has hooks or a patched `forward`, which replacing would lose")
+    check_tensors(module)
+
+    gate, up, down = (weight.detach() for weight in projections_of(module))
+    biases = biases_of(module)
+    if biases is not None:
+        biases = biases[0].detach(), biases[1].detach(), biases[2].detach()
+    return FloatExperts((gate, up, down), biases, read_activation(module))
+
+
+def check_computation(module: Any) -> None:
+    """Raises NotImplementedError unless it is a weighted sum of gated experts, all held here."""
     if not has_experts_interface(module):
         raise NotImplementedError("it does not have transformers' common interface for experts")
     if not module.has_gate:
         raise NotImplementedError("its experts have no gate")
     if getattr(module, "_is_expert_parallel", False):
-        raise NotImplementedError("it is sharded, which its replacement would not be")
-    if is_customized(module) or has_patched_class(module):
-        raise NotImplementedError("it has hooks or a patched `forward`, which replacing would lose")
-    _check_tensors(module)
+        raise NotImplementedError("it is sharded by transformers")
+    if getattr(module, "has_post_expert_norm", False):
+        raise NotImplementedError("it normalizes each expert's output")
 
-    gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
+
+def halves(fused: Tensor, is_concatenated: bool) -> tuple[Tensor, Tensor]:
+    """Views of the gate's and the up's part of the second axis."""
+    width = fused.shape[1] // 2
+    if is_concatenated:
+        return fused[:, :width], fused[:, width:]
+    return fused[:, 0::2], fused[:, 1::2]
+
+
+def projections_of(module: Any) -> Projections:
+    gate_up, down = module.gate_up_proj, module.down_proj
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
+    return *halves(gate_up, module.is_concatenated), down
 
-    def halves(fused: Tensor) -> tuple[Tensor, Tensor]:
-        width = fused.shape[1] // 2
-        if module.is_concatenated:
-            return fused[:, :width], fused[:, width:]
-        return fused[:, 0::2], fused[:, 1::2]
 
-    biases = None
-    if module.has_bias:
-        biases = *halves(module.gate_up_proj_bias.detach()), module.down_proj_bias.detach()
-    return FloatExperts((*halves(gate_up), down), biases, _read_activation(module))
+def biases_of(module: Any) -> Projections | None:
+    if not module.has_bias:
+        return None
+    gate, up = halves(module.gate_up_proj_bias, module.is_concatenated)
+    return gate.contiguous(), up.contiguous(), module.down_proj_bias
 
 
 def read_shared(module: Any, activation: Activation) -> Projections | None:
@@ -84,18 +104,16 @@ def read_shared(module: Any, activation: Activation) -> Projections | None:
     return gate, up, down
 
 
-def _check_tensors(module: Any) -> None:
+def check_tensors(module: Any, loaded: bool = True) -> None:
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     expected = {"gate_up_proj", "down_proj"}
     if module.has_bias:
         expected |= {f"{name}_bias" for name in expected}
     for name, tensor in tensors.items():
-        if fault := _fault_of(tensor):
+        if loaded and (fault := _fault_of(tensor)):
             raise NotImplementedError(f"its `{name}` {fault}")
     if set(tensors) != expected:
         raise NotImplementedError(f"it has the tensors {sorted(tensors)}, not {sorted(expected)}")
-    if getattr(module, "has_post_expert_norm", False):
-        raise NotImplementedError("it normalizes each expert's output")
 
 
 def _fault_of(tensor: Tensor) -> str | None:
@@ -106,7 +124,7 @@ def _fault_of(tensor: Tensor) -> str | None:
     return "is offloaded or not loaded" if tensor.is_meta else None
 
 
-def _read_activation(module: Any) -> Activation:
+def read_activation(module: Any) -> Activation:
     limit = getattr(module, "limit", getattr(module, "swiglu_limit", None))
     alpha = getattr(module, "alpha", getattr(module, "swiglu_alpha", None))
     candidates: list[Activation] = [None]

@@ -12,6 +12,7 @@ from .._types import WeightFormat, check_format
 from ..nn import MoeLayer
 from . import _blocks
 from ._experts import FloatExperts, Projections, has_experts_interface, read_routed, read_shared
+from ._modules import Fp8Experts
 
 _OP = "replace_moe_blocks"
 
@@ -61,6 +62,8 @@ def _find_experts(model: Module, format: WeightFormat) -> list[list[str]]:
     places: dict[int, list[str]] = {}
     done = set()
     for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Fp8Experts):
+            raise NotImplementedError(f"{_OP}: `{name}` was loaded as FP8, and runs on moekit")
         if isinstance(module, MoeLayer):
             done.add(module.format)
         elif name and (name.rpartition(".")[2] == "experts" or has_experts_interface(module)):
@@ -102,8 +105,6 @@ def _read(model: Module, name: str) -> _Source:
 
 def _build(source: _Source, format: WeightFormat) -> MoeLayer:
     projections, biases, activation = source.routed
-    if biases is not None:
-        biases = biases[0].contiguous(), biases[1].contiguous(), biases[2]
     return MoeLayer(
         quantize_experts(*projections, format),
         activation=activation,
@@ -130,5 +131,6 @@ def _replace(model: Module, names: list[str], format: WeightFormat) -> list[str]
 def _refuse_to_save(*arguments: object, **options: object) -> NoReturn:
     raise NotImplementedError(
         "`from_pretrained` cannot read moekit's experts, and would put random ones in their place: "
-        "save the model before `replace_moe_blocks`, or save its `state_dict()`"
+        "save the model before `replace_moe_blocks`, or save its `state_dict()`. For an FP8 "
+        'checkpoint, load the model with `experts_implementation="moekit"` instead'
     )
