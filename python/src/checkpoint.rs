@@ -39,6 +39,9 @@ pub fn load_layer<'py>(
         let stored = Checkpoint::open(folder)?.layer(index)?.format(format);
         held.map_or_else(|| stored.load(stream), |held| stored.load_experts(stream, held))
     })?;
+    if weights.shared_gate.is_some() {
+        return Err(unknown("a gated shared expert"));
+    }
 
     // Each part is freed as soon as it is copied.
     let copy = |tensor| copy_to_torch(&call, like, tensor);

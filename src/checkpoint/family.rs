@@ -49,6 +49,7 @@ pub(super) struct Family {
     /// The width of a routed expert.
     pub width: Keys,
     pub shared: Shared,
+    pub shared_gate: bool,
     pub scoring: Scoring,
     pub renormalize: Setting<bool>,
     pub scale: Setting<f32>,
@@ -81,6 +82,7 @@ const MIXTRAL: Family = Family {
     model_types: &["mixtral"],
     width: &["intermediate_size"],
     shared: Shared::Count(Setting::Key(&["n_shared_experts"], Some(0))),
+    shared_gate: false,
     scoring: Scoring::Softmax,
     renormalize: Setting::Fixed(true),
     scale: Setting::Fixed(1.0),
@@ -101,6 +103,13 @@ const QWEN3: Family = Family {
     width: &["moe_intermediate_size"],
     renormalize: Setting::Key(NORM_TOPK_PROB, Some(false)),
     ..MIXTRAL
+};
+
+const QWEN2: Family = Family {
+    model_types: &["qwen2_moe"],
+    shared: Shared::Width(&["shared_expert_intermediate_size"]),
+    shared_gate: true,
+    ..QWEN3
 };
 
 const DEEPSEEK_V3: Family = Family {
@@ -133,6 +142,7 @@ const MINIMAX_M2: Family = Family {
 
 static FAMILIES: &[Family] = &[
     MIXTRAL,
+    QWEN2,
     QWEN3,
     DEEPSEEK_V3,
     MINIMAX_M2,
@@ -143,6 +153,17 @@ static FAMILIES: &[Family] = &[
         gate_up: GateUp::Halves,
         renormalize: Setting::Fixed(true),
         ..QWEN3
+    },
+    Family {
+        model_types: &["qwen3_next"],
+        renormalize: Setting::Key(NORM_TOPK_PROB, Some(true)),
+        ..QWEN2
+    },
+    Family {
+        model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
+        renormalize: Setting::Fixed(true),
+        gate_up: GateUp::Halves,
+        ..QWEN2
     },
     Family {
         model_types: &["deepseek_v4"],
@@ -231,7 +252,6 @@ static FAMILIES: &[Family] = &[
 
 /// Released models that the layer cannot compute, and what it lacks for them.
 const UNSUPPORTED: &[(Keys, &str)] = &[
-    (&["qwen2_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"], "a gated shared expert"),
     (&["llama4", "llama4_text"], "the routing weight applied to the experts' input"),
     (&["gemma4", "gemma4_text"], "GELU, and a router with a norm and scales of its own"),
     (&["nemotron_h"], "ungated experts with squared ReLU"),

@@ -27,6 +27,7 @@ pub struct StoredLayer {
     pub(super) token_table: Option<TokenTable>,
     pub(super) experts: Vec<Expert>,
     pub(super) shared: Option<Expert>,
+    pub(super) shared_gate: Option<FloatRows>,
     format: Option<WeightFormat>,
     progress: Progress,
 }
@@ -62,6 +63,10 @@ impl StoredLayer {
             token_table: token_table.transpose()?,
             experts: reader.routed()?,
             shared: shared.map(|it| reader.shared(it.intermediate)).transpose()?,
+            shared_gate: config
+                .has_shared_gate()
+                .then(|| reader.float_rows(&[layout::SHARED_GATE], 1))
+                .transpose()?,
             format: None,
             progress: Box::new(|_, _| ()),
         };
@@ -100,8 +105,8 @@ impl StoredLayer {
     ) -> Result<MoeConfig> {
         let format_of = |experts| format.map_or_else(|| stored_format(experts, device), Ok);
         let mut config = self.layer.format(format_of(&self.experts)?);
-        if let Some((shared, expert)) = config.shared.zip(self.shared.as_ref()) {
-            config = config.shared(shared.intermediate, format_of(std::slice::from_ref(expert))?);
+        if let Some((shared, expert)) = config.shared.as_mut().zip(self.shared.as_ref()) {
+            shared.format = format_of(std::slice::from_ref(expert))?;
         }
         config.validate("the layer").map_err(|error| self.model.config.problem(error))?;
         Ok(config)

@@ -25,7 +25,8 @@ pub(super) const CORRECTION_BIAS: [&str; 6] = [
     "router_bias",
 ];
 pub(super) const TOKEN_TABLE: &str = "gate.tid2eid";
-pub(super) const SHARED: [&str; 2] = ["shared_experts", "shared_mlp"];
+pub(super) const SHARED: [&str; 3] = ["shared_experts", "shared_mlp", "shared_expert"];
+pub(super) const SHARED_GATE: &str = "shared_expert_gate.weight";
 /// Step keeps its shared expert beside the block.
 pub(super) const SHARED_SIBLING: &str = "share_expert";
 /// Gate, up and down.

@@ -49,8 +49,10 @@ impl StoredLayer {
             loader.experts(std::slice::from_ref(expert), &[], shared.intermediate, shared.format)
         });
         let biases = self.model.family.biases.then(|| loader.biases(routed, intermediate));
+        let shared_gate = self.shared_gate.as_ref().filter(|_| config.has_shared_gate());
         let weights = MoeWeights::new(experts)
             .shared(shared.transpose()?)
+            .shared_gate(shared_gate.map(|gate| gate.upload(stream)).transpose()?)
             .biases(biases.transpose()?)
             .router(self.load_router(stream)?);
         Ok(LoadedLayer { config, weights, token_table: self.token_table.clone() })

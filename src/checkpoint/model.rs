@@ -165,7 +165,8 @@ impl Model {
             Shared::Width(keys) => config.size(keys)?,
         };
         if shared > 0 {
-            layer = layer.shared(shared, WeightFormat::default());
+            let add = if family.shared_gate { MoeConfig::gated_shared } else { MoeConfig::shared };
+            layer = add(layer, shared, WeightFormat::default());
         }
         if config.text("quantization_config.scale_fmt")? == Some("ue8m0") {
             layer = layer.input_scales(Fp8Scales::PowerOfTwo);

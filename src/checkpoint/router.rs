@@ -1,4 +1,4 @@
-//! The router's weights, which are small and stay in floats.
+//! The weights of a router or of a shared expert's gate, which are small and stay in floats.
 
 use safetensors::Dtype;
 

@@ -101,6 +101,7 @@ impl StoredLayer {
         let mut contents =
             Contents { prefix: layout::block_prefix(self.index), ..Contents::default() };
         contents.rows(layout::ROUTER[0], &self.router);
+        self.shared_gate.iter().for_each(|gate| contents.rows(layout::SHARED_GATE, gate));
         contents.bias(layout::LOGIT_BIAS[0], &self.logit_bias);
         contents.bias(layout::CORRECTION_BIAS[0], &self.correction_bias);
         if let Some(ids) = self.token_table.as_ref().map(|table| table.as_slice()) {

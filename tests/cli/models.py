@@ -159,7 +159,15 @@ def hunyuan(**changes):
     return Model(text | changes)
 
 
+GATED = QWEN3 | {"shared_expert_intermediate_size": 96}
+LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 MODELS = {
+    "qwen2": Model(GATED | {"model_type": "qwen2_moe", "norm_topk_prob": False}),
+    "qwen3-next": Model(GATED | LINEAR_ATTENTION | {"model_type": "qwen3_next"}),
+    "qwen3.5": Model(
+        GATED | LINEAR_ATTENTION | {"model_type": "qwen3_5_moe_text", "norm_topk_prob": None},
+        {"model_type": "qwen3_5_moe", "vision_config": VISION | {"depth": 1, "num_heads": 2}},
+    ),
     "olmoe": Model(
         {"model_type": "olmoe", "num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 96}
     ),

@@ -6,21 +6,31 @@ use super::parts::{Buffer, Parts};
 use super::projection::{Projection, Shape, SortedRows};
 use super::route::RouteStep;
 use super::run::{LayerKernel, Run};
+use super::shared_gate::SharedGate;
 use super::timeline::Cost;
-use crate::ops::{MoeLayer, Permute, PermuteArgs, Permuted, SwiGlu, SwiGluArgs};
+use crate::ops::{MoeConfig, MoeLayer, Permute, PermuteArgs, Permuted, SwiGlu, SwiGluArgs};
 use crate::tensor::Operand;
 use crate::{DType, Plan, Result};
+
+/// Whether the layer has a part that no backend's own candidates compute.
+pub(super) fn is_only_choice(config: &MoeConfig) -> bool {
+    config.has_shared_gate()
+}
 
 pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> {
     let (route, combine) = (RouteStep::plan(op, parts)?, CombineStep::plan(op, parts)?);
     let mut plan_experts = |shape| ComposedExperts::plan(&shape, parts);
     let experts = plan_experts(ExpertsShape::routed(op))?;
     let shared = ExpertsShape::shared(op).map(plan_experts).transpose()?;
+    let gate = op.config.has_shared_gate().then(|| SharedGate::plan(op, parts)).transpose()?;
     Ok(Box::new(move |run| {
         let routed = route.run(run)?;
         shared.iter().try_for_each(|shared| shared.run(run, ExpertsArgs::shared(run.args)))?;
         experts.run(run, ExpertsArgs::routed(run.args, &routed.ids))?;
-        let addend = shared.as_ref().map(|shared| &shared.rows.results);
+        let mut addend = shared.as_ref().map(|shared| &shared.rows.results);
+        if let Some((gate, results)) = gate.as_ref().zip(addend) {
+            addend = Some(gate.run(run, results)?);
+        }
         combine.run(run, &routed, &experts.rows, addend).map(|()| routed.ids)
     }))
 }

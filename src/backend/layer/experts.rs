@@ -35,7 +35,7 @@ impl ExpertsShape {
     }
 
     pub fn shared(&layer: &MoeLayer) -> Option<Self> {
-        let SharedExpert { intermediate, format } = layer.config.shared?;
+        let SharedExpert { intermediate, format, .. } = layer.config.shared?;
         Some(Self { layer, format, groups: None, rows: layer.tokens, intermediate, shared_rows: 0 })
     }
 

@@ -8,6 +8,7 @@ mod parts;
 mod projection;
 mod route;
 mod run;
+mod shared_gate;
 mod timeline;
 
 #[cfg(feature = "cuda")]
@@ -20,7 +21,7 @@ use crate::ops::layer::BoundLayer;
 use crate::ops::{MoeLayer, Stage};
 use crate::{Result, Stream};
 
-const COMPOSED_GROUNDS: &str = "the standalone ops in turn, for a device with no fused kernel";
+const COMPOSED_GROUNDS: &str = "the standalone ops in turn, where there is no fused kernel";
 
 /// Plans a candidate, once it has been picked.
 pub(crate) type Builder<'a> = Box<dyn FnOnce(&mut Parts<'_>) -> Result<LayerKernel> + 'a>;
@@ -44,6 +45,9 @@ impl Layer {
         planning: &Planning<'_>,
         mut candidates: Vec<Candidate<Builder<'a>>>,
     ) -> Result<Self> {
+        if composed::is_only_choice(&op.config) {
+            candidates.clear();
+        }
         let composed: Builder<'_> = Box::new(|parts| composed::plan(op, parts));
         candidates.push(("composed".to_owned(), Grounds::Rule(COMPOSED_GROUNDS), composed));
         let (ranking, build) = Ranking::pick(candidates, planning);

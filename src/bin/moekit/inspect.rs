@@ -84,6 +84,7 @@ fn describe(layer: &Layer, count: usize) -> String {
         (scale != 1.0).then(|| format!("times {scale}")),
     ];
     let [routed, stored] = &layer.stored;
+    let gated = if shared.is_some_and(|it| it.gated) { ", gated" } else { "" };
     let [each, all] =
         [1, count as u64].map(|count| DecimalBytes(layer.bytes.saturating_mul(count)));
     let lines = [
@@ -99,7 +100,7 @@ fn describe(layer: &Layer, count: usize) -> String {
         (
             "shared",
             shared.map(|it| {
-                format!("{}, from {stored}, intermediate {}", it.format, it.intermediate)
+                format!("{}, from {stored}, intermediate {}{gated}", it.format, it.intermediate)
             }),
         ),
         ("memory", Some(format!("{each} for each layer, {all} in all"))),

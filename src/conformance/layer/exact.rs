@@ -66,6 +66,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         ("many_rows_for_each_expert", everything([150, 2, 3, 80, 48])),
         ("softmax", Spec::sized([37, 2, 4, 256, 128])),
         ("deepseek_v3", v3),
+        ("shared_gated", Spec { gated: true, ..everything([21, 3, 6, 272, 96]) }),
         ("deepseek_v4_hashed", v4),
         ("shard", Spec { held: Some(2..5), ..everything([11, 4, 6, 160, 96]) }),
         ("few_tokens_on_a_shard", Spec { held: Some(2..5), ..everything([8, 2, 9, 160, 96]) }),
@@ -80,6 +81,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         ("few_tokens_among_700_experts", everything([2, 10, 700, 144, 48])),
         ("few_tokens_of_deepseek", Spec::new(router::Spec::deepseek_v3([7, 8, 256, 528]), 272)),
         ("few_tokens_of_a_deep_model", everything([10, 4, 40, 8720, 80])),
+        ("many_tokens_shared_gated", Spec { gated: true, ..everything([2100, 2, 4, 160, 96]) }),
         ("many_slots", everything([2100, 8, 40, 288, 160])),
         ("many_tokens_of_wide_experts", Spec::sized([600, 2, 4, 640, 2176])),
     ];
@@ -206,9 +208,13 @@ fn expected(model: &Model, state: &[f64], route: &Route) -> Outcome<Vec<Bounded>
             quantized.iter().zip(values).all(|(code, value)| (code - value).abs() < 1e-3)
         };
         ensure!(survives(state) && survives(&term.activated), "the case's inputs are not exact");
+        // A gated result is rounded once more.
+        let is_shared = !std::ptr::eq(term.matrices, &model.experts);
+        let roundings = if is_shared && model.spec.gated { 2.0 } else { 1.0 };
         for (bounded, down) in output.iter_mut().zip(term.down) {
             let size = down.product.abs().max(down.value().abs());
-            let slack = (BF16_ROUNDING + FP32_ROUNDING) * size + ACCUMULATION * down.squares.sqrt();
+            let slack = (roundings * BF16_ROUNDING + FP32_ROUNDING) * size
+                + ACCUMULATION * down.squares.sqrt();
             bounded.value += term.weight * down.value();
             bounded.slack += term.weight.abs() * slack;
         }

@@ -12,7 +12,7 @@ use model::{Estimate, Model, Route};
 use super::numbers::rng;
 use super::placed::*;
 use super::swiglu::ACTIVATIONS;
-use super::{Case, Outcome, Rig, router};
+use super::{Case, Outcome, Rig, expect_invalid, router};
 use crate::format::Fp8Scales;
 use crate::ops::{Activation, MoeConfig, MoeLayer, MoeLayerArgs, Routing, Scoring, WeightFormat};
 use crate::{BackendKind, DType, View};
@@ -27,6 +27,8 @@ pub struct Spec {
     pub activation: Activation,
     pub input_scales: Fp8Scales,
     pub shared: Option<usize>,
+    /// Whether a shared expert has a gate.
+    pub gated: bool,
     pub biases: Option<DType>,
     pub held: Option<Range<usize>>,
     /// The routed experts', then the shared one's.
@@ -44,6 +46,7 @@ impl Spec {
             activation,
             input_scales,
             shared,
+            gated: false,
             biases,
             held,
             formats,
@@ -71,8 +74,9 @@ impl Spec {
         let router::Spec { experts, top_k, hidden, routing, .. } = self.router;
         let config = MoeConfig::new(experts, top_k, hidden, self.intermediate).routing(routing);
         let config = config.activation(self.activation).input_scales(self.input_scales);
+        let add_shared = if self.gated { MoeConfig::gated_shared } else { MoeConfig::shared };
         self.shared
-            .map_or(config, |width| config.shared(width, self.formats[1]))
+            .map_or(config, |width| add_shared(config, width, self.formats[1]))
             .format(self.formats[0])
     }
 
@@ -141,7 +145,15 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
     let typed = |dtype, margins| Spec::new(router::Spec { dtype, margins, ..small() }, 80);
     // A shared expert of the routed ones' width may run in their launches.
     let alike = |spec: Spec| Spec { shared: Some(spec.intermediate), ..spec };
+    let gated = |spec: Spec| Spec { gated: true, ..alike(spec) };
     let specs = [
+        ("shared_gated", gated(Spec::sized([70, 4, 16, 272, 160]))),
+        (
+            "shared_gated_given_routes",
+            gated(Spec { given_weights: true, ..Spec::new(given(), 64) }),
+        ),
+        ("shared_gated_f16_odd", gated(typed(DType::F16, Margins::ODD))),
+        ("shared_gated_no_tokens", gated(Spec::sized([0, 2, 4, 128, 64]))),
         ("shared_alike", alike(Spec::new(router::Spec::deepseek_v3([70, 4, 16, 272]), 160))),
         ("shared_alike_on_a_shard", alike(Spec { held: Some(2..5), ..oss.clone() })),
         (
@@ -186,9 +198,29 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
     });
     let random = specs.into_iter().map(case).chain(larger).chain(with_shared);
     random
+        .chain([Case::small("layer::shared_gate_matches_the_config", move |rig| {
+            gate_mismatch(rig, format)
+        })])
         .chain(exact::cases(format))
         .chain(mistakes::cases(format))
         .chain(behaviour::cases(format))
+}
+
+/// A gate that went unused, or a missing one, would give a wrong result.
+fn gate_mismatch(rig: &Rig, format: WeightFormat) -> Outcome {
+    for (gated, seen) in [(true, "None"), (false, "Some")] {
+        let planned = Spec { shared: Some(32), gated, ..Spec::sized([1, 2, 4, 64, 32]) };
+        let planned = planned.in_format(format);
+        let weights = Model::random(&Spec { gated: !gated, ..planned.clone() }).upload(rig)?;
+        let (plan, zeros) =
+            (rig.device.plan(planned.op(1))?, || rig.stream.zeros(DType::Bf16, &[1, 64]));
+        let (input, mut out) = (zeros()?, zeros()?);
+        let args = MoeLayerArgs::new(input.view(), weights.view(), out.view_mut());
+        let outcome =
+            plan.run(&rig.stream, args, rig.stream.workspace(plan.workspace_bytes())?.view_mut());
+        expect_invalid(outcome, "shared_gate", "gated", seen)?;
+    }
+    Ok(())
 }
 
 pub fn check(rig: &Rig, spec: &Spec) -> Outcome {

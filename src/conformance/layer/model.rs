@@ -145,6 +145,7 @@ pub struct Model {
     pub router: router::Parameters,
     pub experts: [Matrices; 3],
     pub shared: Option<[Matrices; 3]>,
+    shared_gate: Option<Vec<f64>>,
     pub biases: Option<[Vec<f64>; 3]>,
 }
 
@@ -185,6 +186,8 @@ impl Model {
             experts: routed,
             shared,
             biases: spec.biases.map(biases),
+            shared_gate: (spec.gated && spec.shared.is_some())
+                .then(|| random(rng, DType::Bf16, hidden, (hidden as f64).powf(-0.5))),
         }
     }
 
@@ -197,7 +200,9 @@ impl Model {
             let dtype = self.spec.biases.unwrap_or(DType::F32);
             Placed::input(rig, values, dtype, &[experts, values.len() / experts], margins)
         };
+        let gate = |row: &Vec<f64>| Placed::input(rig, row, DType::Bf16, &[1, row.len()], margins);
         Ok(OnDevice {
+            shared_gate: self.shared_gate.as_ref().map(gate).transpose()?,
             router: self.router.upload(rig)?,
             experts: three(&self.experts, false)?,
             shared: self.shared.as_ref().map(|shared| three(shared, true)).transpose()?,
@@ -224,7 +229,11 @@ impl Model {
             let expert = expert.filter(|expert| held.contains(expert))?;
             Some(term(&self.experts, expert, self.biases.as_ref(), weight))
         });
-        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, 1.0))).collect()
+        let gate = self.shared_gate.as_ref().map_or(1.0, |gate| {
+            let logit: f64 = gate.iter().zip(state).map(|(w, x)| w * x).sum();
+            1.0 / (1.0 + (-logit).exp())
+        });
+        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, gate))).collect()
     }
 
     /// On random data the activations' quantization would not come out the same after any rounding
@@ -248,6 +257,7 @@ pub struct OnDevice {
     router: router::OnDevice,
     experts: [Weight<Tensor>; 3],
     shared: Option<[Weight<Tensor>; 3]>,
+    shared_gate: Option<Placed>,
     biases: Vec<Placed>,
     held: std::ops::Range<usize>,
 }
@@ -263,6 +273,7 @@ impl OnDevice {
         MoeWeights::new(borrow(&self.experts, held))
             .router(self.router.view())
             .shared(shared)
+            .shared_gate(self.shared_gate.as_ref().map(Placed::view))
             .biases(biases)
     }
 }

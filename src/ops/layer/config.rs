@@ -5,7 +5,7 @@ use crate::Result;
 use crate::format::Fp8Scales;
 use crate::ops::{Activation, Routing, check_sizes};
 
-/// The expert that every token passes through, with weight 1. Several are one of their total width.
+/// The expert that every token passes through. Several are one of their total width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct SharedExpert {
@@ -13,6 +13,9 @@ pub struct SharedExpert {
     pub intermediate: usize,
     /// How its weights are stored, which may differ from the routed experts'.
     pub format: WeightFormat,
+    /// Whether its weight is the sigmoid of the token's product with
+    /// [`MoeWeights::shared_gate`](field@crate::ops::MoeWeights::shared_gate), as in Qwen3.5, and not 1.
+    pub gated: bool,
 }
 
 /// A model's Mixture-of-Experts layer, whatever the batch.
@@ -83,7 +86,17 @@ impl MoeConfig {
     /// Adds a [`SharedExpert`].
     #[must_use]
     pub fn shared(self, intermediate: usize, format: WeightFormat) -> Self {
-        Self { shared: Some(SharedExpert { intermediate, format }), ..self }
+        Self { shared: Some(SharedExpert { intermediate, format, gated: false }), ..self }
+    }
+
+    /// Adds a [`SharedExpert`] that is [`gated`](SharedExpert::gated).
+    #[must_use]
+    pub fn gated_shared(self, intermediate: usize, format: WeightFormat) -> Self {
+        Self { shared: Some(SharedExpert { intermediate, format, gated: true }), ..self }
+    }
+
+    pub(crate) fn has_shared_gate(&self) -> bool {
+        self.shared.is_some_and(|shared| shared.gated)
     }
 
     pub(crate) fn validate(&self, op: &'static str) -> Result<()> {
@@ -92,7 +105,7 @@ impl MoeConfig {
         self.activation.validate(op)?;
         self.format.check_width(op, "hidden", self.hidden)?;
         self.format.check_width(op, "intermediate", self.intermediate)?;
-        if let Some(SharedExpert { intermediate, format }) = self.shared {
+        if let Some(SharedExpert { intermediate, format, .. }) = self.shared {
             format.check_width(op, "hidden", self.hidden)?;
             format.check_width(op, "shared.intermediate", intermediate)?;
         }

@@ -156,12 +156,15 @@ pub struct MoeWeights<T = Frozen> {
     pub router: Option<RouterWeights<T>>,
     /// Present exactly if the config has a shared expert.
     pub shared: Option<ExpertWeights<T>>,
+    /// `[1, hidden]`, in BF16, F16 or FP32. Present exactly if the shared expert is
+    /// [`gated`](crate::ops::SharedExpert::gated).
+    pub shared_gate: Option<T>,
 }
 
 impl<T> MoeWeights<T> {
     /// The routed experts alone.
     pub fn new(experts: ExpertWeights<T>) -> Self {
-        Self { experts, biases: None, router: None, shared: None }
+        Self { experts, biases: None, router: None, shared: None, shared_gate: None }
     }
 
     /// Sets [`biases`](field@MoeWeights::biases).
@@ -182,6 +185,12 @@ impl<T> MoeWeights<T> {
         Self { shared: shared.into(), ..self }
     }
 
+    /// Sets [`shared_gate`](field@MoeWeights::shared_gate).
+    #[must_use]
+    pub fn shared_gate(self, gate: impl Into<Option<T>>) -> Self {
+        Self { shared_gate: gate.into(), ..self }
+    }
+
     pub(crate) fn map<'s, U>(&'s self, convert: impl Fn(&'s T) -> U) -> MoeWeights<U> {
         let biases = |given: &'s ExpertBiases<T>| {
             ExpertBiases::new(convert(&given.gate), convert(&given.up), convert(&given.down))
@@ -191,6 +200,7 @@ impl<T> MoeWeights<T> {
             biases: self.biases.as_ref().map(biases),
             router: self.router.as_ref().map(|router| router.map(&convert)),
             shared: self.shared.as_ref().map(|shared| shared.map(&convert)),
+            shared_gate: self.shared_gate.as_ref().map(&convert),
         }
     }
 }
@@ -240,6 +250,12 @@ impl MoeWeights<View<'_>> {
                 return Err(Error::invalid(binder.op, "shared", rule, given));
             }
         };
-        Ok(MoeWeights { experts, biases, router, shared })
+        if self.shared_gate.is_some() != config.has_shared_gate() {
+            let rule = "be given exactly if the config's shared expert is gated";
+            return Err(Error::invalid(binder.op, "shared_gate", rule, self.shared_gate));
+        }
+        let bind_gate = |gate| binder.floats("shared_gate", gate, &[1, hidden]);
+        let shared_gate = self.shared_gate.map(bind_gate).transpose()?;
+        Ok(MoeWeights { experts, biases, router, shared, shared_gate })
     }
 }
