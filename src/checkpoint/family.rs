@@ -1,6 +1,8 @@
 //! The families of models. Each is a row that says what its block computes, and which keys say so.
 //! A default is transformers', and is used only where released models agree with it.
 
+use std::ops::Range;
+
 use super::config::Config;
 use crate::Result;
 use crate::ops::Scoring;
@@ -27,6 +29,7 @@ pub(super) enum Formula {
     SwiGlu,
     Clamped,
     GptOss,
+    ReGlu,
 }
 
 /// How gate and up are released. Where a tool has fused separate ones, they are halves.
@@ -37,6 +40,8 @@ pub(super) enum GateUp {
     Halves,
     /// One tensor, whose even rows are the gate's.
     Interleaved,
+    /// There is no gate, so up serves as both.
+    UpOnly,
 }
 
 /// A key whose other values would make the block compute something else: its name, the JSON that it
@@ -61,7 +66,7 @@ pub(super) struct Family {
     /// The leading layers that have no experts, unless a key lists the layers.
     pub dense_layers: usize,
     pub formula: Formula,
-    /// What `hidden_act` may say. Often it does not describe the formula.
+    /// What `hidden_act` or `mlp_hidden_act` may say. Often it does not describe the formula.
     pub activation_names: Keys,
     /// In the router's logits and in every projection.
     pub biases: bool,
@@ -226,6 +231,18 @@ static FAMILIES: &[Family] = &[
         ..MINIMAX_M2
     },
     Family {
+        model_types: &["nemotron_h"],
+        shared: Shared::Width(&["moe_shared_expert_intermediate_size"]),
+        formula: Formula::ReGlu,
+        activation_names: &["relu2"],
+        gate_up: GateUp::UpOnly,
+        conditions: &[
+            ("moe_latent_size", "null", "experts in a latent space"),
+            ("mlp_bias", "false", BIASES),
+        ],
+        ..DEEPSEEK_V3
+    },
+    Family {
         model_types: &["ernie4_5_moe"],
         width: QWEN3.width,
         shared: Shared::Count(Setting::Key(&["moe_num_shared_experts"], Some(2))),
@@ -254,11 +271,19 @@ static FAMILIES: &[Family] = &[
 const UNSUPPORTED: &[(Keys, &str)] = &[
     (&["llama4", "llama4_text"], "the routing weight applied to the experts' input"),
     (&["gemma4", "gemma4_text"], "GELU, and a router with a norm and scales of its own"),
-    (&["nemotron_h"], "ungated experts with squared ReLU"),
     (&["phimoe"], "the SparseMixer router"),
 ];
 
 impl Family {
+    pub fn is_ungated(&self) -> bool {
+        self.gate_up == GateUp::UpOnly
+    }
+
+    /// Which of gate, up and down have weights of their own.
+    pub fn projections(&self) -> Range<usize> {
+        usize::from(self.is_ungated())..3
+    }
+
     pub fn of(config: &Config) -> Result<&'static Self> {
         let name = config.text("model_type")?.ok_or_else(|| config.missing(&["model_type"]))?;
         if let Some(family) = FAMILIES.iter().find(|family| family.model_types.contains(&name)) {

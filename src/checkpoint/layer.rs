@@ -117,7 +117,10 @@ impl StoredLayer {
         stream: &'a Stream,
         experts: impl Iterator<Item = &'a Expert>,
     ) -> Encoder<'a> {
-        let total = experts.flatten().map(|projection| projection.weight.stored_bytes()).sum();
+        let total = experts
+            .flat_map(|expert| &expert[self.model.family.projections()])
+            .map(|projection| projection.weight.stored_bytes())
+            .sum();
         Encoder::new(stream, self.layer.input_scales, total, &*self.progress)
     }
 }

@@ -10,9 +10,9 @@ use super::shards::{Block, Shards};
 use crate::Result;
 use crate::ops::MoeConfig;
 
-pub(super) const ROOTS: [&str; 4] =
-    ["model.", "", "model.language_model.", "language_model.model."];
-pub(super) const BLOCKS: [&str; 4] = ["mlp", "block_sparse_moe", "ffn", "moe"];
+pub(super) const ROOTS: [&str; 5] =
+    ["model.", "", "model.language_model.", "language_model.model.", "backbone."];
+pub(super) const BLOCKS: [&str; 5] = ["mlp", "block_sparse_moe", "ffn", "moe", "mixer"];
 pub(super) const ROUTER: [&str; 4] =
     ["gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight"];
 pub(super) const LOGIT_BIAS: [&str; 2] = ["gate.bias", "router.bias"];
@@ -73,7 +73,7 @@ impl Projection {
     }
 }
 
-/// Gate, up and down.
+/// Gate, up and down. In an ungated expert, the first two are the same.
 pub(super) type Expert = [Projection; 3];
 
 /// Finds the experts of one block, and checks their types and shapes.
@@ -86,14 +86,17 @@ pub(super) struct ExpertReader<'a, 'b> {
 impl ExpertReader<'_, '_> {
     pub fn routed(&mut self) -> Result<Vec<Expert>> {
         let MoeConfig { experts, intermediate, .. } = self.layer;
-        if self.block.has_any_under("input_linear.") {
+        let gated = !self.model.family.is_ungated();
+        if gated && self.block.has_any_under("input_linear.") {
             self.fused_stacks(["input_linear.weight", "output_linear.weight"], false)
-        } else if self.block.has_any_under("experts.gate_up_proj") {
+        } else if gated && self.block.has_any_under("experts.gate_up_proj") {
             let names = ["experts.gate_up_proj", "experts.down_proj"];
             let transposed = self.are_transposed(names)?;
             self.fused_stacks(names, transposed)
         } else if self.block.has_any_under("up_proj.") {
-            self.separate_stacks()
+            self.separate_stacks(PROJECTIONS.map(|name| format!("{name}.weight")))
+        } else if self.block.has_any_under("experts.up_proj") {
+            self.separate_stacks(PROJECTIONS.map(|name| format!("experts.{name}")))
         } else {
             (0..experts)
                 .map(|index| self.single(&format!("experts.{index}."), intermediate))
@@ -127,9 +130,11 @@ impl ExpertReader<'_, '_> {
     fn single(&mut self, expert: &str, intermediate: usize) -> Result<Expert> {
         let hidden = self.layer.hidden;
         let has = |name| self.block.has_any_under(&format!("{expert}{name}."));
-        let fused = has("gate_up_proj");
+        let ungated = self.model.family.is_ungated();
+        let fused = !ungated && has("gate_up_proj");
         let numbered = NUMBERED_PROJECTIONS.into_iter().any(has);
         let [gate, up, down] = if numbered { NUMBERED_PROJECTIONS } else { PROJECTIONS };
+        let gate = if ungated { up } else { gate };
         let interleaved = self.model.family.gate_up == GateUp::Interleaved;
         let mut linear = |name: &str, extent| -> Result<Projection> {
             let mut one =
@@ -154,12 +159,12 @@ impl ExpertReader<'_, '_> {
     }
 
     /// Experts that share a tensor for each projection.
-    fn separate_stacks(&mut self) -> Result<Vec<Expert>> {
+    fn separate_stacks(&mut self, names: [String; 3]) -> Result<Vec<Expert>> {
         let MoeConfig { experts, hidden, intermediate, .. } = self.layer;
-        let mut stack = |which: usize, extent| {
-            self.projections(&format!("{}.weight", PROJECTIONS[which]), &[experts], extent, false)
-        };
-        let (gate, up) = (stack(0, [intermediate, hidden])?, stack(1, [intermediate, hidden])?);
+        let gate = usize::from(self.model.family.is_ungated());
+        let mut stack =
+            |which: usize, extent| self.projections(&names[which], &[experts], extent, false);
+        let (gate, up) = (stack(gate, [intermediate, hidden])?, stack(1, [intermediate, hidden])?);
         let all = gate.into_iter().zip(up).zip(stack(2, [hidden, intermediate])?);
         Ok(all.map(|((gate, up), down)| [gate, up, down]).collect())
     }

@@ -43,7 +43,8 @@ impl StoredLayer {
         let (routed, shared) = (&self.experts[experts], self.shared.as_ref().zip(config.shared));
 
         let encoder = self.encoder(stream, routed.iter().chain(shared.map(|(expert, _)| expert)));
-        let mut loader = Loader { stream, encoder, hidden };
+        let mut loader =
+            Loader { stream, encoder, hidden, ungated: self.model.family.is_ungated() };
         let experts = loader.experts(routed, &[routed.len()], intermediate, format)?;
         let shared = shared.map(|(expert, shared)| {
             loader.experts(std::slice::from_ref(expert), &[], shared.intermediate, shared.format)
@@ -72,6 +73,7 @@ struct Loader<'a> {
     stream: &'a Stream,
     encoder: Encoder<'a>,
     hidden: usize,
+    ungated: bool,
 }
 
 impl Loader<'_> {
@@ -83,8 +85,12 @@ impl Loader<'_> {
         format: WeightFormat,
     ) -> Result<ExpertWeights> {
         let (inward, outward) = ([intermediate, self.hidden], [self.hidden, intermediate]);
+        let ungated = self.ungated;
         let mut stack = |which, extent| self.stack(experts, which, leading, extent, format);
-        Ok(ExpertWeights::new(stack(0, inward)?, stack(1, inward)?, stack(2, outward)?))
+        let gate = stack(0, inward)?;
+        // A clone shares its memory.
+        let up = if ungated { gate.clone() } else { stack(1, inward)? };
+        Ok(ExpertWeights::new(gate, up, stack(2, outward)?))
     }
 
     /// Projection `which` of every expert.

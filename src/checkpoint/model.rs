@@ -58,7 +58,20 @@ impl Model {
     }
 
     pub fn decoder_layers(&self) -> Result<usize> {
-        self.config.size(&["num_hidden_layers"])
+        match self.hybrid_layers()? {
+            Some((_, sparse)) => Ok(sparse.len()),
+            None => self.config.size(&["num_hidden_layers"]),
+        }
+    }
+
+    /// Each of Nemotron's layers is attention, Mamba or experts. The key, and which are experts.
+    fn hybrid_layers(&self) -> Result<Option<(&'static str, Vec<bool>)>> {
+        let [list, pattern] = ["layers_block_type", "hybrid_override_pattern"];
+        if let Some(kinds) = self.config.texts(list)? {
+            return Ok(Some((list, kinds.iter().map(|&kind| kind == "moe").collect())));
+        }
+        let kinds = self.config.text(pattern)?;
+        Ok(kinds.map(|kinds| (pattern, kinds.chars().map(|kind| kind == 'E').collect())))
     }
 
     /// Multi-token prediction modules are stored as further layers.
@@ -106,6 +119,9 @@ impl Model {
         let config = &self.config;
         if let Some(kind) = self.layer_type(layer)? {
             return Ok(Some(("mlp_layer_types", kind != "dense")));
+        }
+        if let Some((key, sparse)) = self.hybrid_layers()? {
+            return Ok(Some((key, sparse.get(layer) == Some(&true))));
         }
         if let Some(sparse) = config.counts("moe_layers_enum")? {
             return Ok(Some(("moe_layers_enum", sparse.contains(&layer))));
@@ -196,10 +212,13 @@ fn read_routing(config: &Config, family: &Family) -> Result<Routing> {
 }
 
 fn read_activation(config: &Config, family: &Family) -> Result<Activation> {
-    config.expect_one_of("hidden_act", family.activation_names)?;
+    let own = "mlp_hidden_act";
+    let key = if config.raw(own).is_some() { own } else { "hidden_act" };
+    config.expect_one_of(key, family.activation_names)?;
     let limit = config.positive(&["swiglu_limit"])?;
     Ok(match family.formula {
         Formula::SwiGlu => Activation::SwiGlu,
+        Formula::ReGlu => Activation::ReGlu,
         Formula::Clamped => Activation::Clamped { limit: limit.unwrap_or(10.0) },
         Formula::GptOss => {
             let alpha = config.positive(&["swiglu_alpha"])?.unwrap_or(1.702);

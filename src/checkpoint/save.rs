@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use safetensors::Dtype;
@@ -98,8 +99,11 @@ impl StoredLayer {
         file: File,
         shown: &Path,
     ) -> Result<()> {
-        let mut contents =
-            Contents { prefix: layout::block_prefix(self.index), ..Contents::default() };
+        let mut contents = Contents {
+            prefix: layout::block_prefix(self.index),
+            projections: self.model.family.projections(),
+            ..Contents::default()
+        };
         contents.rows(layout::ROUTER[0], &self.router);
         self.shared_gate.iter().for_each(|gate| contents.rows(layout::SHARED_GATE, gate));
         contents.bias(layout::LOGIT_BIAS[0], &self.logit_bias);
@@ -171,6 +175,7 @@ struct Quantized<'a> {
 #[derive(Default)]
 struct Contents<'a> {
     prefix: String,
+    projections: Range<usize>,
     tensors: Vec<Entry>,
     small: Vec<(String, &'a [u8])>,
     quantized: Vec<Quantized<'a>>,
@@ -205,7 +210,9 @@ impl<'a> Contents<'a> {
             WeightFormat::Mxfp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::U8),
             WeightFormat::Mxfp4 => (Dtype::U8, "weight_scale", Dtype::U8),
         };
-        for (module, projection) in layout::PROJECTIONS.iter().zip(expert) {
+        for (module, projection) in
+            self.projections.clone().map(|at| (layout::PROJECTIONS[at], &expert[at]))
+        {
             let matrix = &projection.weight;
             let extent @ [rows, columns] = matrix.extent();
             let code_shape = [rows, format.codes().bytes(columns)];

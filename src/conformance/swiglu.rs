@@ -8,19 +8,20 @@ use super::{Case, Outcome, Rig, expect_invalid};
 use crate::DType;
 use crate::ops::{Activation, GateLayout, SwiGlu, SwiGluArgs};
 
-pub const ACTIVATIONS: [Activation; 3] = [
+pub const ACTIVATIONS: [Activation; 4] = [
     Activation::SwiGlu,
     Activation::Clamped { limit: 10.0 },
     Activation::GptOss { limit: 7.0, alpha: 1.702 },
+    Activation::ReGlu,
 ];
 pub const LAYOUTS: [GateLayout; 2] = [GateLayout::Split, GateLayout::Interleaved];
 
 /// Gate and up values that reach the limits, and each of the [`ACTIVATIONS`] of them.
-pub const AT_THE_LIMITS: [([f64; 2], [f64; 3]); 4] = [
-    ([20.0, 20.0], [400.0, 99.995, 56.0]),
-    ([20.0, -20.0], [-400.0, -99.995, -42.0]),
-    ([-20.0, 20.0], [-8.245e-7, -4.122e-7, -2.634e-13]),
-    ([1.0, 0.0], [0.0, 0.0, 0.8458]),
+pub const AT_THE_LIMITS: [([f64; 2], [f64; 4]); 4] = [
+    ([20.0, 20.0], [400.0, 99.995, 56.0, 400.0]),
+    ([20.0, -20.0], [-400.0, -99.995, -42.0, -400.0]),
+    ([-20.0, 20.0], [-8.245e-7, -4.122e-7, -2.634e-13, 0.0]),
+    ([1.0, 0.0], [0.0, 0.0, 0.8458, 0.0]),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,14 @@ pub fn cases() -> Vec<Case> {
         ),
         ("all_masked".to_owned(), masked(Integers::i32([0; 4]))),
         ("garbage_counts".to_owned(), masked(garbage_counts())),
+        (
+            "reglu".to_owned(),
+            Spec {
+                activation: Activation::ReGlu,
+                dtype: DType::F32,
+                ..Spec::new(Rows::matrix(9, 200))
+            },
+        ),
         ("no_rows".to_owned(), Spec::new(Rows::matrix(0, 16))),
         ("no_columns".to_owned(), Spec::new(Rows::matrix(3, 0))),
     ];
@@ -101,6 +110,7 @@ pub fn oracle(activation: Activation, gate: f64, up: f64) -> f64 {
         Activation::GptOss { limit, alpha } => {
             cut(limit).0 * sigmoid(f64::from(alpha) * cut(limit).0) * (cut(limit).1 + 1.0)
         }
+        Activation::ReGlu => gate.clamp(0.0, f64::INFINITY) * up,
         Activation::SwiGlu => gate * sigmoid(gate) * up,
     }
 }

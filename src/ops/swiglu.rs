@@ -30,6 +30,9 @@ pub enum Activation {
         /// Positive and finite. gpt-oss has 1.702.
         alpha: f32,
     },
+    /// `max(g, 0) * u`. With the same weights for gate and up, it is the
+    /// squared ReLU of an ungated expert, as in Nemotron.
+    ReGlu,
 }
 
 /// Every [`Activation`] is gpt-oss's formula, with its 1 replaced by `up_offset`.
@@ -48,6 +51,8 @@ impl Activation {
             Self::SwiGlu => plain,
             Self::Clamped { limit } => Coefficients { limit, ..plain },
             Self::GptOss { limit, alpha } => Coefficients { limit, alpha, up_offset: 1.0 },
+            // So steep a sigmoid is 0 or 1 in FP32, for every gate beyond 2^-57.
+            Self::ReGlu => Coefficients { alpha: 2f32.powi(64), ..plain },
         }
     }
 

@@ -147,6 +147,18 @@ def ernie(**changes):
     return Model(text | changes)
 
 
+def nemotron(**changes):
+    text = DEEPSEEK | {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "*E-",
+        "mlp_hidden_act": "relu2",
+        "n_shared_experts": 1,
+        "moe_shared_expert_intermediate_size": 384,
+        "routed_scaling_factor": 2.5,
+    }
+    return Model({key: value for key, value in (text | changes).items() if value is not None})
+
+
 def hunyuan(**changes):
     text = {
         "model_type": "hunyuan_v1_moe",
@@ -219,6 +231,10 @@ MODELS = {
             "routed_scaling_factor": 2.446,
             "linear_num_heads": 2,
         }
+    ),
+    "nemotron-3-nano": nemotron(),
+    "nemotron-3.5": nemotron(
+        hybrid_override_pattern=None, layers_block_type=["attention", "moe", "mlp"]
     ),
     "step-3.7": step(),
     "ernie-4.5": ernie(),

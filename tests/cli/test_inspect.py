@@ -175,6 +175,7 @@ def test_the_file_of_modelopt(moekit, folder_of):
         ({"hidden_size": 250}, ["hidden", "multiple of 16"]),
         ({"hidden_size": 48, "quantization_config": QUARK}, ["48", "multiple of 32"]),
         ({"num_experts": 2**20, "num_hidden_layers": 2**20}, ["too many"]),
+        (models.nemotron(moe_latent_size=64).config, ["moe_latent_size", "latent space"]),
         ({"quantization": {"bits": 4}}, ["`quantization`"]),
     ],
 )

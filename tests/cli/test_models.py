@@ -85,6 +85,7 @@ def test_a_layer_with_a_limit_after_the_silu_is_refused(moekit, tmp_path):
     [
         (models.Model({"model_type": "phimoe"}), ["phimoe", "SparseMixer"]),
         (models.Model({"model_type": "gemma4_text"}), ["gemma4_text", "GELU"]),
+        (models.nemotron(mlp_hidden_act="silu"), ["mlp_hidden_act", "silu"]),
         (models.ernie(use_bias=True), ["`use_bias` is true", "biases"]),
         (models.hunyuan(num_shared_expert=[1, 2, 1]), ["`num_shared_expert` is 2"]),
         (models.hunyuan(moe_intermediate_size=[192, 96]), ["moe_intermediate_size", "96", "192"]),

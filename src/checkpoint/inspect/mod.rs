@@ -104,17 +104,22 @@ impl Survey {
         let is_saved = model.config.raw(FORMAT_VERSION.0).is_some();
         let gate_up = if is_saved { GateUp::Separate } else { model.family.gate_up };
         let parents = [0, 1, 2].map(|which| names.parents(index, which));
-        let routed = (0..3 * experts).map(|at| {
-            let (expert, which) = (at / 3, at % 3);
+        let own = || model.family.projections();
+        let routed = (0..experts).flat_map(|expert| own().map(move |which| (expert, which)));
+        let routed = routed.map(|(expert, which)| {
             (which, rules.scheme(&names.routed(index, expert, which), &parents[which]))
         });
+        let expert_bytes = |format: WeightFormat, [width, hidden]: [usize; 2]| {
+            let inward = (own().len() - 1) * format.matrix_bytes(width, hidden);
+            (inward + format.matrix_bytes(hidden, width)) as u64
+        };
         let (format, routed) =
             self.choose("the experts", routed, [intermediate, hidden], gate_up)?;
         let (mut config, mut stored) = (config.format(format), [routed, String::new()]);
         let mut bytes = experts as u64 * expert_bytes(format, [intermediate, hidden]);
         if let Some(shared) = shared {
             let schemes =
-                (0..3).map(|which| (which, rules.scheme(&names.shared(index, which), &[])));
+                own().map(|which| (which, rules.scheme(&names.shared(index, which), &[])));
             let (extent, format) = ([shared.intermediate, hidden], &mut config.shared);
             let chosen = self.choose("the shared expert", schemes, extent, GateUp::Separate)?;
             format.iter_mut().for_each(|shared| shared.format = chosen.0);
@@ -154,7 +159,7 @@ impl Survey {
             };
             let (extent, first, step) = match (which, gate_up) {
                 (2, _) => ([hidden, width], 0, 1),
-                (_, GateUp::Separate) => (extent, 0, 1),
+                (_, GateUp::Separate | GateUp::UpOnly) => (extent, 0, 1),
                 (_, GateUp::Halves) => ([2 * width, hidden], which * width, 1),
                 (_, GateUp::Interleaved) => ([2 * width, hidden], which, 2),
             };
@@ -188,8 +193,4 @@ impl Survey {
             _ => Ok(()),
         }
     }
-}
-
-fn expert_bytes(format: WeightFormat, [width, hidden]: [usize; 2]) -> u64 {
-    (2 * format.matrix_bytes(width, hidden) + format.matrix_bytes(hidden, width)) as u64
 }

@@ -25,6 +25,7 @@ impl Names {
         // Dense layers have an `mlp` in most families, so any other name says more.
         let block = BLOCKS.into_iter().rfind(|name| match *name {
             "moe" => mentioned(".moe"),
+            "mixer" => mentioned(".mixer."),
             name => {
                 ["experts", "gate", "shared"].iter().any(|it| mentioned(&format!("{name}.{it}")))
             }

@@ -65,6 +65,7 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         ("few_tokens", everything([5, 3, 6, 272, 336])),
         ("many_rows_for_each_expert", everything([150, 2, 3, 80, 48])),
         ("softmax", Spec::sized([37, 2, 4, 256, 128])),
+        ("reglu", Spec { activation: Activation::ReGlu, ..everything([5, 3, 6, 272, 96]) }),
         ("deepseek_v3", v3),
         ("shared_gated", Spec { gated: true, ..everything([21, 3, 6, 272, 96]) }),
         ("deepseek_v4_hashed", v4),
@@ -147,7 +148,7 @@ struct Bounded {
 impl ExactLayer {
     pub fn new(spec: &Spec) -> Outcome<Self> {
         let (activation, up_offset) = match spec.activation {
-            Activation::SwiGlu => (Activation::SwiGlu, 0),
+            plain @ (Activation::SwiGlu | Activation::ReGlu) => (plain, 0),
             Activation::Clamped { .. } => (Activation::Clamped { limit: LIMIT }, 0),
             Activation::GptOss { alpha, .. } => (Activation::GptOss { limit: LIMIT, alpha }, 1),
         };

@@ -164,6 +164,10 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
             "shared_wider_given_routes",
             Spec { given_weights: true, shared: Some(96), ..Spec::new(given(), 64) },
         ),
+        (
+            "reglu",
+            alike(Spec { activation: Activation::ReGlu, ..Spec::sized([37, 2, 4, 256, 128]) }),
+        ),
         ("softmax", Spec::sized([37, 2, 4, 256, 128])),
         ("one_token", Spec::sized([1, 2, 8, 128, 192])),
         ("many_rows_for_each_expert", Spec::sized([300, 2, 3, 64, 32])),
