@@ -42,6 +42,9 @@ pub fn load_layer<'py>(
     if weights.shared_gate.is_some() {
         return Err(unknown("a gated shared expert"));
     }
+    if config.weight_on_input {
+        return Err(unknown("routing weights on the experts' input"));
+    }
 
     // Each part is freed as soon as it is copied.
     let copy = |tensor| copy_to_torch(&call, like, tensor);

@@ -61,6 +61,7 @@ pub(super) struct Family {
     /// The number of groups, and how many are kept.
     pub groups: [Setting<usize>; 2],
     pub correction_bias: bool,
+    pub weight_on_input: bool,
     /// The leading layers that look their experts up by token id.
     pub hashed_layers: Option<Setting<usize>>,
     /// The leading layers that have no experts, unless a key lists the layers.
@@ -93,6 +94,7 @@ const MIXTRAL: Family = Family {
     scale: Setting::Fixed(1.0),
     groups: [Setting::Fixed(1); 2],
     correction_bias: false,
+    weight_on_input: false,
     hashed_layers: None,
     dense_layers: 0,
     formula: Formula::SwiGlu,
@@ -243,6 +245,15 @@ static FAMILIES: &[Family] = &[
         ..DEEPSEEK_V3
     },
     Family {
+        model_types: &["llama4", "llama4_text"],
+        shared: Shared::Count(Setting::Fixed(1)),
+        scoring: Scoring::Sigmoid,
+        renormalize: Setting::Fixed(false),
+        weight_on_input: true,
+        gate_up: GateUp::Halves,
+        ..MIXTRAL
+    },
+    Family {
         model_types: &["ernie4_5_moe"],
         width: QWEN3.width,
         shared: Shared::Count(Setting::Key(&["moe_num_shared_experts"], Some(2))),
@@ -269,7 +280,6 @@ static FAMILIES: &[Family] = &[
 
 /// Released models that the layer cannot compute, and what it lacks for them.
 const UNSUPPORTED: &[(Keys, &str)] = &[
-    (&["llama4", "llama4_text"], "the routing weight applied to the experts' input"),
     (&["gemma4", "gemma4_text"], "GELU, and a router with a norm and scales of its own"),
     (&["phimoe"], "the SparseMixer router"),
 ];

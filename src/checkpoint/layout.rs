@@ -12,7 +12,8 @@ use crate::ops::MoeConfig;
 
 pub(super) const ROOTS: [&str; 5] =
     ["model.", "", "model.language_model.", "language_model.model.", "backbone."];
-pub(super) const BLOCKS: [&str; 5] = ["mlp", "block_sparse_moe", "ffn", "moe", "mixer"];
+pub(super) const BLOCKS: [&str; 6] =
+    ["mlp", "block_sparse_moe", "ffn", "moe", "mixer", "feed_forward"];
 pub(super) const ROUTER: [&str; 4] =
     ["gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight"];
 pub(super) const LOGIT_BIAS: [&str; 2] = ["gate.bias", "router.bias"];

@@ -97,6 +97,7 @@ impl Model {
             Some(last) if *last == -1 => usize::MAX,
             _ => count("moe_layer_end_index", usize::MAX)?,
         };
+        let step = |key| Ok::<_, crate::Error>((key, !(layer + 1).is_multiple_of(count(key, 1)?)));
         let rules = [
             (
                 first_key.unwrap_or("model_type"),
@@ -104,8 +105,9 @@ impl Model {
             ),
             ("moe_layer_end_index", layer > last),
             ("moe_layer_freq", !layer.is_multiple_of(every)),
-            ("decoder_sparse_step", !(layer + 1).is_multiple_of(count("decoder_sparse_step", 1)?)),
-            ("moe_layer_interval", !(layer + 1).is_multiple_of(count("moe_layer_interval", 1)?)),
+            step("decoder_sparse_step")?,
+            step("moe_layer_interval")?,
+            step("interleave_moe_layer_step")?,
             (
                 "mlp_only_layers",
                 config.counts("mlp_only_layers")?.unwrap_or_default().contains(&layer),
@@ -123,8 +125,10 @@ impl Model {
         if let Some((key, sparse)) = self.hybrid_layers()? {
             return Ok(Some((key, sparse.get(layer) == Some(&true))));
         }
-        if let Some(sparse) = config.counts("moe_layers_enum")? {
-            return Ok(Some(("moe_layers_enum", sparse.contains(&layer))));
+        for key in ["moe_layers", "moe_layers_enum"] {
+            if let Some(sparse) = config.counts(key)? {
+                return Ok(Some((key, sparse.contains(&layer))));
+            }
         }
         let key = "moe_layer_freq";
         let flags = config.raw(key).filter(|value| value.is_array()).map(|_| config.counts(key));
@@ -175,6 +179,7 @@ impl Model {
         let (hidden, intermediate) = (config.size(&["hidden_size"])?, config.size(family.width)?);
         let mut layer = MoeConfig::new(experts, top_k, hidden, intermediate)
             .routing(read_routing(config, family)?)
+            .weight_on_input(family.weight_on_input)
             .activation(read_activation(config, family)?);
         let shared = match family.shared {
             Shared::Count(count) => count.read(config, Config::count)? * intermediate,

@@ -20,6 +20,12 @@ COMMON = {
     "eos_token_id": 2,
 }
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+LLAMA_VISION = {
+    "num_hidden_layers": 1,
+    "vision_output_dim": 32,
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
+}
 LATENT_ATTENTION = {"q_lora_rank": 16, "kv_lora_rank": 16}
 
 
@@ -235,6 +241,17 @@ MODELS = {
     "nemotron-3-nano": nemotron(),
     "nemotron-3.5": nemotron(
         hybrid_override_pattern=None, layers_block_type=["attention", "moe", "mlp"]
+    ),
+    "llama-4": Model(
+        {
+            "model_type": "llama4_text",
+            "num_local_experts": 8,
+            "num_experts_per_tok": 1,
+            "intermediate_size": 192,
+            "intermediate_size_mlp": 64,
+            "interleave_moe_layer_step": 2,
+        },
+        {"model_type": "llama4", "vision_config": VISION | LLAMA_VISION},
     ),
     "step-3.7": step(),
     "ernie-4.5": ernie(),

@@ -2,19 +2,20 @@
 
 use super::combine::CombineStep;
 use super::experts::{ExpertRows, ExpertsArgs, ExpertsShape};
+use super::input_weights::InputWeights;
 use super::parts::{Buffer, Parts};
-use super::projection::{Projection, Shape, SortedRows};
-use super::route::RouteStep;
+use super::projection::{Projection, Shape};
+use super::route::{RouteStep, Routed};
 use super::run::{LayerKernel, Run};
 use super::shared_gate::SharedGate;
+use super::sorting::Sorting;
 use super::timeline::Cost;
-use crate::ops::{MoeConfig, MoeLayer, Permute, PermuteArgs, Permuted, SwiGlu, SwiGluArgs};
-use crate::tensor::Operand;
+use crate::ops::{MoeConfig, MoeLayer, SwiGlu, SwiGluArgs};
 use crate::{DType, Plan, Result};
 
 /// Whether the layer has a part that no backend's own candidates compute.
 pub(super) fn is_only_choice(config: &MoeConfig) -> bool {
-    config.has_shared_gate()
+    config.has_shared_gate() || config.weight_on_input
 }
 
 pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> {
@@ -24,9 +25,12 @@ pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> 
     let shared = ExpertsShape::shared(op).map(plan_experts).transpose()?;
     let gate = op.config.has_shared_gate().then(|| SharedGate::plan(op, parts)).transpose()?;
     Ok(Box::new(move |run| {
-        let routed = route.run(run)?;
-        shared.iter().try_for_each(|shared| shared.run(run, ExpertsArgs::shared(run.args)))?;
-        experts.run(run, ExpertsArgs::routed(run.args, &routed.ids))?;
+        let mut routed = route.run(run)?;
+        shared
+            .iter()
+            .try_for_each(|shared| shared.run(run, ExpertsArgs::shared(run.args), None))?;
+        let ids = routed.ids;
+        experts.run(run, ExpertsArgs::routed(run.args, &ids), Some(&mut routed))?;
         let mut addend = shared.as_ref().map(|shared| &shared.rows.results);
         if let Some((gate, results)) = gate.as_ref().zip(addend) {
             addend = Some(gate.run(run, results)?);
@@ -38,6 +42,7 @@ pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> 
 struct ComposedExperts {
     shape: ExpertsShape,
     sorting: Option<Sorting>,
+    input_weights: Option<InputWeights>,
     inward: Projection,
     activation: Plan<SwiGlu>,
     outward: Projection,
@@ -51,6 +56,7 @@ impl ComposedExperts {
         let &ExpertsShape { layer, rows, intermediate, .. } = shape;
         let (hidden, activation) = (layer.config.hidden, layer.config.activation);
         let sorting = shape.groups.map(|held| Sorting::plan(shape, held, parts)).transpose()?;
+        let weights_input = sorting.is_some() && layer.config.weight_on_input;
         let project = |inputs, outputs| Shape { experts: *shape, inputs, outputs };
         let results = match &sorting {
             // The sorted rows have been quantized before the results are written.
@@ -59,6 +65,7 @@ impl ComposedExperts {
         };
         Ok(Self {
             shape: *shape,
+            input_weights: weights_input.then(|| InputWeights::plan(shape, parts)).transpose()?,
             inward: Projection::plan(project(hidden, intermediate), layer.dtype, parts)?,
             activation: parts.plan(SwiGlu::new(rows, intermediate).activation(activation))?,
             outward: Projection::plan(project(intermediate, hidden), DType::Bf16, parts)?,
@@ -69,12 +76,21 @@ impl ComposedExperts {
         })
     }
 
-    fn run(&self, run: &Run<'_>, experts: ExpertsArgs<'_>) -> Result<()> {
+    /// Leaves in `routed` the weights that its results are still to be multiplied by.
+    fn run(
+        &self,
+        run: &Run<'_>,
+        experts: ExpertsArgs<'_>,
+        routed: Option<&mut Routed>,
+    ) -> Result<()> {
         let end = |name, cost| run.timeline.end(name, self.shape.shared_load(), cost);
         let (mut input, mut sorted) = (run.view(&run.args.hidden_states), None);
         if let Some((sorting, ids)) = self.sorting.as_ref().zip(experts.ids) {
             sorted = Some(sorting.run(run, ids, &self.rows)?);
             end("permute", Cost::moving_rows(&sorting.rows).plus_bytes(input.operand.bytes()))?;
+            if let Some((weights, routed)) = self.input_weights.as_ref().zip(routed) {
+                *routed = weights.run(run, routed, sorting, &self.rows)?;
+            }
             input = run.read(&sorting.rows);
         }
         let (sorted, weights) = (sorted.as_ref(), experts.weights);
@@ -100,47 +116,5 @@ impl ComposedExperts {
         let (activated, results) = (run.read(&self.activated), run.write(&self.rows.results));
         end("quantize activation", self.outward.quantize(run, activated, sorted)?)?;
         end("down", self.outward.multiply(run, &weights.down, sorted, results)?)
-    }
-}
-
-/// Permute with no padding, since the GEMMs take spans that start anywhere.
-struct Sorting {
-    permute: Plan<Permute>,
-    rows: Buffer,
-    first_rows: Buffer,
-    row_counts: Buffer,
-    offsets: Buffer,
-    held: usize,
-}
-
-impl Sorting {
-    fn plan(shape: &ExpertsShape, held: usize, parts: &mut Parts<'_>) -> Result<Self> {
-        let MoeLayer { tokens, config, dtype, .. } = shape.layer;
-        let permute = Permute::new(tokens, config.top_k, held, config.hidden).dtype(dtype);
-        Ok(Self {
-            permute: parts.plan(permute.first_expert(shape.layer.held().start).block_m(1))?,
-            rows: parts.buffer(dtype, &[shape.rows, config.hidden])?,
-            first_rows: parts.buffer(DType::I32, &[held])?,
-            row_counts: parts.buffer(DType::I32, &[held])?,
-            offsets: parts.buffer(DType::I64, &[held + 1])?,
-            held,
-        })
-    }
-
-    fn run<'a>(&self, run: &Run<'a>, ids: &Operand, rows: &ExpertRows) -> Result<SortedRows<'a>> {
-        let out = Permuted {
-            rows: run.write(&self.rows),
-            padded_offsets: run.write(&self.first_rows),
-            padded_sizes: run.write(&self.row_counts),
-            offsets: run.write(&self.offsets),
-            slot_rows: run.write(&rows.slot_rows),
-        };
-        let args = PermuteArgs::new(run.view(&run.args.hidden_states), run.view(ids), out);
-        run.part(&self.permute, args.row_experts(run.write(&rows.row_experts)))?;
-        Ok(SortedRows {
-            first: run.read(&self.first_rows),
-            counts: run.read(&self.row_counts),
-            total: run.read(&self.offsets).narrow(0, self.held..self.held + 1)?,
-        })
     }
 }

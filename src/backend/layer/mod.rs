@@ -4,11 +4,13 @@
 mod combine;
 mod composed;
 mod experts;
+mod input_weights;
 mod parts;
 mod projection;
 mod route;
 mod run;
 mod shared_gate;
+mod sorting;
 mod timeline;
 
 #[cfg(feature = "cuda")]

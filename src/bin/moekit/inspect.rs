@@ -82,6 +82,7 @@ fn describe(layer: &Layer, count: usize) -> String {
         (kept_groups < groups).then(|| format!("best {kept_groups} of {groups} groups")),
         renormalize.then(|| "renormalized".to_owned()),
         (scale != 1.0).then(|| format!("times {scale}")),
+        layer.config.weight_on_input.then(|| "applied to the input".to_owned()),
     ];
     let [routed, stored] = &layer.stored;
     let gated = if shared.is_some_and(|it| it.gated) { ", gated" } else { "" };

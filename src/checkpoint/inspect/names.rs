@@ -26,9 +26,9 @@ impl Names {
         let block = BLOCKS.into_iter().rfind(|name| match *name {
             "moe" => mentioned(".moe"),
             "mixer" => mentioned(".mixer."),
-            name => {
-                ["experts", "gate", "shared"].iter().any(|it| mentioned(&format!("{name}.{it}")))
-            }
+            name => ["experts", "gate", "router", "shared"]
+                .iter()
+                .any(|it| mentioned(&format!("{name}.{it}"))),
         });
         let block = block.unwrap_or(BLOCKS[0]);
         let shared = match SHARED.into_iter().find(|name| mentioned(name)) {

@@ -29,6 +29,8 @@ pub struct Spec {
     pub shared: Option<usize>,
     /// Whether a shared expert has a gate.
     pub gated: bool,
+    /// The oracle needs given weights for this, since it must round the input as the layer does.
+    pub weight_on_input: bool,
     pub biases: Option<DType>,
     pub held: Option<Range<usize>>,
     /// The routed experts', then the shared one's.
@@ -47,6 +49,7 @@ impl Spec {
             input_scales,
             shared,
             gated: false,
+            weight_on_input: false,
             biases,
             held,
             formats,
@@ -74,6 +77,7 @@ impl Spec {
         let router::Spec { experts, top_k, hidden, routing, .. } = self.router;
         let config = MoeConfig::new(experts, top_k, hidden, self.intermediate).routing(routing);
         let config = config.activation(self.activation).input_scales(self.input_scales);
+        let config = config.weight_on_input(self.weight_on_input);
         let add_shared = if self.gated { MoeConfig::gated_shared } else { MoeConfig::shared };
         self.shared
             .map_or(config, |width| add_shared(config, width, self.formats[1]))
@@ -146,7 +150,17 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
     // A shared expert of the routed ones' width may run in their launches.
     let alike = |spec: Spec| Spec { shared: Some(spec.intermediate), ..spec };
     let gated = |spec: Spec| Spec { gated: true, ..alike(spec) };
+    let on_input = |mut spec: Spec| {
+        let slots = 0..(spec.router.tokens * spec.router.top_k) as i32;
+        let ids = slots.map(|slot| slot * 5 % (spec.router.experts as i32 + 3) - 1);
+        spec.router.given_ids = Some(Integers::i32(ids));
+        Spec { weight_on_input: true, given_weights: true, ..spec }
+    };
     let specs = [
+        ("weight_on_input", on_input(alike(Spec::sized([70, 1, 4, 272, 160])))),
+        ("weight_on_input_on_a_shard", on_input(Spec { held: Some(2..5), ..oss.clone() })),
+        ("weight_on_input_f16_odd", on_input(typed(DType::F16, Margins::ODD))),
+        ("weight_on_input_no_tokens", on_input(Spec::sized([0, 2, 4, 128, 64]))),
         ("shared_gated", gated(Spec::sized([70, 4, 16, 272, 160]))),
         (
             "shared_gated_given_routes",

@@ -214,7 +214,11 @@ impl Model {
     /// The input is quantized as the layer does it, and nothing else is rounded.
     pub fn terms<'a>(&'a self, state: &[f64], route: &Route) -> Vec<Term<'a>> {
         let (config, held) = (self.spec.config(), self.spec.held());
-        let term = |matrices: &'a [Matrices; 3], expert, biases: Option<&[Vec<f64>; 3]>, weight| {
+        let term = |matrices: &'a [Matrices; 3],
+                    expert,
+                    biases: Option<&[Vec<f64>; 3]>,
+                    weight,
+                    state: &[f64]| {
             let project = |which: usize, input: &[f64]| {
                 matrices[which].apply(expert, input, biases.map(|biases| &biases[which][..]))
             };
@@ -227,13 +231,18 @@ impl Model {
         };
         let routed = route.iter().filter_map(|&(expert, weight)| {
             let expert = expert.filter(|expert| held.contains(expert))?;
-            Some(term(&self.experts, expert, self.biases.as_ref(), weight))
+            let (before, after) =
+                if config.weight_on_input { (weight, 1.0) } else { (1.0, weight) };
+            let weighted =
+                |x: &f64| rounded(self.spec.router.dtype, rounded(DType::F32, x * before));
+            let state: Vec<_> = state.iter().map(weighted).collect();
+            Some(term(&self.experts, expert, self.biases.as_ref(), after, &state))
         });
         let gate = self.shared_gate.as_ref().map_or(1.0, |gate| {
             let logit: f64 = gate.iter().zip(state).map(|(w, x)| w * x).sum();
             1.0 / (1.0 + (-logit).exp())
         });
-        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, gate))).collect()
+        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, gate, state))).collect()
     }
 
     /// On random data the activations' quantization would not come out the same after any rounding

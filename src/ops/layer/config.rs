@@ -40,6 +40,9 @@ pub struct MoeConfig {
     pub input_scales: Fp8Scales,
     /// The shared expert, if there is one.
     pub shared: Option<SharedExpert>,
+    /// Whether a routing weight multiplies its expert's input, as in Llama 4, and not its result.
+    /// The product is rounded to the type of the hidden states.
+    pub weight_on_input: bool,
 }
 
 impl MoeConfig {
@@ -56,6 +59,7 @@ impl MoeConfig {
             format,
             input_scales,
             shared,
+            weight_on_input: false,
         }
     }
 
@@ -81,6 +85,12 @@ impl MoeConfig {
     #[must_use]
     pub fn input_scales(self, input_scales: Fp8Scales) -> Self {
         Self { input_scales, ..self }
+    }
+
+    /// Sets [`weight_on_input`](field@MoeConfig::weight_on_input).
+    #[must_use]
+    pub fn weight_on_input(self, weight_on_input: bool) -> Self {
+        Self { weight_on_input, ..self }
     }
 
     /// Adds a [`SharedExpert`].
