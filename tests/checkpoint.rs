@@ -140,6 +140,34 @@ fn shards_add_up_to_the_layer() -> Result<()> {
 }
 
 #[test]
+fn a_shared_experts_gate_goes_with_expert_0() -> Result<()> {
+    let (fixture, folder) = (Fixture::open("fp8")?, tempfile::tempdir().unwrap());
+    let config = std::fs::read(fixture.folder.join("config.json")).unwrap();
+    let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();
+    config["model_type"] = "qwen2_moe".into();
+    config["shared_expert_intermediate_size"] = 32.into();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let file = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    tensors.retain(|(name, _)| !name.ends_with("correction_bias"));
+    let gate = TensorView::new(Dtype::F32, vec![1, 160], bytemuck::cast_slice(&[0.1f32; 160]));
+    tensors.push((format!("model.layers.{LAYER}.mlp.shared_expert_gate.weight"), gate.unwrap()));
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors"))
+        .unwrap();
+
+    let stored = Checkpoint::open(&folder)?.layer(LAYER)?;
+    let whole = fixture.run(&stored.load(&fixture.stream)?, 0..EXPERTS)?;
+    let mut sum = vec![0.0; whole.len()];
+    for held in [0..1, 1..EXPERTS] {
+        let shard = stored.load_experts(&fixture.stream, held.clone())?;
+        assert_eq!(shard.weights.shared_gate.is_some(), held.contains(&0));
+        sum.iter_mut().zip(fixture.run(&shard, held)?).for_each(|(sum, part)| *sum += part);
+    }
+    assert!(relative_error(&sum, &whole) < 1e-6);
+    Ok(())
+}
+
+#[test]
 fn progress_rises_to_the_size_of_the_codes() -> Result<()> {
     let Fixture { stored, stream, .. } = Fixture::open("fp8")?;
     let reports = Arc::new(Mutex::new(Vec::new()));
