@@ -69,7 +69,8 @@ class Model:
 
 def blocks(model):
     """The MoE block of each layer that has one."""
-    layers = enumerate(model.get_decoder().layers)
+    decoder = model.get_decoder()
+    layers = enumerate(getattr(decoder, "model", decoder).layers)
     children = [(index, child) for index, layer in layers for child in layer.children()]
     return {index: child for index, child in children if hasattr(child, "experts")}
 

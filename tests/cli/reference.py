@@ -27,7 +27,7 @@ def run_block(block, inputs):
         arguments.append(inputs["input_ids"][None])
     with torch.no_grad():
         output = block(*arguments)
-    return (output[0] if isinstance(output, tuple) else output)[0]
+    return (output[0] if isinstance(output, tuple) else output).flatten(0, -2)
 
 
 def load_twin(tiny, folder):

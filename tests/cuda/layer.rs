@@ -26,8 +26,11 @@ pub fn weights(stream: &Stream, config: &MoeConfig) -> Result<MoeWeights> {
     };
     let router = stream.freeze(stream.zeros(DType::Bf16, &[count, hidden])?)?;
     let shared = shared.map(|shared| experts(None, shared.intermediate, shared.format));
+    let gate = config.shared.filter(|shared| shared.gated);
+    let gate = gate.map(|_| stream.freeze(stream.zeros(DType::Bf16, &[1, hidden])?));
     Ok(MoeWeights::new(experts(Some(count), intermediate, format)?)
         .router(RouterWeights::new(router))
+        .shared_gate(gate.transpose()?)
         .shared(shared.transpose()?))
 }
 

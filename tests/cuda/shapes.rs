@@ -90,6 +90,24 @@ fn a_slice_has_no_pools_and_small_clusters() -> Result<()> {
     Ok(())
 }
 
+/// A fused kernel would leave out the gate, or weight the results.
+#[test]
+fn only_the_composed_layer_gates_a_shared_expert_or_weights_the_input() -> Result<()> {
+    let driver = Driver::take_turn();
+    let rig = Rig::new(&driver, 0)?;
+    for format in FORMATS {
+        let plain = MoeConfig::new(8, 2, 256, 128).format(format);
+        for config in [plain.gated_shared(128, format), plain.weight_on_input(true)] {
+            for tokens in [0, 1, 16, 5000] {
+                let plan = rig.stream.device().plan(MoeLayer::new(config, tokens))?;
+                assert_eq!(plan.alternatives(), ["composed"]);
+                rig.layer(config, tokens)?;
+            }
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn gemms_keep_to_their_multiprocessors() -> Result<()> {
     let driver = Driver::take_turn();
