@@ -83,7 +83,7 @@ pub fn cases() -> Vec<Case> {
     specs.into_iter().map(case).chain(others).collect()
 }
 
-/// The integer outputs, in the order of [`Indices::NAMES`].
+/// The integer outputs, in the order of `Indices::NAMES`.
 pub struct Indices(pub [Vec<i64>; 6]);
 
 impl Indices {
@@ -120,7 +120,7 @@ impl Indices {
     }
 }
 
-/// The integer outputs on the device, in the order of [`Indices::NAMES`].
+/// The integer outputs on the device, in the order of `Indices::NAMES`.
 pub struct IndexOutputs(pub [Guarded; 6]);
 
 impl IndexOutputs {
