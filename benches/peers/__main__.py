@@ -4,7 +4,7 @@ Each output is checked first. The libraries then take turns, as CUDA graphs that
 inputs than L2 holds, and the median counts. Ratios are the fastest peer's time over moekit's.
 
 A block is a model's router, shared expert and routed experts together. Its limit is the time that
-an H100 needs for its bytes or its FLOPs. A layer is the routed experts alone, from hidden states
+the card needs for its bytes or its FLOPs. A layer is the routed experts alone, from hidden states
 and given routes. The GEMM libraries run only a layer's two GEMMs. The engines run the whole of
 an FP8 block or layer, each with several configs.
 

@@ -21,7 +21,7 @@ class Target(NamedTuple):
     """How the names of their results begin."""
 
 
-BLOCK_LIMIT = Target("whole block against the H100's limit", 0.70, None, (LIMIT,))
+BLOCK_LIMIT = Target("whole block against the hardware's limit", 0.70, None, (LIMIT,))
 BLOCK_ENGINES = Target("whole FP8 block against the engines", 1.25, 1.00, ENGINES)
 LAYER_ENGINES = Target("whole FP8 layer against the engines", 1.25, 1.00, ENGINES)
 LARGE = Target("dense with M > 128, contiguous, masked", 1.00, 0.95)

@@ -141,7 +141,8 @@ class Measurement:
                     result.us = statistics.median(samples[result.impl][DISCARDED:])
         self.supervisor.send(None)
         if self.case.kind == "block":
-            self.results.append(self.result(LIMIT, self.problem.limit_us))
+            name = torch.cuda.get_device_name() if self.job.device == "cuda" else "CPU"
+            self.results.append(self.result(LIMIT, self.problem.limit_us(name)))
         return self.results
 
     def is_close(self, result: Result) -> bool:

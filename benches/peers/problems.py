@@ -21,8 +21,8 @@ from torch import Tensor
 ROTATED_BYTES = 300_000_000
 MOST_SETS = 64
 
-# The most that an H100 has been seen to read, and to multiply in block FP8.
-PEAK_BYTES_PER_US = 3.09e6
+# The most that each card has been seen to read, and that either multiplies in block FP8.
+PEAK_BYTES_PER_US = {"H100": 3.09e6, "H200": 4.48e6}
 PEAK_FLOPS_PER_US = 1450e6
 
 MASKED_CAPACITY = 4096
@@ -113,9 +113,10 @@ class Problem(NamedTuple):
     flops: int
     bytes: int
 
-    @property
-    def limit_us(self) -> float:
-        return max(self.bytes / PEAK_BYTES_PER_US, self.flops / PEAK_FLOPS_PER_US)
+    def limit_us(self, device_name: str) -> float:
+        """Any other device is set against an H100."""
+        rate = PEAK_BYTES_PER_US["H200" if "H200" in device_name else "H100"]
+        return max(self.bytes / rate, self.flops / PEAK_FLOPS_PER_US)
 
 
 @dataclass

@@ -37,7 +37,7 @@ TOPICS = (
     Topic(
         "block_headline",
         "docs/blocks.svg",
-        "The H100's limit and the fastest engine's time over moekit's, case by case",
+        "The hardware's limit and the fastest engine's time over moekit's, case by case",
         BLOCK_TABLES,
         BLOCK_TARGETS,
     ),

@@ -55,10 +55,16 @@ class _NoBackward(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         # torch.compile traces this along with the forward pass, so an op has to do the raising.
         never = torch.ops.moekit.no_gradient.default(gradients[0])
-        return tuple(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+        # One path back keeps that op in the graph. It avoids FP8, which Triton cannot add.
+        needed = zip(ctx.inputs, ctx.needs_input_grad, strict=True)
+        widest = max(dtype.itemsize for (_, dtype), is_needed in needed if is_needed)
+        return tuple(
+            never.to(dtype).expand(shape) if dtype.itemsize == widest else None
+            for shape, dtype in ctx.inputs
+        )
 
 
 def _no_gradient(gradient: Tensor) -> NoReturn:

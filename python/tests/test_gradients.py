@@ -3,6 +3,8 @@
 import pytest
 import torch
 from reference import ints, quantize, quantize_fp4, randn, random_experts, same_bits
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 
 import moekit
@@ -127,6 +129,39 @@ def test_it_raises_in_a_compiled_function_too(device, backend):
     assert same_bits(out.detach(), block(x).detach())
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_a_compiled_backward_pass_adds_no_fp8_gradients():
+    """Triton cannot, so on a GPU Inductor would fail before the pass could say what is wrong."""
+    torch.compiler.reset()
+    weight, sums = tiles(), []
+
+    def block(x):
+        quantized = moekit.quantize(x)
+        return moekit.gemm(quantized, weight) * moekit.gemm(quantized, weight)
+
+    def note_sums(graph, _):
+        adds = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+        sums.extend(node.meta["val"].dtype for node in adds)
+        return make_boxed_func(graph)
+
+    compiled = torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=note_sums))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        compiled(randn(5, N).requires_grad_()).sum().backward()
+    assert sums
+    assert torch.float8_e4m3fn not in sums
+
+
+def test_a_compiled_backward_pass_raises_if_only_codes_lead_back():
+    torch.compiler.reset()
+    weight, scales = tiles(), torch.ones(5, 1)
+
+    def block(x):
+        return x + moekit.gemm((x.to(torch.float8_e4m3fn), scales), weight)
+
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        compiled(randn(5, N).requires_grad_()).sum().backward()
 
 
 @pytest.mark.parametrize("name", ["swiglu", "MoeLayer"])

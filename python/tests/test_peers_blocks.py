@@ -35,11 +35,17 @@ def test_blocks_are_checked_and_set_against_the_limit(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     rows = {(row["case"], row["impl"]): row for row in json.loads(path.read_text())}
     assert len({case for case, impl in rows if impl == "moekit router"}) == 6
-    assert "whole block against the H100's limit" in run.stdout
+    assert "whole block against the hardware's limit" in run.stdout
     # Eight routed experts and the shared one, the router, and one token in and out.
     moved = 9 * 3 * 256 * 128 + 2 * 16 * 256 + 4 * 256
     assert rows["block tiny-dsv3-tp8 fp8 T=1", "moekit"]["bytes"] == moved
     assert rows["block tiny-dsv3-tp8 fp8 T=1", "limit"]["us"] == round(moved / 3.09e6, 2)
+
+
+def test_the_limit_is_that_of_the_card(load):
+    problem = load("problems").make_problem(tiny(load, "block qwen3-30b fp8 T=1"), CPU)
+    assert problem.limit_us("NVIDIA H100 80GB HBM3") == problem.bytes / 3.09e6
+    assert problem.limit_us("NVIDIA H200") == problem.bytes / 4.48e6
 
 
 @pytest.mark.parametrize("fault", ["no shared expert", "no scale", "another router"])
@@ -117,7 +123,7 @@ def test_publishing_leaves_the_tables_that_a_run_lacks(tmp_path):
     assert publish("block", engines).stdout == "replaced: blocks block_engines\n"
     assert publish("block", {"moekit": 10, "limit": 6}).stdout == "replaced: blocks\n"
     readme, details = pages()
-    assert "| Whole block against the H100's limit | 0.60 | 0.60 to 0.60 |" in readme
+    assert "| Whole block against the hardware's limit | 0.60 | 0.60 to 0.60 |" in readme
     assert "| Whole FP8 block against the engines | 0.88 | 0.88 to 0.88 |" in readme
     assert readme.count("docs/blocks.svg") == 1
     assert details.count("| 10.0 | 5 | 0.50 | 6.0 | 0.60 |\n") == 21
