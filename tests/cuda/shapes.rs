@@ -134,6 +134,7 @@ fn mxfp4_layers_use_fp8_tensor_cores_where_that_is_faster() -> Result<()> {
         (gpt_oss, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
         (gpt_oss, 2048, "sm90_mxfp4_fp8_288x128_gated_permuted"),
         (gpt_oss, 8192, "sm90_mxfp4_fp8_288x128_gated_permuted"),
+        (mixtral, 16, "sm90_mxfp4_32x256_gated"),
         (mixtral, 64, "sm90_mxfp4_fp8_96x256_gated"),
         (mixtral, 1024, "sm90_mxfp4_fp8_288x128_gated_permuted"),
     ] {
@@ -158,6 +159,20 @@ fn empty_problems() -> Result<()> {
     layers(&rig, MoeConfig::new(4, 2, 64, 64), 0)?;
     layers(&rig, MoeConfig::new(4, 0, 64, 64), 5)?;
     layers(&rig, MoeConfig::new(0, 0, 64, 64), 5)
+}
+
+/// On an H200 the GEMV kernels took 1.3 to 2.4 times as long as these.
+#[test]
+fn narrow_experts_leave_the_gemv_kernels_early() -> Result<()> {
+    let driver = Driver::take_turn();
+    for ([experts, top_k, hidden, width], tokens) in
+        [([128, 4, 6144, 192], 47), ([128, 4, 2880, 1440], 12), ([384, 6, 7168, 192], 38)]
+    {
+        let config = MoeConfig::new(experts, top_k, hidden, width).format(WeightFormat::Mxfp4);
+        let plan = driver.device(0).plan(MoeLayer::new(config, tokens))?;
+        assert_eq!(plan.kernel(), "sm90_mxfp4_32x256_gated", "{config:?}");
+    }
+    Ok(())
 }
 
 #[test]

@@ -30,8 +30,8 @@ pub fn through_bf16(variant: &MxVariant, load: &Load, machine: &Machine) -> Esti
     // Decoding and multiplying overlap little. More stages keep more loads in flight.
     let shared = variant.shared();
     let (decoding, multiplying) = (800, 12 * width);
-    let step = decoding + multiplying + 1600 / (shared.stages * shared.resident);
     let waves = tiles.div_ceil(machine.clusters[1]);
+    let step = decoding + multiplying + 1600 / (shared.stages * shared.resident.min(waves.max(1)));
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
     let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
     let clocks = overlapped(on_chip, weight_clocks(variant, load));

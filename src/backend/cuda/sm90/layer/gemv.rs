@@ -13,6 +13,12 @@ use crate::ops::WeightFormat;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
+/// A warp's step takes this much of `k`, for a block's columns.
+const STEP_K: usize = 256;
+/// What a block and a step cost their multiprocessor. They were fitted on an H200.
+const BLOCK_CLOCKS: f64 = 1400.0;
+const STEP_CLOCKS: f64 = 130.0;
+
 pub struct GemvExperts {
     shape: ExpertsShape,
     gated: Entry<GemvExpertsParams>,
@@ -23,6 +29,15 @@ pub struct GemvExperts {
 
 fn blocks(rows: usize, columns: usize) -> usize {
     rows * (columns / GEMV_COLUMNS as usize)
+}
+
+/// The work of both kernels on one multiprocessor. Every slot decodes its expert again, and with
+/// narrow experts much of the time goes to starting and ending blocks.
+fn on_chip_clocks(shape: &ExpertsShape, slots: f64) -> f64 {
+    let (hidden, width) = (shape.layer.config.hidden, shape.intermediate);
+    let steps = |columns, k: usize| slots * blocks(k.div_ceil(STEP_K), columns) as f64;
+    let all_blocks = slots * blocks(1, width) as f64 + blocks(shape.layer.tokens, hidden) as f64;
+    BLOCK_CLOCKS * all_blocks + STEP_CLOCKS * (2.0 * steps(width, hidden) + steps(hidden, width))
 }
 
 impl GemvExperts {
@@ -45,8 +60,10 @@ impl GemvExperts {
             let reading = 1.1 * (experts + reread * (slots - experts)) * bytes / MEMORY_RATE;
             let tiles = blocks(shape.rows, width);
             let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
-            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + reading;
-            Estimate { clocks, tiles, waves, limit: "memory" }
+            let on_chip = on_chip_clocks(shape, slots) / machine.clusters[1] as f64;
+            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + reading.max(on_chip);
+            let limit = if reading > on_chip { "memory" } else { "the weights" };
+            Estimate { clocks, tiles, waves, limit }
         })
     }
 
