@@ -2,7 +2,7 @@
 //!
 //! [`Layer`] is a candle module, and [`with_views`] runs any op of [`ops`](crate::ops). Both use
 //! candle's memory where it lies, and compute no gradients. Tensors on a GPU need the feature
-//! `candle-cuda`, **which has not yet run on one**.
+//! `candle-cuda`.
 //!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};

@@ -56,6 +56,7 @@ fn nvcc() -> PathBuf {
 pub struct Launch {
     pub kernel: String,
     pub blocks: usize,
+    pub pdl: bool,
 }
 
 /// One test's turn with the stand-in. At its end, no rule may have been broken, no object may be
@@ -86,8 +87,12 @@ impl Driver {
 
     pub fn take_launches(&self) -> Vec<Launch> {
         let parse = |line: String| {
-            let (kernel, blocks) = line.split_once(' ').unwrap();
-            Launch { kernel: kernel.to_owned(), blocks: blocks.parse().unwrap() }
+            let (kernel, blocks) = line.trim_end_matches(" pdl").split_once(' ').unwrap();
+            Launch {
+                kernel: kernel.to_owned(),
+                blocks: blocks.parse().unwrap(),
+                pdl: line.ends_with(" pdl"),
+            }
         };
         lines("stand_in_take_launches", ptr::null()).into_iter().map(parse).collect()
     }

@@ -3,7 +3,7 @@
 use std::{ptr, thread};
 
 use moekit::ops::{MoeConfig, MoeLayer, MoeWeights};
-use moekit::{DType, Device, Error, Plan, Result, Stream};
+use moekit::{DType, Device, Error, Plan, PlanOptions, Result, Stream};
 
 use crate::driver::{Driver, SLICE, current_context, with_context};
 use crate::layer::{States, weights};
@@ -51,6 +51,25 @@ fn created_launched_and_dropped_on_three_threads() -> Result<()> {
     })?;
     assert_eq!(driver.take_launches().len(), 6);
     on_a_new_thread(|| drop((stream, plan, weights, states, workspace, graph)));
+    Ok(())
+}
+
+#[test]
+fn without_pdl_no_launch_may_overlap_the_one_before() -> Result<()> {
+    let driver = Driver::take_turn();
+    let (device, op) = (driver.device(0), MoeLayer::new(config(), TOKENS));
+    let stream = device.stream()?;
+    let weights = weights(&stream, &config())?;
+    for kernel in device.plan(op)?.alternatives() {
+        for pdl in [true, false] {
+            let plan = device.plan_with(op, &PlanOptions::new().kernel(&kernel).pdl(pdl))?;
+            driver.take_launches();
+            run(&stream, &plan, &weights)?;
+            let launches = driver.take_launches();
+            assert!(!launches.is_empty());
+            assert!(launches.iter().all(|launch| launch.pdl == pdl), "{kernel}: {launches:?}");
+        }
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 // Modules and launches. Each kernel's limits are read from its real cubin.
 #include <elf.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -123,12 +124,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const int blocks = check_geometry(functions[function], *config);
     require(blocks <= current_context()->largest_cluster, "the cluster must fit the device", CUDA_ERROR_INVALID_CLUSTER_SIZE);
     require(parameters && parameters[0] && !extra, "the argument must be given once");
-    const std::string line = function->name + " " + std::to_string(config->gridDimX) + "\n";
+    const bool pdl = std::any_of(config->attrs, config->attrs + config->numAttrs, [](const CUlaunchAttribute& it) {
+      return it.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && it.value.programmaticStreamSerializationAllowed;
+    });
+    const std::string line = function->name + " " + std::to_string(config->gridDimX) + (pdl ? " pdl\n" : "\n");
     enqueue(config->hStream, [=](CUstream_st&) { launches += line; });
   });
 }
 
-// A line with the kernel and its blocks for each launch, those of replayed graphs too.
+// A line with the kernel, its blocks and any PDL for each launch, those of replayed graphs too.
 extern "C" const char* stand_in_take_launches() { return answer(std::exchange(launches, "")); }
 
 extern "C" const char* stand_in_kernels_of(const char* cubin) {
