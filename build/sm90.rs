@@ -32,11 +32,9 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
     let unfolded = MX_VARIANTS.iter().filter(|variant| !variant.folded);
     let bf16: BTreeSet<_> = unfolded.flat_map(|variant| variant.widths).copied().collect();
-    let wrappers = (fp8.into_iter().map(wgmma_e4m3))
-        .chain(bf16.into_iter().map(wgmma_bf16))
-        .chain(ROUTER_WIDTHS.map(wgmma_bf16_shared));
-    write_header(out, "params/wgmma", &wrappers.collect::<String>())?;
-    let folded: String = (32..=WIDEST_CHUNK).step_by(8).map(wgmma_e5m2_e4m3).collect();
+    let wrappers = [E4M3.wrappers(fp8), DECODED_BF16.wrappers(bf16), BF16.wrappers(ROUTER_WIDTHS)];
+    write_header(out, "params/wgmma", &wrappers.concat())?;
+    let folded = FOLDED.wrappers((32..=WIDEST_CHUNK).step_by(8));
     write_header(out, "params/wgmma_folded", &folded)?;
 
     let mut sources = Vec::new();
@@ -114,66 +112,53 @@ fn list(count: usize, item: impl Fn(usize) -> String) -> String {
     (0..count).map(item).collect::<Vec<_>>().join(", ")
 }
 
-/// Inline PTX has to list every accumulator: their number, their placeholders and their constraints.
-fn accumulators(width: usize) -> (usize, String, String) {
-    let count = width / 2;
-    (count, list(count, |i| format!("%{i}")), list(count, |i| format!("\"+f\"(accum[{i}])")))
+/// One form of WGMMA: `accum (+)= a[64, k] * b[width, k]^T`, with `b` in shared memory.
+struct Wgmma {
+    name: &'static str,
+    /// The instruction's `k` and types.
+    suffix: &'static str,
+    a_in_registers: bool,
+    /// The operands that follow `add`. Only 16-bit operands in shared memory can be transposed.
+    settings: &'static str,
 }
 
-/// `accum (+)= a[64, 32] * b[width, 32]^T`, both in shared memory.
-fn wgmma_e4m3(width: usize) -> String {
-    let (count, registers, operands) = accumulators(width);
-    let (a, b, add) = (count, count + 1, count + 2);
-    format!(
-        r#"DEVICE void wgmma_e4m3(float (&accum)[{count}], u32 a, u32 b, bool add) {{
-  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
-      ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
-      "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, add, 1, 1; }}"
-      : {operands} : "r"(a), "r"(b), "r"(int(add)));
-}}
-"#
-    )
-}
+const E4M3: Wgmma =
+    Wgmma { name: "e4m3", suffix: "k32.f32.e4m3.e4m3", a_in_registers: false, settings: "1, 1" };
+const FOLDED: Wgmma =
+    Wgmma { name: "e5m2_e4m3", suffix: "k32.f32.e5m2.e4m3", a_in_registers: true, ..E4M3 };
+const BF16: Wgmma = Wgmma {
+    name: "bf16",
+    suffix: "k16.f32.bf16.bf16",
+    a_in_registers: false,
+    settings: "1, 1, 0, 0",
+};
+const DECODED_BF16: Wgmma = Wgmma { a_in_registers: true, settings: "1, 1, 0", ..BF16 };
 
-/// The same with `a` in registers, and in E5M2.
-fn wgmma_e5m2_e4m3(width: usize) -> String {
-    let (count, registers, operands) = accumulators(width);
-    let (a, b, add) = (list(4, |i| format!("%{}", count + 2 + i)), count, count + 1);
-    format!(
-        r#"DEVICE void wgmma_e5m2_e4m3(float (&accum)[{count}], const u32 (&a)[4], u32 b, bool add) {{
-  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0; .reg .b64 b; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
-      "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e5m2.e4m3 {{{registers}}}, {{{a}}}, b, add, 1, 1; }}"
-      : {operands} : "r"(b), "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-}}
-"#
-    )
-}
+impl Wgmma {
+    fn wrappers(&self, widths: impl IntoIterator<Item = usize>) -> String {
+        widths.into_iter().map(|width| self.wrapper(width)).collect()
+    }
 
-/// `accum += a[64, 16] * b[width, 16]^T`, with `a` in registers.
-fn wgmma_bf16(width: usize) -> String {
-    let (count, registers, operands) = accumulators(width);
-    let a = list(4, |i| format!("%{}", count + 1 + i));
-    format!(
-        r#"DEVICE void wgmma_bf16(float (&accum)[{count}], const u32 (&a)[4], u32 b) {{
-  asm volatile("{{ .reg .b64 b; mov.b64 b, {{%{count}, {LAYOUT}}};\n"
-      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, {{{a}}}, b, 1, 1, 1, 0; }}"
-      : {operands} : "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    /// Inline PTX has to list every accumulator.
+    fn wrapper(&self, width: usize) -> String {
+        let Self { name, suffix, settings, .. } = self;
+        let (count, b, add, first_a) = (width / 2, width / 2, width / 2 + 1, width / 2 + 2);
+        let registers = list(count, |i| format!("%{i}"));
+        let outputs = list(count, |i| format!("\"+f\"(accum[{i}])"));
+        let (parameter, setup, a, inputs) = if self.a_in_registers {
+            let a = format!("{{{}}}", list(4, |i| format!("%{}", first_a + i)));
+            ("const u32 (&a)[4]", String::new(), a, list(4, |i| format!("\"r\"(a[{i}])")))
+        } else {
+            let setup = format!(".reg .b64 a; mov.b64 a, {{%{first_a}, {LAYOUT}}};");
+            ("u32 a", setup, "a".to_owned(), "\"r\"(a)".to_owned())
+        };
+        format!(
+            r#"DEVICE void wgmma_{name}(float (&accum)[{count}], {parameter}, u32 b, bool add = true) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0; {setup} .reg .b64 b; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}{suffix} {{{registers}}}, {a}, b, add, {settings}; }}"
+      : {outputs} : "r"(b), "r"(int(add)), {inputs});
 }}
 "#
-    )
-}
-
-/// `accum (+)= a[64, 16] * b[width, 16]^T`, both in shared memory.
-fn wgmma_bf16_shared(width: usize) -> String {
-    let (count, registers, operands) = accumulators(width);
-    let (a, b, add) = (count, count + 1, count + 2);
-    format!(
-        r#"DEVICE void wgmma_bf16(float (&accum)[{count}], u32 a, u32 b, bool add) {{
-  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{add}, 0;\n"
-      ".reg .b64 a, b; mov.b64 a, {{%{a}, {LAYOUT}}}; mov.b64 b, {{%{b}, {LAYOUT}}};\n"
-      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{registers}}}, a, b, add, 1, 1, 0, 0; }}"
-      : {operands} : "r"(a), "r"(b), "r"(int(add)));
-}}
-"#
-    )
+        )
+    }
 }
