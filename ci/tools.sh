@@ -166,6 +166,25 @@ install_cpu_wheel() {
         python -m pip install --quiet --no-build-isolation --no-deps --target "$1" ./python
 }
 
+# test_engine NAME TRANSFORMERS PACKAGE...: runs the tests of an engine's plug-in, beside that release
+# of transformers, ci/engines.txt, and the packages without their dependencies.
+test_engine() {
+    need_python pytest torch
+    local engine wheel=$TARGET/engines/$1
+    engine=$CACHE/$1-$({ echo "$*"; cat ci/engines.txt; } | cksum | cut --delimiter ' ' --fields 1)
+    if [[ ! -d $engine ]]; then
+        local install=(python -m pip install --quiet --no-compile --no-warn-conflicts --target "$engine.partial")
+        rm -rf "$engine.partial"
+        "${install[@]}" --requirement ci/engines.txt "$2"
+        "${install[@]}" --no-deps "${@:3}"
+        mv "$engine.partial" "$engine"
+    fi
+    rm -rf "$wheel"
+    install_cpu_wheel "$wheel"
+    PYTHONPATH=$wheel:$engine PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+        pytest --quiet --show-capture=no -p no:cacheprovider "python/tests/engines/test_$1.py"
+}
+
 # Builds $TARGET/debug/moekit. With a test among its targets, this is the build that the step `tests`
 # has already made; without one, dependencies have other features and are built again.
 need_program() { cargo_with "$FULL_FEATURES" build --bin moekit --test checkpoint; }

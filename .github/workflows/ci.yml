@@ -62,7 +62,7 @@ jobs:
           path: ~/.cache/moekit/kernels
           key: kernels-${{ matrix.step }}-${{ hashFiles('kernels-*/**', 'build/**', 'src/backend/**', 'ci/nvcc.txt') }}
           restore-keys: kernels-${{ matrix.step }}-
-      - if: matrix.step == 'cli' || matrix.step == 'python'
+      - if: matrix.step == 'cli' || matrix.step == 'python' || matrix.step == 'vllm'
         uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface/hub
