@@ -83,7 +83,8 @@ _LAYER = (
 )
 layer = custom_op(
     _native.layer,
-    f"{_LAYER}, str format, str? shared_format, SymInt first_expert, SymInt? total_experts",
+    f"{_LAYER}, str format, str? shared_format, SymInt first_expert, SymInt? total_experts, "
+    "bool weight_on_input=False",
 )
 
 

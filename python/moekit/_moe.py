@@ -24,6 +24,7 @@ from ._types import (
     flatten_biases,
     flatten_experts,
     flatten_routing,
+    flatten_shared,
     unhandled_format,
 )
 
@@ -157,7 +158,7 @@ def swiglu(
         gate_up: `[rows, 2 * intermediate]`, or a batch of such matrices.
         valid_rows: Reads and writes only this many leading rows of each matrix: `int32` or
             `int64 [batch]`.
-        activation: `Clamped` or `GptOss`.
+        activation: `Clamped`, `GptOss` or `ReGlu`.
         interleaved: The gate is the even columns, instead of the first half.
         biases: For the gate and the up, `[experts, intermediate]` each. Matrix `i` is expert `i`'s.
         row_experts: The expert whose biases each row gets instead: `int32`.
@@ -219,6 +220,8 @@ def moe_layer(
     activation: Activation = None,
     biases: tuple[Tensor, Tensor, Tensor] | None = None,
     shared: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    weight_on_input: bool = False,
     power_of_two: bool = False,
     first_expert: int = 0,
     total_experts: int | None = None,
@@ -234,9 +237,12 @@ def moe_layer(
         ids: Each token's experts, in place of the router's choice: `int32` or
             `int64 [tokens, top_k]`. Those of no expert here are dropped.
         weights: Their weights, in place of the router's scores: `float32 [tokens, top_k]`.
-        activation: `Clamped` or `GptOss`, in place of plain SwiGLU.
+        activation: `Clamped`, `GptOss` or `ReGlu`, in place of plain SwiGLU.
         biases: Of the gate, the up and the down projection, each with a leading axis of experts.
-        shared: An expert that every token passes through, with weight 1.
+        shared: An expert that every token passes through.
+        shared_gate: `[1, hidden]`. The shared expert's weight is then the sigmoid of a token's
+            product with this, and not 1.
+        weight_on_input: A routing weight multiplies its expert's input, and not its result.
         power_of_two: Quantizes the experts' inputs with such scales.
         first_expert: The id of the first expert held. The outputs of such shards add up to the
             layer's, if just one of them has `shared`.
@@ -246,9 +252,7 @@ def moe_layer(
     """
     op = "moe_layer"
     routed, format = flatten_experts(op, "experts", experts)
-    shared_parts, shared_format = (
-        ([], None) if shared is None else flatten_experts(op, "shared", shared)
-    )
+    shared_parts, shared_format = flatten_shared(op, shared, shared_gate)
     weight = logit_bias = correction_bias = None
     rule: tuple[int, str, bool, float, int, int] = NO_ROUTER
     if router is not None:
@@ -264,5 +268,6 @@ def moe_layer(
         weight, logit_bias, correction_bias, out,
         scoring, renormalize, scale, groups, kept_groups, top_k,
         limit, alpha, power_of_two, format, shared_format, first_expert, total_experts,
+        weight_on_input,
     )  # fmt: skip
     return out

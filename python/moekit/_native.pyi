@@ -171,4 +171,5 @@ def layer(
     shared_format: str | None,
     first_expert: int,
     total_experts: int | None,
+    weight_on_input: bool = False,
 ) -> None: ...

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
 from ._interop import is_torch
@@ -92,7 +94,12 @@ class GptOss(NamedTuple):
     alpha: float = 1.702
 
 
-Activation: TypeAlias = Clamped | GptOss | None
+@dataclass(frozen=True)
+class ReGlu:
+    """`relu(gate) * up`. With the same weights for both, it is a squared ReLU."""
+
+
+Activation: TypeAlias = Clamped | GptOss | ReGlu | None
 Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
@@ -233,13 +240,29 @@ def flatten_activation(op: str, activation: Activation) -> tuple[float | None, f
         return activation.limit, None
     if isinstance(activation, GptOss):
         return activation.limit, activation.alpha
-    raise TypeError(f"{op}: `activation` must be Clamped, GptOss or None, but got {activation!r}")
+    if isinstance(activation, ReGlu):
+        # A ReLU is a SiLU with an infinitely steep sigmoid.
+        return None, math.inf
+    rule = "be Clamped, GptOss, ReGlu or None"
+    raise TypeError(f"{op}: `activation` must {rule}, but got {activation!r}")
 
 
 def unflatten_activation(limit: float | None, alpha: float | None) -> Activation:
     if limit is None:
-        return None
+        return None if alpha is None else ReGlu()
     return Clamped(limit) if alpha is None else GptOss(limit, alpha)
+
+
+def flatten_shared(
+    op: str, shared: Experts | None, gate: Tensor | None
+) -> tuple[list[Tensor], WeightFormat | None]:
+    """The tensors of the shared expert, with its gate last, and its format."""
+    if shared is None:
+        if gate is not None:
+            raise ValueError(f"{op}: `shared` must be given with `shared_gate`, but got None")
+        return [], None
+    parts, format = flatten_experts(op, "shared", shared)
+    return parts if gate is None else [*parts, gate], format
 
 
 def check_router(op: str, router: Router) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ._autograd import refuse_backward
 from ._moe import combine, permute, permute_capacity, route
 from ._state import LoadsWhole
-from ._types import Permuted, Routes, WeightFormat, flatten_experts, unflatten_experts
+from ._types import Permuted, Routes, WeightFormat, flatten_shared, unflatten_experts
 from .nn import _FLOATS, MoeLayer, _rows
 
 __all__ = ["ExpertParallel"]
@@ -73,6 +73,7 @@ class ExpertParallel(LoadsWhole):
             shard.router,
             activation=shard.activation,
             biases=shard.biases,
+            weight_on_input=shard.weight_on_input,
             power_of_two=shard.power_of_two,
             first_expert=shard.held_experts.start,
             total_experts=shard.total_experts,
@@ -244,14 +245,14 @@ def _gather(value: _T | Exception, group: dist.ProcessGroup | None) -> list[_T]:
 
 
 def _describe(shard: MoeLayer) -> _Shard:
-    names = "total_experts", "hidden", "activation", "power_of_two"
+    names = "total_experts", "hidden", "activation", "power_of_two", "weight_on_input"
     common = {name: getattr(shard, name) for name in names}
     kinds = tuple((part.shape, part.dtype) for part in _shared_parts(shard))
     return _Shard(shard.held_experts, kinds, shard._shared_format, common)
 
 
 def _shared_parts(shard: MoeLayer) -> list[Tensor]:
-    return [] if shard.shared is None else flatten_experts(_OP, "shared", shard.shared)[0]
+    return flatten_shared(_OP, shard.shared, shard.shared_gate)[0]
 
 
 def _check_shards(shards: Sequence[_Shard]) -> None:
@@ -286,5 +287,14 @@ def _shared_layer(
         for part in parts:
             # Not every backend knows the 8-bit floats.
             dist.broadcast(part.view(torch.uint8), source, group)
-    experts = unflatten_experts([part[None] for part in parts], format)
-    return MoeLayer(experts, activation=shard.activation, power_of_two=shard.power_of_two)
+    parts, gate = parts[:6], parts[6] if parts[6:] else None
+    # Only a shared expert can have a gate, so with one it stays that, beside no routed expert.
+    experts = unflatten_experts([part[None][: int(gate is None)] for part in parts], format)
+    return MoeLayer(
+        experts,
+        activation=shard.activation,
+        shared=None if gate is None else unflatten_experts(parts, format),
+        shared_gate=gate,
+        power_of_two=shard.power_of_two,
+        total_experts=1,
+    )

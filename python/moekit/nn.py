@@ -25,6 +25,7 @@ from ._types import (
     flatten_biases,
     flatten_experts,
     flatten_routing,
+    flatten_shared,
     mx_format,
     unflatten_activation,
     unflatten_experts,
@@ -38,7 +39,7 @@ _EXPERTS = ("gate_codes", "gate_scales", "up_codes", "up_scales", "down_codes", 
 _SHARED = tuple(f"shared_{name}" for name in _EXPERTS)
 _BIASES = ("gate_bias", "up_bias", "down_bias")
 _ROUTER = ("router_weight", "router_logit_bias", "router_correction_bias")
-_TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table"
+_TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table", "shared_gate"
 _ALL_BUFFERS = itemgetter(*_TENSORS)
 
 
@@ -56,6 +57,7 @@ class MoeLayer(LoadsWhole):
     """
 
     token_table: Tensor | None
+    shared_gate: Tensor | None
     _format: WeightFormat
     _shared_format: WeightFormat | None
 
@@ -67,6 +69,8 @@ class MoeLayer(LoadsWhole):
         activation: Activation = None,
         biases: tuple[Tensor, Tensor, Tensor] | None = None,
         shared: Experts | None = None,
+        shared_gate: Tensor | None = None,
+        weight_on_input: bool = False,
         power_of_two: bool = False,
         first_expert: int = 0,
         total_experts: int | None = None,
@@ -74,9 +78,7 @@ class MoeLayer(LoadsWhole):
     ) -> None:
         super().__init__()
         routed, self._format = flatten_experts(_OP, "experts", experts)
-        shared_parts, self._shared_format = (
-            (None, None) if shared is None else flatten_experts(_OP, "shared", shared)
-        )
+        shared_parts, self._shared_format = flatten_shared(_OP, shared, shared_gate)
         if router is not None:
             check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
@@ -86,13 +88,14 @@ class MoeLayer(LoadsWhole):
             total_experts = first_expert + held if router is None else len(router.weight)
         self.total_experts = total_experts
         self.activation, self.power_of_two = activation, power_of_two
+        self.weight_on_input = weight_on_input
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
         self._hold(_EXPERTS, routed)
-        self._hold(_SHARED, shared_parts)
+        self._hold(_SHARED, shared_parts[: len(_SHARED)])
         self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
-        self._hold(["token_table"], [token_table])
+        self._hold(["token_table", "shared_gate"], [token_table, shared_gate])
         self._run_without_tokens()
 
     @classmethod
@@ -134,6 +137,8 @@ class MoeLayer(LoadsWhole):
             activation=unflatten_activation(*parts["activation"]),
             biases=parts["biases"],
             shared=parts["shared"] and unflatten_experts(*parts["shared"]),
+            shared_gate=parts["shared_gate"],
+            weight_on_input=parts["weight_on_input"],
             power_of_two=parts["power_of_two"],
             first_expert=0 if experts is None else experts.start,
             token_table=table and like.new_tensor(table, dtype=torch.int32).view(-1, router.top_k),
@@ -203,7 +208,10 @@ class MoeLayer(LoadsWhole):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        # Release 0.1.0 pickled only whether the routed and the shared experts are MX.
+        # Release 0.1.0 had neither of these.
+        self._buffers.setdefault("shared_gate", None)
+        vars(self).setdefault("weight_on_input", False)
+        # It pickled only whether the routed and the shared experts are MX.
         for name, codes, mx in zip(
             ("_format", "_shared_format"),
             (self.gate_codes, self.shared_gate_codes),
@@ -239,7 +247,7 @@ class MoeLayer(LoadsWhole):
             held = self._tensors() if traced else _ALL_BUFFERS(self._buffers)
         except KeyError:
             held = self._tensors()
-        weight, logit_bias, correction_bias, token_table = held[15:]
+        weight, logit_bias, correction_bias, token_table, shared_gate = held[15:]
         if ids is not None or weights is not None or token_table is not None:
             ids, weights = self._routes(ids, weights, input_ids)
         rule: tuple[int, str, bool, float, int, int] | None = self._rule
@@ -251,6 +259,8 @@ class MoeLayer(LoadsWhole):
         top_k, scoring, renormalize, scale, groups, kept_groups = rule
         limit, alpha = flatten_activation(_OP, self.activation)
         shared, shared_format = ([], None) if held[6] is None else (held[6:12], self._shared_format)
+        if shared_gate is not None:
+            shared = [*shared, shared_gate]
         biases = [] if held[12] is None else held[12:15]
         out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
         # The wrapper only serves tracers and autograd, and no backward pass has saved a new `out`.
@@ -265,6 +275,7 @@ class MoeLayer(LoadsWhole):
             scoring, renormalize, scale, groups, kept_groups, top_k,
             limit, alpha, self.power_of_two, self._format, shared_format,
             self.held_experts.start, self.total_experts if self._knows_total else None,
+            self.weight_on_input,
         )  # fmt: skip
         return out
 

@@ -39,12 +39,6 @@ pub fn load_layer<'py>(
         let stored = Checkpoint::open(folder)?.layer(index)?.format(format);
         held.map_or_else(|| stored.load(stream), |held| stored.load_experts(stream, held))
     })?;
-    if weights.shared_gate.is_some() {
-        return Err(unknown("a gated shared expert"));
-    }
-    if config.weight_on_input {
-        return Err(unknown("routing weights on the experts' input"));
-    }
 
     // Each part is freed as soon as it is copied.
     let copy = |tensor| copy_to_torch(&call, like, tensor);
@@ -64,6 +58,7 @@ pub fn load_layer<'py>(
     let shared = weights.shared.zip(config.shared);
     let shared = shared.map(|(weights, expert)| copy_experts(weights, expert.format));
     parts.set_item("shared", shared.transpose()?)?;
+    parts.set_item("shared_gate", weights.shared_gate.map(copy).transpose()?)?;
     let copy_biases = |ExpertBiases { gate, up, down, .. }| -> Result<_> {
         Ok((copy(gate)?, copy(up)?, copy(down)?))
     };
@@ -83,11 +78,13 @@ fn settings<'py>(py: Python<'py>, config: &MoeConfig) -> Result<Bound<'py, PyDic
         Activation::SwiGlu => (None, None),
         Activation::Clamped { limit } => (Some(limit), None),
         Activation::GptOss { limit, alpha } => (Some(limit), Some(alpha)),
+        Activation::ReGlu => (None, Some(f32::INFINITY)),
         other => return Err(unknown(other)),
     };
     let parts = PyDict::new(py);
     parts.set_item("rule", (config.top_k, scoring, renormalize, scale, groups, kept_groups))?;
     parts.set_item("activation", activation)?;
+    parts.set_item("weight_on_input", config.weight_on_input)?;
     parts.set_item("power_of_two", config.input_scales == Fp8Scales::PowerOfTwo)?;
     Ok(parts)
 }

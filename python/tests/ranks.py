@@ -11,7 +11,7 @@ import torch.distributed as dist
 from moekit.distributed import ExpertParallel
 from moekit.nn import MoeLayer
 
-FAMILIES = ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss"]
+FAMILIES = ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss", "qwen2", "llama-4"]
 LAYER, VOCABULARY = 1, 64
 
 

@@ -69,12 +69,12 @@ def test_the_output_may_be_written_but_not_differentiated():
         out.sum().backward()
 
 
-@pytest.mark.parametrize("family", ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss"])
+@pytest.mark.parametrize("family", ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss", "qwen2"])
 def test_shards_hold_only_their_experts_and_add_up(device, tmp_path, family):
     tiny = families.RELEASED[family]()
     folder = tiny.save(tmp_path, shards=3)
     whole = MoeLayer.from_checkpoint(folder, families.LAYER)
-    assert whole.format == ("fp8" if family == "deepseek-v3" else "mxfp4")
+    assert whole.format == ("fp8" if family in ("deepseek-v3", "qwen2") else "mxfp4")
     assert whole.power_of_two == (family == "deepseek-v4-hashed")
     x, input_ids = torch.randn(9, tiny.hidden), torch.randint(families.VOCABULARY, (9,))
     total = torch.zeros_like(x)

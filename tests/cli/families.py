@@ -123,6 +123,24 @@ def qwen3(quantize=fp8, hidden=256, **config):
     return tiny
 
 
+def qwen2():
+    tiny = qwen3(shared_expert_intermediate_size=64)
+    tiny.config["model_type"] = "qwen2_moe"
+    tiny.expert("shared_expert", NAMED, 64, quantize=fp8)
+    tiny.linear("shared_expert_gate", matrix(1, tiny.hidden))
+    return tiny
+
+
+def llama4():
+    sizes = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 192}
+    tiny = start("llama4_text", "feed_forward", **sizes)
+    tiny.linear("router", matrix(8, tiny.hidden))
+    tiny.add("experts.gate_up_proj", matrix(8, 384, tiny.hidden).mT.contiguous().bfloat16())
+    tiny.add("experts.down_proj", matrix(8, tiny.hidden, 192).mT.contiguous().bfloat16())
+    tiny.expert("shared_expert", NAMED, 192)
+    return tiny
+
+
 def deepseek_v3(model_type="deepseek_v3", routed=None, shared=None, **config):
     released = {
         "n_routed_experts": 16,
@@ -229,6 +247,8 @@ MXFP8 = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
 RELEASED = {
     "granite": granite,
     "mixtral": mixtral,
+    "llama-4": llama4,
+    "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3-bf16-scales": lambda: qwen3(partial(fp8, scale_dtype=torch.bfloat16), hidden=320),
     "qwen3-f16-scales": lambda: qwen3(partial(fp8, scale_dtype=torch.float16)),

@@ -18,7 +18,8 @@ SMALL_ATTENTION = {
 
 def block_of(model, layer):
     decoder = model.model.layers[layer]
-    return decoder.block_sparse_moe if hasattr(decoder, "block_sparse_moe") else decoder.mlp
+    names = "block_sparse_moe", "feed_forward", "mlp"
+    return next(getattr(decoder, name) for name in names if hasattr(decoder, name))
 
 
 def run_block(block, inputs):

@@ -13,7 +13,13 @@ use crate::dlpack::Object;
 use crate::error::Result;
 
 /// Without a router, `ids` gives the top-k. `total_experts` defaults as in `moekit.moe_layer`.
+/// A seventh tensor in `shared` is the shared expert's gate.
 #[pyfunction]
+#[pyo3(signature = (
+    hidden_states, ids, weights, experts, biases, shared, router_weight, logit_bias,
+    correction_bias, out, scoring, renormalize, scale, groups, kept_groups, top_k, limit, alpha,
+    power_of_two, format, shared_format, first_expert, total_experts, weight_on_input = false,
+))]
 pub fn layer(
     hidden_states: &Object<'_>,
     ids: Option<&Object<'_>>,
@@ -38,6 +44,7 @@ pub fn layer(
     shared_format: Option<&str>,
     first_expert: i64,
     total_experts: Option<i64>,
+    weight_on_input: bool,
 ) -> Result {
     let call = Call::new::<MoeLayer>(hidden_states);
     let (hidden_states, out) =
@@ -73,9 +80,13 @@ pub fn layer(
         .routing(routing(&call, scoring, renormalize, scale, groups, kept_groups)?)
         .activation(activation(limit, alpha))
         .format(format)
+        .weight_on_input(weight_on_input)
         .input_scales(fp8_scales(power_of_two));
     if let Some((intermediate, format)) = parameters.shared {
-        config = config.shared(intermediate, format);
+        config = match parameters.weights.shared_gate {
+            Some(_) => config.gated_shared(intermediate, format),
+            None => config.shared(intermediate, format),
+        };
     }
 
     let args = MoeLayerArgs::new(hidden_states, parameters.weights, out);

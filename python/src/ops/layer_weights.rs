@@ -35,6 +35,7 @@ macro_rules! projections {
 pub struct Tensors<'a, 'py> {
     pub experts: &'a [Object<'py>],
     pub biases: &'a [Object<'py>],
+    /// The projections, and then the gate if there is one.
     pub shared: &'a [Object<'py>],
     /// The weight, the logit bias and the correction bias.
     pub router: [Option<&'a Object<'py>>; 3],
@@ -122,7 +123,14 @@ impl<'a, 'py> Tensors<'a, 'py> {
             (parameters.weights.router, parameters.routed_experts) = (Some(router), Some(experts));
         }
         if let Some(format) = self.shared_format {
-            let (shared, gate) = expert_weights(call, projections!("shared"), self.shared, format)?;
+            let parts = match self.shared {
+                [parts @ .., gate] if parts.len() == 6 => {
+                    parameters.weights.shared_gate = Some(call.read("shared_gate", gate)?);
+                    parts
+                }
+                parts => parts,
+            };
+            let (shared, gate) = expert_weights(call, projections!("shared"), parts, format)?;
             let [intermediate, _] = call.sizes("shared.gate", gate)?;
             (parameters.weights.shared, parameters.shared) =
                 (Some(shared), Some((intermediate, format)));

@@ -42,6 +42,7 @@ pub fn activation(limit: Option<f32>, alpha: Option<f32>) -> Activation {
     match (limit, alpha) {
         (None, None) => Activation::SwiGlu,
         (Some(limit), None) => Activation::Clamped { limit },
+        (None, Some(f32::INFINITY)) => Activation::ReGlu,
         (limit, Some(alpha)) => Activation::GptOss { limit: limit.unwrap_or(f32::INFINITY), alpha },
     }
 }
