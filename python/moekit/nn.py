@@ -96,6 +96,8 @@ class MoeLayer(LoadsWhole):
         self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
         self._hold(["token_table", "shared_gate"], [token_table, shared_gate])
+        # torch.export miscounts the buffers if one that is None comes before one that is not.
+        self._buffers = dict(sorted(self._buffers.items(), key=lambda item: item[1] is None))
         self._run_without_tokens()
 
     @classmethod

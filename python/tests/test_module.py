@@ -135,3 +135,10 @@ def test_wrong_arguments():
     for token in (-1, 2):
         with pytest.raises(IndexError):
             hashed(randn(1, HIDDEN), input_ids=ints([token]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export(strict):
+    module, x = layer(), randn(5, HIDDEN)
+    program = torch.export.export(module, (x,), strict=strict)
+    assert same_bits(program.module()(x), module(x))
