@@ -38,7 +38,9 @@ from ._types import (
     Routes,
     RowIds,
     Spans,
+    WeightOnly,
 )
+from ._weight_only import weight_only_gemm
 from ._write_slice import write_slice
 
 __all__ = [
@@ -57,6 +59,7 @@ __all__ = [
     "Routes",
     "RowIds",
     "Spans",
+    "WeightOnly",
     "__version__",
     "backends",
     "batch_invariant",
@@ -83,5 +86,6 @@ __all__ = [
     "set_batch_invariant",
     "set_max_compute_units",
     "swiglu",
+    "weight_only_gemm",
     "write_slice",
 ]

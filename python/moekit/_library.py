@@ -26,6 +26,11 @@ fp8_fp4_gemm = custom_op(
     f"{_OPERANDS}, Tensor? first, Tensor? second, Tensor(a!) out, {_GROUPING}, str b_layout, "
     "bool fp8_tensor_cores=False",
 )
+weight_only_gemm = custom_op(
+    _native.weight_only_gemm,
+    "Tensor a, Tensor b, Tensor b_scales, Tensor? b_extra, Tensor? first, Tensor? second, "
+    f"Tensor(a!) out, {_GROUPING}, str format",
+)
 quantize = custom_op(
     _native.quantize,
     "Tensor x, Tensor? valid_rows, Tensor(a!) codes, Tensor(b!) scales, "

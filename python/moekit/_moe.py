@@ -18,6 +18,7 @@ from ._types import (
     Router,
     Routes,
     WeightFormat,
+    WeightOnly,
     check_format,
     check_router,
     flatten_activation,
@@ -27,6 +28,7 @@ from ._types import (
     flatten_shared,
     unhandled_format,
 )
+from ._weight_only import quantize_weight
 
 if TYPE_CHECKING:
     import torch
@@ -195,7 +197,7 @@ def quantize_experts(
         if list(shape_of(op, name, weight, 2, 3)) != shape:
             raise ValueError(f"{op}: `{name}` must have shape {shape}, but got {[*weight.shape]}")
 
-    def convert(weight: Tensor) -> Fp8 | Mx:
+    def convert(weight: Tensor) -> Fp8 | Mx | WeightOnly:
         rows = weight if weight.stride(-1) == 1 else weight.contiguous()
         match format:
             case "fp8":
@@ -204,6 +206,8 @@ def quantize_experts(
                 return mx_quantize(rows, format, "shuffled_b", rule="round_up")
             case "mxfp4":
                 return mx_quantize(rows, format, "shuffled_b", rule="even")
+            case "bf16" | "fp8_row" | "nvfp4" | "int4":
+                return quantize_weight(rows, format)
             case _:
                 return unhandled_format(format)
 

@@ -58,6 +58,20 @@ def fp8_fp4_gemm(
     b_layout: str,
     fp8_tensor_cores: bool = False,
 ) -> None: ...
+def weight_only_gemm(
+    a: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    b_extra: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
+    out: Tensor,
+    grouping: str,
+    alignment: int,
+    expected_rows: int | None,
+    format: str,
+) -> None: ...
+def quantize_weight(x: Tensor, format: str) -> tuple[list[Tensor], Tensor | None]: ...
 def quantize(
     x: Tensor,
     valid_rows: Tensor | None,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
-from ._interop import is_torch
+from ._interop import is_torch, shape_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,6 +46,30 @@ class Mx(NamedTuple):
     """How both are arranged. `mx_shuffle` changes it."""
     extent: tuple[int, int] | None = None
     """The rows and the `k` of each matrix, if the layout has padded them."""
+
+
+WeightOnlyFormat: TypeAlias = Literal["bf16", "fp8_row", "nvfp4", "int4"]
+
+
+class WeightOnly(NamedTuple):
+    """Row-major weights that multiply BF16 activations, with a leading axis if there are experts.
+
+    A value is `(code - zero point) * scale * tensor scale`, with whichever of those it has.
+    """
+
+    codes: Tensor
+    """`bfloat16` or `float8_e4m3fn` `[n, k]`, or bytes that hold two 4-bit codes each, the first in
+    the low nibble. INT4's are signed."""
+    scales: Tensor | None = None
+    """For "fp8_row", `float32 [n, 1]`. For "nvfp4", `float8_e4m3fn [n, k / 16]`. For "int4", any
+    float type, and `[n, ceil(k / group)]`."""
+    format: WeightOnlyFormat = "bf16"
+    tensor_scales: Tensor | None = None
+    """For "nvfp4": one `float32` for each matrix."""
+    zero_points: Tensor | None = None
+    """Optional for "int4": `int8`, in the shape of the scales."""
+    group: int | None = None
+    """For "int4": the codes under one scale. It is a power of two from 32 up, or at least `k`."""
 
 
 class RowIds(NamedTuple):
@@ -155,7 +179,7 @@ class Permuted(NamedTuple):
         return Spans(self.padded_offsets, self.padded_sizes)
 
 
-WeightFormat: TypeAlias = Literal["fp8", "mxfp8", "mxfp4"]
+WeightFormat: TypeAlias = Literal["fp8", "mxfp8", "mxfp4", WeightOnlyFormat]
 
 _MX_FORMATS: dict[str, Literal["mxfp8", "mxfp4"]] = {
     "torch.float8_e4m3fn": "mxfp8",
@@ -168,16 +192,16 @@ _MX_FORMATS: dict[str, Literal["mxfp8", "mxfp4"]] = {
 
 
 class Experts(NamedTuple):
-    """Quantized projections: FP8 with 128x128 scales, or `Mx` in the layout "shuffled_b".
+    """Quantized projections: FP8 with 128x128 scales, `Mx` in "shuffled_b", or `WeightOnly`.
 
     Routed experts have a leading axis of experts.
     """
 
-    gate: Pair | Mx
+    gate: Pair | Mx | WeightOnly
     """`[intermediate, hidden]`."""
-    up: Pair | Mx
+    up: Pair | Mx | WeightOnly
     """`[intermediate, hidden]`."""
-    down: Pair | Mx
+    down: Pair | Mx | WeightOnly
     """`[hidden, intermediate]`."""
 
     @staticmethod
@@ -283,13 +307,62 @@ def flatten_routing(router: Router) -> tuple[Scoring, bool, float, int, int]:
     return router.scoring, router.renormalize, router.scale, router.groups, router.kept_groups
 
 
+def int4_group(codes: Tensor, scales: Tensor) -> int:
+    """The one power of two that gives this many scales, so that the flat form needs no more."""
+    group, k = 32, 2 * codes.shape[-1]
+    while group * max(scales.shape[-1], 1) < k:
+        group *= 2
+    return group
+
+
+def flatten_weight_only(
+    op: str, name: str, weight: WeightOnly
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, the scales, and the tensor scales or zero points. BF16 gets empty scales."""
+    codes, scales, format, tensor_scales, zero_points, group = weight
+    if format not in ("bf16", "fp8_row", "nvfp4", "int4"):
+        rule = f"be one of {list(get_args(WeightOnlyFormat))}"
+        raise ValueError(f"{op}: `{name}.format` must {rule}, but got {format!r}")
+    *rows, columns = shape_of(op, name, codes, 2, 3)
+    for part, given, needed in (
+        ("scales", scales, format != "bf16"),
+        ("tensor_scales", tensor_scales, format == "nvfp4"),
+        ("zero_points", zero_points, format == "int4" and zero_points is not None),
+        ("group", group, format == "int4"),
+    ):
+        if (given is not None) != needed:
+            rule, seen = "be given" if needed else "be None", type(given).__name__
+            raise ValueError(f'{op}: `{name}.{part}` must {rule} for "{format}", but got {seen}')
+    if scales is None:
+        return codes, codes.new_empty((*rows, 0)), None
+    if group is not None:
+        shape_of(op, f"{name}.scales", scales, 2, 3)
+        if min(group, 2 * columns) != min(int4_group(codes, scales), 2 * columns):
+            rule = "be a power of two from 32 up, or at least `k`, and fit the shape of the scales"
+            raise ValueError(f"{op}: `{name}.group` must {rule}, but got {group}")
+    return codes, scales, zero_points if tensor_scales is None else tensor_scales
+
+
+def unflatten_weight_only(
+    codes: Tensor, scales: Tensor, extra: Tensor | None, format: WeightOnlyFormat
+) -> WeightOnly:
+    if format == "int4":
+        return WeightOnly(codes, scales, format, zero_points=extra, group=int4_group(codes, scales))
+    return WeightOnly(codes, None if format == "bf16" else scales, format, extra)
+
+
 def flatten_experts(op: str, name: str, experts: Experts) -> tuple[list[Tensor], WeightFormat]:
-    """The codes and scales of the gate, the up and the down projection, and their format."""
+    """The codes and scales of the gate, the up and the down projection, and their format.
+
+    Any tensor scales or zero points follow those six.
+    """
     if not isinstance(experts, (tuple, list)) or len(experts) != 3:
         raise TypeError(
             f"{op}: `{name}` must be a moekit.Experts, but got {type(experts).__name__}"
         )
     gate, up, down = experts
+    if isinstance(gate, WeightOnly) or isinstance(up, WeightOnly) or isinstance(down, WeightOnly):
+        return _flatten_three(op, name, experts)
     if not isinstance(gate, Mx):
         return [*unpack(op, name, gate), *unpack(op, name, up), *unpack(op, name, down)], "fp8"
     if not (
@@ -308,6 +381,17 @@ def flatten_experts(op: str, name: str, experts: Experts) -> tuple[list[Tensor],
     return [gate[0], gate[1], up[0], up[1], down[0], down[1]], mx_format(op, name, gate[0])
 
 
+def _flatten_three(op: str, name: str, experts: Experts) -> tuple[list[Tensor], WeightFormat]:
+    weights = [weight for weight in experts if isinstance(weight, WeightOnly)]
+    flat = [flatten_weight_only(op, name, weight) for weight in weights]
+    extras = [extra for *_, extra in flat if extra is not None]
+    formats = [weight.format for weight in weights]
+    if formats != formats[:1] * 3 or len(extras) not in (0, 3):
+        rule = "be three of one format, and have zero points in all or none"
+        raise ValueError(f"{op}: `{name}` must {rule}, but got {formats} and {len(extras)} extras")
+    return [part for codes, scales, _ in flat for part in (codes, scales)] + extras, formats[0]
+
+
 def unflatten_experts(parts: Sequence[Tensor], format: WeightFormat) -> Experts:
     gate, up, down = (parts[0], parts[1]), (parts[2], parts[3]), (parts[4], parts[5])
     match format:
@@ -321,5 +405,9 @@ def unflatten_experts(parts: Sequence[Tensor], format: WeightFormat) -> Experts:
                 Mx(*up, "shuffled_b", inward),
                 Mx(*down, "shuffled_b", inward[::-1]),
             )
+        case "bf16" | "fp8_row" | "nvfp4" | "int4":
+            extras = parts[6:9] or (None, None, None)
+            three = zip((gate, up, down), extras, strict=True)
+            return Experts(*(unflatten_weight_only(*pair, extra, format) for pair, extra in three))
         case _:
             return unhandled_format(format)

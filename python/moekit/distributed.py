@@ -287,7 +287,7 @@ def _shared_layer(
         for part in parts:
             # Not every backend knows the 8-bit floats.
             dist.broadcast(part.view(torch.uint8), source, group)
-    parts, gate = parts[:6], parts[6] if parts[6:] else None
+    gate = parts.pop() if len(parts) % 3 else None
     # Only a shared expert can have a gate, so with one it stays that, beside no routed expert.
     experts = unflatten_experts([part[None][: int(gate is None)] for part in parts], format)
     return MoeLayer(

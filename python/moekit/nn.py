@@ -60,6 +60,9 @@ class MoeLayer(LoadsWhole):
     shared_gate: Tensor | None
     _format: WeightFormat
     _shared_format: WeightFormat | None
+    # The buffers of tensor scales or zero points, which most formats lack.
+    _extras: tuple[str, ...] = ()
+    _shared_extras: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class MoeLayer(LoadsWhole):
         super().__init__()
         routed, self._format = flatten_experts(_OP, "experts", experts)
         shared_parts, self._shared_format = flatten_shared(_OP, shared, shared_gate)
+        shared_parts = shared_parts[: len(shared_parts) // 3 * 3]
         if router is not None:
             check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
@@ -91,8 +95,10 @@ class MoeLayer(LoadsWhole):
         self.weight_on_input = weight_on_input
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
-        self._hold(_EXPERTS, routed)
-        self._hold(_SHARED, shared_parts[: len(_SHARED)])
+        self._extras = _extra_names("", self._format, routed)
+        self._shared_extras = _extra_names("shared_", self._shared_format, shared_parts)
+        self._hold(_EXPERTS + self._extras, routed)
+        self._hold(_SHARED + self._shared_extras, shared_parts)
         self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
         self._hold(["token_table", "shared_gate"], [token_table, shared_gate])
@@ -149,24 +155,24 @@ class MoeLayer(LoadsWhole):
     @property
     def experts(self) -> Experts:
         """The routed experts that are held here."""
-        return unflatten_experts([getattr(self, name) for name in _EXPERTS], self._format)
+        return unflatten_experts(self._named(_EXPERTS + self._extras), self._format)
 
     @property
     def shared(self) -> Experts | None:
         """The expert that every token passes through."""
-        parts, format = [getattr(self, name) for name in _SHARED], self._shared_format
+        parts, format = self._named(_SHARED + self._shared_extras), self._shared_format
         return None if parts[0] is None or format is None else unflatten_experts(parts, format)
 
     @property
     def biases(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """Of the gate, the up and the down projection."""
-        gate, up, down = [getattr(self, name) for name in _BIASES]
+        gate, up, down = self._named(_BIASES)
         return None if gate is None else (gate, up, down)
 
     @property
     def router(self) -> Router | None:
         """The router's parameters and its rule."""
-        weight, logit_bias, correction_bias = [getattr(self, name) for name in _ROUTER]
+        weight, logit_bias, correction_bias = self._named(_ROUTER)
         if self._rule is None:
             return None
         return Router(weight, *self._rule, logit_bias, correction_bias)
@@ -246,9 +252,9 @@ class MoeLayer(LoadsWhole):
         # `Module.__getattr__` takes most of a microsecond for each buffer. One that has been made a
         # parameter, or given a parametrization, is no longer among them.
         try:
-            held = self._tensors() if traced else _ALL_BUFFERS(self._buffers)
+            held = self._named(_TENSORS) if traced else _ALL_BUFFERS(self._buffers)
         except KeyError:
-            held = self._tensors()
+            held = self._named(_TENSORS)
         weight, logit_bias, correction_bias, token_table, shared_gate = held[15:]
         if ids is not None or weights is not None or token_table is not None:
             ids, weights = self._routes(ids, weights, input_ids)
@@ -261,6 +267,9 @@ class MoeLayer(LoadsWhole):
         top_k, scoring, renormalize, scale, groups, kept_groups = rule
         limit, alpha = flatten_activation(_OP, self.activation)
         shared, shared_format = ([], None) if held[6] is None else (held[6:12], self._shared_format)
+        routed = [*held[:6], *self._named(self._extras)] if self._extras else held[:6]
+        if self._shared_extras:
+            shared = [*shared, *self._named(self._shared_extras)]
         if shared_gate is not None:
             shared = [*shared, shared_gate]
         biases = [] if held[12] is None else held[12:15]
@@ -272,7 +281,7 @@ class MoeLayer(LoadsWhole):
             else _native.layer
         )
         layer(
-            tokens, ids, weights, held[:6], biases, shared,
+            tokens, ids, weights, routed, biases, shared,
             weight, logit_bias, correction_bias, out,
             scoring, renormalize, scale, groups, kept_groups, top_k,
             limit, alpha, self.power_of_two, self._format, shared_format,
@@ -281,8 +290,8 @@ class MoeLayer(LoadsWhole):
         )  # fmt: skip
         return out
 
-    def _tensors(self) -> list[Any]:
-        return [getattr(self, name) for name in _TENSORS]
+    def _named(self, names: Sequence[str]) -> list[Any]:
+        return [getattr(self, name) for name in names]
 
     def _checked_tokens(self, hidden_states: Tensor) -> Tensor:
         shape = hidden_states.shape if isinstance(hidden_states, Tensor) else ()
@@ -324,6 +333,12 @@ class MoeLayer(LoadsWhole):
         """`model.half()` would turn codes into floats, and round scales and the router's bias."""
         super()._apply(keeping_type(fn), recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+def _extra_names(prefix: str, format: str | None, parts: Sequence[Tensor]) -> tuple[str, ...]:
+    kind = "tensor_scales" if format == "nvfp4" else "zero_points"
+    names = tuple(f"{prefix}{projection}_{kind}" for projection in ("gate", "up", "down"))
+    return names[: max(len(parts) - len(_EXPERTS), 0)]
 
 
 def _check_tensor(name: str, tensor: Tensor) -> None:

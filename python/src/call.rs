@@ -19,7 +19,7 @@ const WORKSPACE_ALIGNMENT: usize = 256;
 
 /// Views borrow from it, since it keeps their memory allocated.
 pub struct Call<'py> {
-    op: &'static str,
+    pub op: &'static str,
     /// The tensor that names the device, the stream and the allocator.
     anchor: Object<'py>,
     /// That of the anchor's type, which most operands share.

@@ -4,14 +4,12 @@ use std::path::PathBuf;
 
 use moekit::checkpoint::{Checkpoint, LoadedLayer};
 use moekit::format::Fp8Scales;
-use moekit::ops::{
-    Activation, ExpertBiases, ExpertWeights, MoeConfig, Routing, Weight, WeightFormat,
-};
-use moekit::{DType, Frozen};
+use moekit::ops::{Activation, ExpertBiases, MoeConfig, Routing, WeightFormat};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::call::Call;
+use crate::copies::Copier;
 use crate::dlpack::Object;
 use crate::error::{Error, Result};
 use crate::ops::routing::SCORINGS;
@@ -40,18 +38,10 @@ pub fn load_layer<'py>(
         held.map_or_else(|| stored.load(stream), |held| stored.load_experts(stream, held))
     })?;
 
-    // Each part is freed as soon as it is copied.
-    let copy = |tensor| copy_to_torch(&call, like, tensor);
-    let copy_experts = |ExpertWeights { gate, up, down, .. }, format: WeightFormat| -> Result<_> {
-        let mut flat = Vec::new();
-        for weight in [gate, up, down] {
-            flat.extend(match weight {
-                Weight::Fp8(fp8) => [copy(fp8.codes)?, copy(fp8.scales)?],
-                Weight::Mx(mx) => [copy(mx.codes)?, copy(mx.scales)?],
-                other => return Err(unknown(other)),
-            });
-        }
-        Ok((flat, format.to_string()))
+    let copier = Copier { call: &call, like };
+    let copy = |tensor| copier.tensor(tensor);
+    let copy_experts = |experts, format: WeightFormat| -> Result<_> {
+        Ok((copier.experts(experts)?, format.to_string()))
     };
     let parts = settings(like.py(), &config)?;
     parts.set_item("experts", copy_experts(weights.experts, config.format)?)?;
@@ -87,27 +77,6 @@ fn settings<'py>(py: Python<'py>, config: &MoeConfig) -> Result<Bound<'py, PyDic
     parts.set_item("weight_on_input", config.weight_on_input)?;
     parts.set_item("power_of_two", config.input_scales == Fp8Scales::PowerOfTwo)?;
     Ok(parts)
-}
-
-/// A copy belongs to PyTorch's allocator, and may be written, moved and saved like any tensor.
-fn copy_to_torch<'py>(call: &Call<'py>, like: &Object<'py>, from: Frozen) -> Result<Object<'py>> {
-    let (dtype, mut shape) = (from.view().dtype(), from.view().shape().to_vec());
-    let name = match dtype {
-        DType::F32 => "float32",
-        DType::F16 => "float16",
-        DType::Bf16 => "bfloat16",
-        DType::E4M3 => "float8_e4m3fn",
-        DType::E8M0 | DType::E2M1 => "uint8",
-        other => return Err(unknown(other)),
-    };
-    if let (DType::E2M1, Some(codes)) = (dtype, shape.last_mut()) {
-        *codes /= 2;
-    }
-    let tensor = like.py().import("moekit._interop")?.call_method1("empty", (like, shape, name))?;
-    let to = call.write_as("out", Some(dtype), call.borrow_mut("out", &tensor)?)?;
-    // Dropping `from` waits for the device, and so for the copy.
-    call.on_stream(move |stream| stream.copy(to, from.view()))?;
-    Ok(tensor)
 }
 
 fn unknown(value: impl std::fmt::Debug) -> Error {

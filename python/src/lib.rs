@@ -4,6 +4,7 @@
 mod arguments;
 mod call;
 mod checkpoint;
+mod copies;
 mod devices;
 mod dlpack;
 mod error;
@@ -30,6 +31,7 @@ mod _native {
         quantize::{dequantize, quantize},
         routing::{combine, permute, route},
         swiglu::swiglu,
+        weight_only::{quantize_weight, weight_only_gemm},
         write_slice::write_slice,
     };
     #[pymodule_export]

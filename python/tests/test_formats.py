@@ -31,10 +31,10 @@ def test_weights_keep_the_name_of_their_format(format):
 
 def test_no_unknown_format_is_taken_for_mx():
     module = layer("mxfp8", None)
-    module._format = "nvfp4"
+    module._format = "fp6"
     with pytest.raises(ValueError, match="`format` must be one of fp8, mxfp8, mxfp4"):
         module(randn(1, 128))
-    with pytest.raises(NotImplementedError, match="nvfp4"):
+    with pytest.raises(NotImplementedError, match="fp6"):
         _ = module.experts
     other = [it._replace(codes=it.codes.view(torch.float8_e5m2)) for it in experts("mxfp8", 2)]
     with pytest.raises(
@@ -43,8 +43,8 @@ def test_no_unknown_format_is_taken_for_mx():
         MoeLayer(moekit.Experts(*other))
 
 
-@pytest.mark.parametrize("shared_format", [None, *FORMATS])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shared_format", [None, "fp8", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
 def test_a_pickle_and_an_op_call_that_only_say_whether_weights_are_mx(format, shared_format):
     module, x = layer(format, shared_format), randn(3, 128)
     expected, out = module(x), torch.empty_like(x)

@@ -101,7 +101,7 @@ def test_what_cannot_be_loaded(tmp_path):
         ("No such file", (tmp_path / "absent", 1), {}),
         ("layer 0 is dense", (folder, 0), {}),
         ("`layer` must not be negative", (folder, -1), {}),
-        ("`format` must be one of", (folder, 1, "int4"), {}),
+        ("`format` must be one of", (folder, 1, "fp6"), {}),
         (r"lie within 0\.\.16", (folder, 1), {"experts": range(8, 17)}),
         ("`experts` must not be negative", (folder, 1), {"experts": range(-1, 2)}),
         ("a step of 1", (folder, 1), {"experts": range(0, 8, 2)}),

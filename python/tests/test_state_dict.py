@@ -31,7 +31,13 @@ def check_refusal(module, state, error, message, **options):
 def test_another_format(device, ours, theirs, assign):
     state = torch.nn.Sequential(layer(theirs)).state_dict()
     module = torch.nn.Sequential(layer(ours))
-    check_refusal(module, state, RuntimeError, "size mismatch for 0.gate_", assign=assign)
+    # These two have the same shapes, but not the same type of scales.
+    message = (
+        "`0.gate_scales` must be"
+        if {ours, theirs} == {"mxfp4", "int4"}
+        else "size mismatch for 0.gate_"
+    )
+    check_refusal(module, state, RuntimeError, message, assign=assign)
 
 
 def test_other_keys_are_refused_unless_the_load_is_not_strict(device):
@@ -63,6 +69,10 @@ def test_a_last_entry_of_the_wrong_kind(device, message, change):
         *(("fp8", "up_scales", value) for value in (torch.nan, torch.inf, -torch.inf)),
         ("mxfp8", "shared_gate_codes", 0x7F),
         ("mxfp4", "shared_down_scales", 0xFF),
+        ("bf16", "up_codes", torch.inf),
+        ("nvfp4", "down_scales", 0x7F),
+        ("nvfp4", "gate_tensor_scales", torch.nan),
+        ("int4", "shared_up_scales", torch.nan),
         ("fp8", "down_bias", -torch.inf),
         ("fp8", "router_weight", torch.nan),
         ("fp8", "router_correction_bias", torch.nan),
@@ -79,7 +89,7 @@ def test_what_is_accepted_loads_exactly(device, format):
     source, module, x = layer(format), layer(format), randn(5, 128)
     source.router_correction_bias[1] = -torch.inf
     state = {f"old_{key}": tensor for key, tensor in source.state_dict().items()}
-    if format != "fp8":
+    if format.startswith("mx"):
         other_bytes = getattr(torch, "float8_e8m0fnu", torch.int8)
         state["old_up_scales"] = state["old_up_scales"].view(other_bytes)
 
@@ -101,4 +111,6 @@ def test_quantizing_hides_no_weight_that_is_not_finite(format, value):
         weights[projection, 0, 5, 7] = value
         experts = moekit.quantize_experts(*weights, format)
         layer = MoeLayer(experts, moekit.Router(torch.randn(1, 128), 1))
-        assert layer(torch.randn(4, 128))[:, 5].isnan().all()
+        out = layer(torch.randn(4, 128))[:, 5]
+        # BF16 holds an infinity as it is.
+        assert (~out.isfinite() if format == "bf16" else out.isnan()).all()

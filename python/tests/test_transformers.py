@@ -340,7 +340,7 @@ def test_a_block_that_cannot_run_leaves_the_model_unchanged(reason):
 
 def test_wrong_arguments():
     with pytest.raises(ValueError, match="`format` must be one of"):
-        replace_moe_blocks(tiny_model("mixtral"), "int4")
+        replace_moe_blocks(tiny_model("mixtral"), "fp6")
     with pytest.raises(TypeError, match="`model` must be a torch"):
         replace_moe_blocks("granite")
     with pytest.raises(ValueError, match="but Linear has none"):

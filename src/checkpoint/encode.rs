@@ -62,6 +62,7 @@ impl<'a> Encoder<'a> {
         let (scales, shape) = (matrix.scales(block)?, grid(extent, block));
         let scales = match format.scaling() {
             Scaling::Tile => stream.upload(&scales, &shape)?,
+            Scaling::WeightOnly(_) => return Err(super::storage::not_stored(format)),
             Scaling::Mx(_) => {
                 let exponent = |scale: &f32| (scale.to_bits() >> (f32::MANTISSA_DIGITS - 1)) as u8;
                 let exponents: Vec<_> = scales.iter().map(exponent).collect();
@@ -93,6 +94,7 @@ impl<'a> Encoder<'a> {
                 stream.device().plan(op.scales(rule))?.run(stream, args, None)?;
                 Band { codes: out.codes, scales: out.scales }
             }
+            Scaling::WeightOnly(_) => return Err(super::storage::not_stored(format)),
             Scaling::Mx(rule) => {
                 let op =
                     MxQuantize::new(format.codes(), rows, columns).input(input.dtype()).rule(rule);

@@ -119,6 +119,7 @@ impl Loader<'_> {
                 fill([&mut whole.codes, &mut whole.scales], &Ok)?;
                 whole.freeze(stream)?.into()
             }
+            Scaling::WeightOnly(_) => return Err(super::storage::not_stored(format)),
             Scaling::Mx(_) => {
                 let mut whole = Mx::zeros(stream, format.codes(), &shape, MxLayout::ShuffledB)?;
                 fill([&mut whole.codes, &mut whole.scales], &|band| {

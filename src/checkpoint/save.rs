@@ -63,6 +63,11 @@ impl StoredLayer {
         forget_storage(&mut root);
         root.get_mut("text_config").and_then(Value::as_object_mut).map(forget_storage);
         let mut scheme = match layer.format {
+            // The encoder refuses these.
+            WeightFormat::Bf16
+            | WeightFormat::Fp8Row
+            | WeightFormat::Nvfp4
+            | WeightFormat::Int4 => json!({}),
             WeightFormat::Mxfp4 => json!({
                 "quant_method": "quark",
                 "global_quant_config": {"weight": {
@@ -208,7 +213,11 @@ impl<'a> Contents<'a> {
         let (code_type, scale_name, scale_type) = match format {
             WeightFormat::Fp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::F32),
             WeightFormat::Mxfp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::U8),
-            WeightFormat::Mxfp4 => (Dtype::U8, "weight_scale", Dtype::U8),
+            WeightFormat::Mxfp4
+            | WeightFormat::Bf16
+            | WeightFormat::Fp8Row
+            | WeightFormat::Nvfp4
+            | WeightFormat::Int4 => (Dtype::U8, "weight_scale", Dtype::U8),
         };
         for (module, projection) in
             self.projections.clone().map(|at| (layout::PROJECTIONS[at], &expert[at]))

@@ -14,7 +14,7 @@ pub(super) const MX_RUN: [usize; 2] = [1, MX_BLOCK];
 pub(super) fn scale_block(format: WeightFormat) -> [usize; 2] {
     match format.scaling() {
         Scaling::Tile => TILE,
-        Scaling::Mx(_) => MX_RUN,
+        Scaling::Mx(_) | Scaling::WeightOnly(_) => MX_RUN,
     }
 }
 
@@ -53,6 +53,7 @@ impl Storage {
         let scales_fit = match format.scaling() {
             Scaling::Tile => true,
             Scaling::Mx(_) => self.has_exponent_scales(),
+            Scaling::WeightOnly(_) => false,
         };
         scales_fit && self.codes == format.codes() && self.is_constant_over(scale_block(format))
     }
@@ -112,4 +113,8 @@ impl fmt::Display for Storage {
             _ => return write!(f, "FP8 with a scale for each {high}x{wide}"),
         })
     }
+}
+
+pub(super) fn not_stored(format: WeightFormat) -> crate::Error {
+    crate::Error::invalid("checkpoint", "format", "be fp8, mxfp8 or mxfp4", format)
 }

@@ -33,6 +33,7 @@ mod runtime;
 pub mod split;
 pub mod swiglu;
 pub mod threads;
+pub mod weight_only;
 pub mod write_slice;
 
 pub use rig::{Guarded, Rig, expect_invalid};
@@ -50,6 +51,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(large_offsets::cases());
     cases.extend(layer::cases());
     cases.extend(mx::cases());
+    cases.extend(weight_only::cases());
     cases.extend(write_slice::cases());
     cases.extend(indices::cases());
     cases.extend(padding::cases());

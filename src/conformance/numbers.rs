@@ -28,3 +28,7 @@ pub static E4M3: LazyLock<[f64; 256]> = LazyLock::new(|| {
         if code & 0x80 == 0 { magnitude } else { -magnitude }
     })
 });
+
+/// The value of each E2M1 code.
+pub const E2M1: [f64; 16] =
+    [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];

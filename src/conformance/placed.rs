@@ -89,7 +89,7 @@ impl Placed {
     }
 }
 
-fn to_bits(dtype: DType, value: f64) -> u32 {
+pub fn to_bits(dtype: DType, value: f64) -> u32 {
     match dtype {
         _ if is_untouched(value) => u32::MAX,
         DType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),

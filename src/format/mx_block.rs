@@ -77,7 +77,7 @@ pub(crate) fn quantize(
 
 /// Counts the midpoints that a value has passed. A tie passes only those below an even code.
 #[inline(always)]
-fn e2m1_code(value: f32) -> u8 {
+pub(crate) fn e2m1_code(value: f32) -> u8 {
     let x = value.abs();
     let below_even = u8::from(x >= 0.75) + u8::from(x >= 1.75) + u8::from(x >= 3.5);
     let below_odd = u8::from(x > 0.25) + u8::from(x > 1.25) + u8::from(x > 2.5) + u8::from(x > 5.0);

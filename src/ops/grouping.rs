@@ -67,6 +67,24 @@ impl Grouping {
         Ok(())
     }
 
+    /// For an op that may also be dense.
+    pub(crate) fn bind_optional(
+        planned: Option<Self>,
+        given: Option<GroupRows<'_>>,
+        groups: usize,
+        m: usize,
+        binder: &mut Binder<'_>,
+    ) -> Result<Option<BoundGroups>> {
+        match (planned, given) {
+            (None, None) => Ok(None),
+            (Some(planned), Some(given)) => planned.bind(given, groups, m, binder).map(Some),
+            _ => {
+                let rule = format_args!("match the planned grouping, {planned:?}");
+                Err(crate::Error::invalid(binder.op, "rows", rule, given))
+            }
+        }
+    }
+
     pub(crate) fn bind(
         self,
         given: GroupRows<'_>,

@@ -21,6 +21,7 @@ pub(crate) mod permute;
 pub(crate) mod quantize;
 pub(crate) mod router;
 pub(crate) mod swiglu;
+pub(crate) mod weight_only;
 pub(crate) mod write_slice;
 
 pub use combine::{Combine, CombineArgs};
@@ -41,6 +42,7 @@ pub use permute::{Permute, PermuteArgs, Permuted};
 pub use quantize::{Dequantize, DequantizeArgs, Quantize, QuantizeArgs};
 pub use router::{Router, RouterArgs, RouterWeights, Routing, Scoring};
 pub use swiglu::{Activation, GateLayout, SwiGlu, SwiGluArgs};
+pub use weight_only::gemm::{WeightOnlyGemm, WeightOnlyGemmArgs};
 pub use write_slice::{WriteSlice, WriteSliceArgs};
 
 use crate::error::require;
@@ -64,7 +66,7 @@ pub(crate) fn check_slots(op: &'static str, tokens: usize, top_k: usize) -> Resu
 
 pub(crate) fn check_dtype(
     op: &'static str,
-    name: &'static str,
+    name: impl std::fmt::Display,
     dtype: DType,
     allowed: &[DType],
 ) -> Result<()> {

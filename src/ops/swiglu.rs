@@ -44,6 +44,13 @@ pub(crate) struct Coefficients {
 }
 
 impl Activation {
+    /// Whether [`Activation::coefficients`] describe it. The fused kernels know no other.
+    pub(crate) fn has_coefficients(self) -> bool {
+        match self {
+            Self::SwiGlu | Self::Clamped { .. } | Self::GptOss { .. } | Self::ReGlu => true,
+        }
+    }
+
     pub(crate) fn coefficients(self) -> Coefficients {
         // Adding -0 changes no value, whereas adding 0 would change -0.
         let plain = Coefficients { limit: f32::INFINITY, alpha: 1.0, up_offset: -0.0 };

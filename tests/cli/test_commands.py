@@ -77,7 +77,7 @@ def test_output_does_not_replace_a_pipe(moekit, model, tokens):
 def test_formats_are_listed_and_named_in_any_case(moekit):
     assert re.search(r"mxfp4: +E2M1 with", moekit.succeeds("quantize", "--help"))
     assert "(Mxfp8)" in moekit.succeeds("moe", "--tokens", 0, "--weights", "MXFP8")
-    moekit.fails("moe", "--weights", "int4", saying=["int4", "fp8, mxfp8, mxfp4"])
+    moekit.fails("moe", "--weights", "fp6", saying=["fp6", "fp8, mxfp8, mxfp4"])
 
 
 def test_output_of_seeded_tokens(moekit, model):

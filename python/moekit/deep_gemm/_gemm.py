@@ -185,6 +185,18 @@ def _ids_of_prefix_sums(ends: Tensor, m: int, alignment: int) -> Tensor:
     return torch.where(rows < starts[ids], -1, ids)
 
 
+def _contiguous_rows(
+    b: Tensor, d: Tensor, layout: Tensor, use_psum_layout: bool, ensure_zero_padding: bool
+) -> Groups:
+    if not use_psum_layout:
+        return RowIds(layout)
+    alignment = get_mk_alignment_for_contiguous_layout()
+    # The op itself refuses a layout of the wrong shape.
+    if ensure_zero_padding and layout.shape == b.shape[:1]:
+        return RowIds(_ids_of_prefix_sums(layout, shape_of("deep_gemm", "d", d, 2)[0], alignment))
+    return PrefixSums(layout, alignment)
+
+
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -208,14 +220,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     _refuse_given(epilogue=epilogue)
     a, b = _operand("a", a), _operand("b", b)
     recipe_b = _recipe_of_b(recipe, recipe_a, recipe_b)
-    rows: Groups = RowIds(grouped_layout)
-    if use_psum_layout:
-        alignment = get_mk_alignment_for_contiguous_layout()
-        rows = PrefixSums(grouped_layout, alignment)
-        # The op itself refuses a layout of the wrong shape.
-        if ensure_zero_padding and grouped_layout.shape == b[0].shape[:1]:
-            m = shape_of("deep_gemm", "d", d, 2)[0]
-            rows = RowIds(_ids_of_prefix_sums(grouped_layout, m, alignment))
+    rows = _contiguous_rows(b[0], d, grouped_layout, use_psum_layout, ensure_zero_padding)
     _multiply(a, b, d, recipe_b, rows=rows, expected_rows=expected_m_for_psum_layout)
 
 

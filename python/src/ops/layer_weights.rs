@@ -24,10 +24,11 @@ thread_local! {
     static REMEMBERED: RefCell<BTreeMap<usize, Remembered>> = RefCell::default();
 }
 
-/// The names of an expert's tensors, in the order of `moekit._types.flatten_experts`.
+/// The names of an expert's tensors, in the order of `moekit._types.flatten_experts`. The last three
+/// are zero points or tensor scales, which most formats lack.
 macro_rules! projections {
     ($owner:literal) => {
-        projections!($owner: "gate", "gate.scales", "up", "up.scales", "down", "down.scales")
+        projections!($owner: "gate", "gate.scales", "up", "up.scales", "down", "down.scales", "gate.extra", "up.extra", "down.extra")
     };
     ($owner:literal: $($part:literal),*) => { [$(concat!($owner, ".", $part)),*] };
 }
@@ -124,7 +125,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         }
         if let Some(format) = self.shared_format {
             let parts = match self.shared {
-                [parts @ .., gate] if parts.len() == 6 => {
+                [parts @ .., gate] if parts.len() % 3 == 0 => {
                     parameters.weights.shared_gate = Some(call.read("shared_gate", gate)?);
                     parts
                 }
@@ -144,11 +145,12 @@ impl<'a, 'py> Tensors<'a, 'py> {
 /// Also returns the gate's codes, for their shape.
 fn expert_weights<'a>(
     call: &'a Call<'_>,
-    names: [&'static str; 6],
+    names: [&'static str; 9],
     parts: &[Object<'_>],
     format: WeightFormat,
 ) -> Result<(ExpertWeights<View<'a>>, View<'a>)> {
-    if parts.len() != names.len() {
+    let may_have_extras = matches!(format, WeightFormat::Nvfp4 | WeightFormat::Int4);
+    if parts.len() != 6 && !(may_have_extras && parts.len() == names.len()) {
         return Err(call.invalid(names[0], "be one of 6 tensors", parts.len()));
     }
     match format {
@@ -161,6 +163,15 @@ fn expert_weights<'a>(
         WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
             let weight = |at: usize| {
                 call.read_mx([names[at], names[at + 1]], &parts[at], &parts[at + 1], "shuffled_b")
+            };
+            let gate = weight(0)?;
+            Ok((ExpertWeights::new(gate, weight(2)?, weight(4)?), gate.codes))
+        }
+        WeightFormat::Bf16 | WeightFormat::Fp8Row | WeightFormat::Nvfp4 | WeightFormat::Int4 => {
+            let weight = |at: usize| {
+                let (pair, extra) = ([&parts[at], &parts[at + 1]], 6 + at / 2);
+                let names = [names[at], names[at + 1], names[extra]];
+                call.read_weight_only(names, pair, parts.get(extra), format)
             };
             let gate = weight(0)?;
             Ok((ExpertWeights::new(gate, weight(2)?, weight(4)?), gate.codes))

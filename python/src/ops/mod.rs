@@ -9,6 +9,7 @@ pub mod mx;
 pub mod quantize;
 pub mod routing;
 pub mod swiglu;
+pub mod weight_only;
 pub mod write_slice;
 
 /// Applies a builder method if there is a value for it.

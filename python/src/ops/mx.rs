@@ -140,6 +140,6 @@ impl Call<'_> {
 }
 
 /// The tensor's own type, or `meaning` if it holds plain bytes.
-fn bytes_as(meaning: DType, tensor: &Borrowed) -> Option<DType> {
+pub(super) fn bytes_as(meaning: DType, tensor: &Borrowed) -> Option<DType> {
     tensor.dtype().map(|own| if matches!(own, DType::U8 | DType::I8) { meaning } else { own })
 }

@@ -34,6 +34,7 @@ fn register(kernels: &mut Registry) {
     add::<ops::KGroupedGemm>(kernels, gemm::fp8);
     add::<ops::MxGemm>(kernels, gemm::mx);
     add::<ops::Fp8Fp4Gemm>(kernels, gemm::fp8_fp4);
+    add::<ops::WeightOnlyGemm>(kernels, gemm::weight_only);
     add::<ops::WriteSlice>(kernels, write_slice::run);
     mx::register(kernels);
 }

@@ -15,7 +15,7 @@ use crate::{DType, Plan, Result};
 
 /// Whether the layer has a part that no backend's own candidates compute.
 pub(super) fn is_only_choice(config: &MoeConfig) -> bool {
-    config.has_shared_gate() || config.weight_on_input
+    config.has_shared_gate() || config.weight_on_input || !config.activation.has_coefficients()
 }
 
 pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> {
@@ -59,7 +59,7 @@ impl ComposedExperts {
         let weights_input = sorting.is_some() && layer.config.weight_on_input;
         let project = |inputs, outputs| Shape { experts: *shape, inputs, outputs };
         let results = match &sorting {
-            // The sorted rows have been quantized before the results are written.
+            // The sorted rows have been multiplied before the results are written.
             Some(sorting) => sorting.rows.reused_as(0, DType::Bf16, &[rows, hidden])?,
             None => parts.buffer(DType::Bf16, &[rows, hidden])?,
         };
@@ -94,11 +94,14 @@ impl ComposedExperts {
             input = run.read(&sorting.rows);
         }
         let (sorted, weights) = (sorted.as_ref(), experts.weights);
-        end("quantize input", self.inward.quantize(run, input, sorted)?)?;
+        let quantize = |name, projection: &Projection, rows| {
+            projection.quantize(run, rows, sorted)?.map_or(Ok(()), |cost| end(name, cost))
+        };
+        quantize("quantize input", &self.inward, input)?;
         let width = self.shape.intermediate;
         for (name, weight, start) in [("gate", &weights.gate, 0), ("up", &weights.up, width)] {
             let half = run.write(&self.gate_up).narrow(1, start..start + width)?;
-            end(name, self.inward.multiply(run, weight, sorted, half)?)?;
+            end(name, self.inward.multiply(run, input, weight, sorted, half)?)?;
         }
 
         let mut args = SwiGluArgs::new(run.read(&self.gate_up), run.write(&self.activated));
@@ -114,7 +117,7 @@ impl ComposedExperts {
         end("activation", cost)?;
 
         let (activated, results) = (run.read(&self.activated), run.write(&self.rows.results));
-        end("quantize activation", self.outward.quantize(run, activated, sorted)?)?;
-        end("down", self.outward.multiply(run, &weights.down, sorted, results)?)
+        quantize("quantize activation", &self.outward, activated)?;
+        end("down", self.outward.multiply(run, activated, &weights.down, sorted, results)?)
     }
 }

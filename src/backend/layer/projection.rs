@@ -8,7 +8,7 @@ use crate::format::{BLOCK, Fp8, Mx, MxLayout, ScaleBlock};
 use crate::ops::layer::Scaling;
 use crate::ops::{
     Gemm, GemmArgs, GroupRows, GroupedGemm, GroupedGemmArgs, Grouping, MxGemm, MxGemmArgs,
-    MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight,
+    MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, Weight, WeightOnlyGemm, WeightOnlyGemmArgs,
 };
 use crate::tensor::Operand;
 use crate::{DType, Plan, Result, View, ViewMut};
@@ -35,14 +35,14 @@ pub(super) struct Shape {
 /// Holds the quantized rows, which several products may use.
 pub(super) struct Projection {
     plans: Plans,
-    codes: Buffer,
-    scales: Buffer,
     shape: Shape,
 }
 
+/// The buffers are the codes and the scales of the rows.
 enum Plans {
-    Fp8(Plan<Quantize>, Fp8Product),
-    Mx(Plan<MxQuantize>, Plan<MxGemm>),
+    Fp8(Plan<Quantize>, Fp8Product, [Buffer; 2]),
+    Mx(Plan<MxQuantize>, Plan<MxGemm>, [Buffer; 2]),
+    WeightOnly(Plan<WeightOnlyGemm>),
 }
 
 enum Fp8Product {
@@ -55,7 +55,7 @@ impl Projection {
         let Shape { experts, inputs: k, outputs: n } = shape;
         let ExpertsShape { layer, format, groups, rows: m, .. } = experts;
         let expected_rows = experts.expected_rows();
-        match format.scaling() {
+        let plans = match format.scaling() {
             Scaling::Tile => {
                 let quantize = Quantize::new(m, k, ScaleBlock::Row).input(input);
                 let product = match groups {
@@ -66,12 +66,9 @@ impl Projection {
                     }
                 };
                 let quantize = parts.plan(quantize.scales(layer.config.input_scales))?;
-                Ok(Self {
-                    plans: Plans::Fp8(quantize, product),
-                    codes: parts.buffer(DType::E4M3, &[m, k])?,
-                    scales: parts.buffer(DType::F32, &[m, k.div_ceil(BLOCK)])?,
-                    shape,
-                })
+                let codes = parts.buffer(DType::E4M3, &[m, k])?;
+                let scales = parts.buffer(DType::F32, &[m, k.div_ceil(BLOCK)])?;
+                Plans::Fp8(quantize, product, [codes, scales])
             }
             Scaling::Mx(_) => {
                 let quantize = MxQuantize::new(DType::E4M3, m, k).input(input).layout(MX_ROWS);
@@ -80,63 +77,77 @@ impl Projection {
                 if let Some(groups) = groups {
                     gemm = gemm.grouped(Grouping::Spans, groups).expected_rows(expected_rows);
                 }
-                Ok(Self {
-                    plans: Plans::Mx(parts.plan(quantize)?, parts.plan(gemm)?),
-                    codes: parts.buffer(DType::E4M3, &codes)?,
-                    scales: parts.buffer(DType::E8M0, &MX_ROWS.scale_matrix([m, k]))?,
-                    shape,
-                })
+                let codes = parts.buffer(DType::E4M3, &codes)?;
+                let scales = parts.buffer(DType::E8M0, &MX_ROWS.scale_matrix([m, k]))?;
+                Plans::Mx(parts.plan(quantize)?, parts.plan(gemm)?, [codes, scales])
             }
-        }
+            Scaling::WeightOnly(_) => {
+                let mut gemm = WeightOnlyGemm::new(format, m, n, k).input(input);
+                if let Some(groups) = groups {
+                    gemm = gemm.grouped(Grouping::Spans, groups).expected_rows(expected_rows);
+                }
+                Plans::WeightOnly(parts.plan(gemm)?)
+            }
+        };
+        Ok(Self { plans, shape })
     }
 
+    /// Returns `None` if the format takes the rows as they are.
     pub fn quantize(
         &self,
         run: &Run<'_>,
         input: View<'_>,
         sorted: Option<&SortedRows<'_>>,
-    ) -> Result<Cost> {
-        let (codes, scales) = (run.write(&self.codes), run.write(&self.scales));
+    ) -> Result<Option<Cost>> {
         let valid = sorted.into_iter().map(|rows| rows.total);
         match &self.plans {
-            Plans::Fp8(quantize, _) => {
-                let args = QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row));
+            Plans::Fp8(quantize, _, [codes, scales]) => {
+                let out = Fp8::new(run.write(codes), run.write(scales), ScaleBlock::Row);
+                let args = QuantizeArgs::new(input, out);
                 run.part(quantize, valid.fold(args, QuantizeArgs::valid_rows))?;
             }
-            Plans::Mx(quantize, _) => {
-                let args = MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS));
+            Plans::Mx(quantize, _, [codes, scales]) => {
+                let out = Mx::new(run.write(codes), run.write(scales), MX_ROWS);
+                let args = MxQuantizeArgs::new(input, out);
                 run.part(quantize, valid.fold(args, MxQuantizeArgs::valid_rows))?;
             }
+            Plans::WeightOnly(_) => return Ok(None),
         }
-        Ok(self.moving_rows().plus_row_bytes(input.dtype().bytes(self.shape.inputs)))
+        Ok(Some(self.moving_rows(input).plus_row_bytes(input.dtype().bytes(self.shape.inputs))))
     }
 
-    /// Multiplies the rows that [`Projection::quantize`] left, into BF16.
+    /// Multiplies `input`, as [`Projection::quantize`] left it, into BF16.
     pub fn multiply(
         &self,
         run: &Run<'_>,
+        input: View<'_>,
         weight: &Weight<Operand>,
         sorted: Option<&SortedRows<'_>>,
         out: ViewMut<'_>,
     ) -> Result<Cost> {
-        let (codes, scales) = (run.read(&self.codes), run.read(&self.scales));
+        let fp8 =
+            |[codes, scales]: &[_; 2]| Fp8::new(run.read(codes), run.read(scales), ScaleBlock::Row);
         let spans = sorted.map(|rows| GroupRows::Spans(rows.first, rows.counts));
         match (&self.plans, weight.map(|operand| run.view(operand)), spans) {
-            (Plans::Fp8(_, Fp8Product::Dense(gemm)), Weight::Fp8(b), None) => {
-                run.part(gemm, GemmArgs::new(Fp8::new(codes, scales, ScaleBlock::Row), b, out))?;
+            (Plans::Fp8(_, Fp8Product::Dense(gemm), a), Weight::Fp8(b), None) => {
+                run.part(gemm, GemmArgs::new(fp8(a), b, out))?;
             }
-            (Plans::Fp8(_, Fp8Product::Grouped(gemm)), Weight::Fp8(b), Some(spans)) => {
-                let a = Fp8::new(codes, scales, ScaleBlock::Row);
-                run.part(gemm, GroupedGemmArgs::new(a, b, spans, out))?;
+            (Plans::Fp8(_, Fp8Product::Grouped(gemm), a), Weight::Fp8(b), Some(spans)) => {
+                run.part(gemm, GroupedGemmArgs::new(fp8(a), b, spans, out))?;
             }
-            (Plans::Mx(_, gemm), Weight::Mx(b), spans) => {
-                let args = MxGemmArgs::new(Mx::new(codes, scales, MX_ROWS), b, out);
+            (Plans::Mx(_, gemm, [codes, scales]), Weight::Mx(b), spans) => {
+                let args =
+                    MxGemmArgs::new(Mx::new(run.read(codes), run.read(scales), MX_ROWS), b, out);
                 run.part(gemm, spans.into_iter().fold(args, MxGemmArgs::rows))?;
+            }
+            (Plans::WeightOnly(gemm), Weight::WeightOnly(b), spans) => {
+                let args = WeightOnlyGemmArgs::new(input, b, out);
+                run.part(gemm, spans.into_iter().fold(args, WeightOnlyGemmArgs::rows))?;
             }
             _ => unreachable!("`bind` checked the weights against the planned format"),
         }
         let Shape { inputs, outputs, .. } = self.shape;
-        let cost = self.moving_rows().plus_row_bytes(DType::Bf16.bytes(outputs));
+        let cost = self.moving_rows(input).plus_row_bytes(DType::Bf16.bytes(outputs));
         Ok(Cost {
             row_flops: 2 * inputs * outputs,
             expert_bytes: self.shape.experts.format.matrix_bytes(outputs, inputs),
@@ -144,7 +155,15 @@ impl Projection {
         })
     }
 
-    fn moving_rows(&self) -> Cost {
-        Cost::moving_rows(&self.codes).plus_row_bytes(self.scales.row_bytes())
+    /// Of the rows that the product reads.
+    fn moving_rows(&self, input: View<'_>) -> Cost {
+        match &self.plans {
+            Plans::Fp8(.., [codes, scales]) | Plans::Mx(.., [codes, scales]) => {
+                Cost::moving_rows(codes).plus_row_bytes(scales.row_bytes())
+            }
+            Plans::WeightOnly(_) => {
+                Cost::default().plus_row_bytes(input.dtype().bytes(self.shape.inputs))
+            }
+        }
     }
 }

@@ -26,6 +26,9 @@ fn register(rocm: Arc<Rocm>, kernels: &mut Registry) {
     refuse_block_fp8::<ops::Gemm>(kernels);
     refuse_block_fp8::<ops::GroupedGemm>(kernels);
     refuse_block_fp8::<ops::KGroupedGemm>(kernels);
+    kernels.refuse::<ops::WeightOnlyGemm>(
+        "gfx1250 has no GEMM for bf16, fp8_row, nvfp4 or int4 weights; use mxfp8 or mxfp4",
+    );
     kernels.refuse::<ops::Fp8Fp4Gemm>(
         "gfx1250 has no GEMM with 1x128 scales; `MxGemm` takes MXFP4 weights and MXFP8 activations",
     );

@@ -9,6 +9,7 @@ use crate::conformance::runtime::NO_GRAPHS;
 use crate::conformance::swiglu::{ACTIVATIONS, AT_THE_LIMITS};
 use crate::conformance::{Case, Outcome, Rig, expect_invalid};
 use crate::format::{MxLayout, ScaleBlock};
+use crate::ops::WeightFormat::{Bf16, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
 use crate::ops::{MoeLayer, MoeLayerArgs, Weight, WeightFormat};
 use crate::{BackendKind, DType, PlanOptions};
 
@@ -29,7 +30,13 @@ pub fn cases(format: WeightFormat) -> Vec<Case> {
         small("profile", profile),
         Case::model_sized("layer::overlap", move |rig| overlap(rig, format)),
         small("workspace", workspace),
-        small("weights_from_floats", weights_from_floats),
+        small(
+            "weights_from_floats",
+            match format {
+                WeightFormat::Fp8 | Mxfp8 | Mxfp4 => weights_from_floats,
+                Bf16 | Fp8Row | Nvfp4 | Int4 => crate::conformance::weight_only::from_floats,
+            },
+        ),
         small("bad_operands", bad_operands),
         Case::model_sized("layer::large_offsets", move |rig| large_offsets(rig, format)),
     ]
@@ -141,7 +148,8 @@ fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
                 // An FP32 scale keeps the one activation exact, and a power of two does not.
                 let step = match format {
                     WeightFormat::Fp8 => 128.0,
-                    WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => 15.0,
+                    Mxfp8 | Mxfp4 => 15.0,
+                    Bf16 | Fp8Row | Nvfp4 | Int4 => 128.0,
                 };
                 let close = (got[0] - both).abs() <= both.abs() / step;
                 ensure!(close, "{activation:?} of {pair:?} gave {:e}, not {both:e}", got[0]);
@@ -156,7 +164,9 @@ fn activation_limits(rig: &Rig, format: WeightFormat) -> Outcome {
 fn far_scales(rig: &Rig, format: WeightFormat) -> Outcome {
     const WIDTH: usize = 512;
     const BLOCKS: usize = WIDTH / 128;
-    let factor = |block: usize| 2f32.powi([20, 0, 40, 29][block % BLOCKS]);
+    // Where a row's codes or its E4M3 scales have to span them, they can be only so far apart.
+    let powers = if matches!(format, Fp8Row | Nvfp4) { [2, 0, 3, 1] } else { [20, 0, 40, 29] };
+    let factor = |block: usize| 2f32.powi(powers[block % BLOCKS]);
     let mut model = Model::random(&Spec::sized([70, 2, 3, WIDTH, WIDTH]).in_format(format));
     for (projection, matrices) in model.experts.iter_mut().enumerate() {
         for (index, scale) in matrices.scales.iter_mut().enumerate() {
@@ -284,6 +294,9 @@ fn profile(rig: &Rig, format: WeightFormat) -> Outcome {
         WeightFormat::Fp8 => 256 * (6 * 128 + 3 * 32),
         WeightFormat::Mxfp8 => 256 * (7 * 128 + 2 * 32) / 32 * 33,
         WeightFormat::Mxfp4 => 256 * (7 * 128 + 2 * 32) / 32 * 17,
+        Bf16 => 256 * (6 * 128 + 3 * 32) * 2,
+        Fp8Row => 256 * (6 * 128 + 3 * 32),
+        Nvfp4 | Int4 => 256 * (6 * 128 + 3 * 32) / 16 * 9,
     };
     let bytes: u64 = stages.iter().map(|stage| stage.bytes).sum();
     let plausible = weight_bytes..weight_bytes + (54 << 10);
@@ -322,6 +335,9 @@ fn weights_from_floats(Rig { stream, .. }: &Rig, format: WeightFormat) -> Outcom
             .map(|(code, largest)| (code, (largest / 448.0).to_le_bytes().to_vec())),
         WeightFormat::Mxfp8 => [(0x7D, vec![121]), (0xF7, vec![122])],
         WeightFormat::Mxfp4 => [(0x77, vec![127]), (0xEE, vec![128])],
+        Bf16 | Fp8Row | Nvfp4 | Int4 => {
+            return Err("the case is for formats with block scales".into());
+        }
     };
     for (x, wanted) in [(routed, &wanted[..]), (shared.narrow(0, 0..32)?, &wanted[..1])] {
         let (codes, scales) = match Weight::quantize(stream, x, format)? {

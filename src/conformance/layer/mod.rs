@@ -4,6 +4,7 @@ mod behaviour;
 pub mod exact;
 mod mistakes;
 mod model;
+mod weight_only;
 
 use std::ops::Range;
 
@@ -14,6 +15,7 @@ use super::placed::*;
 use super::swiglu::ACTIVATIONS;
 use super::{Case, Outcome, Rig, expect_invalid, router};
 use crate::format::Fp8Scales;
+use crate::ops::WeightFormat::{Bf16, Fp8, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
 use crate::ops::{Activation, MoeConfig, MoeLayer, MoeLayerArgs, Routing, Scoring, WeightFormat};
 use crate::{BackendKind, DType, View};
 
@@ -40,7 +42,7 @@ pub struct Spec {
 impl Spec {
     pub fn new(router: router::Spec, intermediate: usize) -> Self {
         let (given_weights, activation, input_scales, shared, biases, held) = Default::default();
-        let formats = [WeightFormat::Fp8; 2];
+        let formats = [Fp8; 2];
         Self {
             router,
             given_weights,
@@ -56,13 +58,13 @@ impl Spec {
         }
     }
 
-    /// Rounds the widths up to what MX needs, if that is the format.
+    /// Rounds the widths up to what the format needs.
     pub fn in_format(mut self, format: WeightFormat) -> Self {
         let widths =
             [&mut self.router.hidden, &mut self.intermediate].into_iter().chain(&mut self.shared);
         let multiple = match format {
-            WeightFormat::Fp8 => 16,
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => 32,
+            Fp8 | Bf16 | Fp8Row => 16,
+            Mxfp8 | Mxfp4 | Nvfp4 | Int4 => 32,
         };
         widths.for_each(|width| *width = width.next_multiple_of(multiple));
         Self { formats: [format; 2], ..self }
@@ -111,23 +113,24 @@ impl Spec {
 pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
     case.name = format!("{}::{format}", case.name);
     match format {
-        WeightFormat::Fp8 => {
-            case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250")
+        Fp8 => case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250"),
+        Mxfp8 | Mxfp4 => case,
+        Bf16 | Fp8Row | Nvfp4 | Int4 => {
+            case.skipped_on(BackendKind::Rocm, super::weight_only::NOT_ON_ROCM)
         }
-        WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => case,
     }
 }
 
 pub fn cases() -> Vec<Case> {
-    let (fp8, mxfp4) = (WeightFormat::Fp8, WeightFormat::Mxfp4);
-    let mixed = Spec { shared: Some(64), formats: [mxfp4, fp8], ..Spec::sized([5, 2, 4, 160, 96]) };
-    let mixed =
-        Case::small("layer::shared_expert_in_another_format", move |rig| check(rig, &mixed));
+    let mixed = |formats @ [routed, shared]: [WeightFormat; 2]| {
+        let spec = Spec { shared: Some(64), formats, ..Spec::sized([5, 2, 4, 160, 96]) };
+        let case =
+            Case::small("layer::shared_expert_in_another_format", move |rig| check(rig, &spec));
+        with_weights(routed, with_weights(shared, case))
+    };
+    let mixed = [[Mxfp4, Fp8], [Int4, Bf16], [Nvfp4, Fp8], [Fp8, Bf16], [Mxfp4, Bf16]].map(mixed);
     let of_format = |format| cases_in(format).map(move |case| with_weights(format, case));
-    WeightFormat::all()
-        .flat_map(of_format)
-        .chain([with_weights(mxfp4, with_weights(fp8, mixed))])
-        .collect()
+    WeightFormat::all().flat_map(of_format).chain(mixed).collect()
 }
 
 fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {

@@ -3,29 +3,21 @@
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-use super::Spec;
+use super::{Spec, weight_only};
 use crate::conformance::numbers::{E4M3, rng};
 use crate::conformance::placed::*;
 use crate::conformance::{Outcome, Rig, quantize, router, swiglu};
 use crate::format::{Fp8, Fp8Scales, Mx, MxLayout, ScaleBlock};
+use crate::ops::WeightFormat::{Bf16, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
 use crate::ops::*;
 use crate::{DType, Tensor, View};
 
 pub const NAN_CODE: u8 = 0x7F;
 
-/// The type of the codes, if the format is MX.
-fn mx_codes(format: WeightFormat) -> Option<DType> {
-    match format {
-        WeightFormat::Fp8 => None,
-        WeightFormat::Mxfp8 => Some(DType::E4M3),
-        WeightFormat::Mxfp4 => Some(DType::E2M1),
-    }
-}
-
 /// `[experts, outputs, inputs]` as block FP8, with values that are exact in `format`.
 #[derive(Clone)]
 pub struct Matrices {
-    format: WeightFormat,
+    pub format: WeightFormat,
     pub shape: [usize; 3],
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
@@ -35,10 +27,17 @@ impl Matrices {
     /// Outputs have a deviation of about `gain` times that of the inputs.
     fn random(rng: &mut SmallRng, format: WeightFormat, shape: [usize; 3], gain: f32) -> Self {
         const ALSO_E2M1: [u8; 7] = [0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C];
-        let fp8 = mx_codes(format).is_none();
+        const INTEGERS: [u8; 4] = [0x38, 0x40, 0x44, 0x48];
+        let fp8 = format == WeightFormat::Fp8;
         let code = |_| {
             let bits: u8 = rng.random();
-            (bits & 0x80) | if fp8 { 0x28 + bits % 24 } else { ALSO_E2M1[usize::from(bits % 7)] }
+            let magnitude = match format {
+                WeightFormat::Fp8 => 0x28 + bits % 24,
+                Bf16 | Fp8Row => 0x38 + bits % 24,
+                Mxfp8 | Mxfp4 | Nvfp4 => ALSO_E2M1[usize::from(bits % 7)],
+                Int4 => INTEGERS[usize::from(bits % 4)],
+            };
+            (bits & 0x80) | magnitude
         };
         let codes = (0..shape.iter().product()).map(code).collect();
         let blocks = ScaleBlock::Tile.scale_shape(&shape).iter().product();
@@ -50,7 +49,7 @@ impl Matrices {
     }
 
     /// One row, counting through all experts.
-    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+    pub fn row(&self, row: usize) -> impl Iterator<Item = f64> {
         let ([_, outputs, inputs], values) = (self.shape, &*E4M3);
         let block_row = row / outputs * outputs.div_ceil(128) + row % outputs / 128;
         let scales = &self.scales[block_row * inputs.div_ceil(128)..];
@@ -73,8 +72,9 @@ impl Matrices {
         // MXFP8 is block FP8 on rows of 32, with powers of two for scales.
         let (rows, scales) = match self.format {
             WeightFormat::Fp8 => (Rows::matrix(1, state.len()), fp8_scales),
-            WeightFormat::Mxfp8 | WeightFormat::Mxfp4 => {
-                (Rows::matrix(state.len() / 32, 32), Fp8Scales::PowerOfTwo)
+            Mxfp8 | Mxfp4 => (Rows::matrix(state.len() / 32, 32), Fp8Scales::PowerOfTwo),
+            Bf16 | Fp8Row | Nvfp4 | Int4 => {
+                return state.iter().map(|&value| rounded(DType::Bf16, value)).collect();
             }
         };
         let spec = quantize::Spec {
@@ -88,10 +88,17 @@ impl Matrices {
 
     fn upload(&self, rig: &Rig, shared: bool) -> Outcome<Weight<Tensor>> {
         let (stream, shape) = (&rig.stream, &self.shape[usize::from(shared)..]);
-        let Some(codes) = mx_codes(self.format) else {
-            let codes = stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
-            let scales = stream.upload(&self.scales, &ScaleBlock::Tile.scale_shape(shape))?;
-            return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
+        let codes = match self.format {
+            WeightFormat::Fp8 => {
+                let codes = stream.upload_bytes(&self.codes, DType::E4M3, shape)?;
+                let scales = stream.upload(&self.scales, &ScaleBlock::Tile.scale_shape(shape))?;
+                return Ok(Fp8::new(codes, scales, ScaleBlock::Tile).into());
+            }
+            Bf16 | Fp8Row | Nvfp4 | Int4 => {
+                return Ok(weight_only::stored(self).upload(rig, shape)?.into());
+            }
+            Mxfp8 => DType::E4M3,
+            Mxfp4 => DType::E2M1,
         };
         let ([experts, outputs, inputs], layout) = (self.shape, MxLayout::ShuffledB);
         // Quantizing turns a NaN into a NaN scale. MXFP8 has a code for it, which is put back below.
@@ -249,13 +256,18 @@ impl Model {
     /// difference, so it goes into the variance.
     pub fn token(&self, state: &[f64], route: &Route) -> Vec<Estimate> {
         let mut output = vec![Estimate::default(); state.len()];
-        for Term { weight, down, .. } in self.terms(state, route) {
+        for Term { matrices, weight, down, .. } in self.terms(state, route) {
+            // E4M3 errs evenly within a step of at most 1/8 of a value, and BF16 within 1/128. Where
+            // activations are not quantized, gate, up and their product may each be rounded.
+            let step: f64 = match matrices[0].format {
+                WeightFormat::Fp8 | Mxfp8 | Mxfp4 => 1.0 / 8.0,
+                Bf16 | Fp8Row | Nvfp4 | Int4 => 1.0 / 32.0,
+            };
             for (estimate, down) in output.iter_mut().zip(down) {
                 let sum = down.value();
                 estimate.value += weight * sum;
-                // E4M3 errs evenly within a step of at most 1/8 of a value, and BF16 within 1/128.
                 estimate.variance +=
-                    weight * weight * (down.squares / 64.0 + sum * sum / 16384.0) / 12.0;
+                    weight * weight * (down.squares * step * step + sum * sum / 16384.0) / 12.0;
             }
         }
         output
@@ -298,6 +310,7 @@ fn borrow<'a>(
         Weight::Mx(w) => {
             Weight::from(Mx::new(part(w.codes.view()), part(w.scales.view()), w.layout))
         }
+        Weight::WeightOnly(w) => Weight::from(w.map(|each| part(each.view()))),
     });
     ExpertWeights::new(gate, up, down)
 }

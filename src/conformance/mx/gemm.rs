@@ -20,7 +20,7 @@ pub(super) const UNTOUCHED: u16 = 0xFFFF;
 
 /// How precisely the products are summed.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sums {
+pub enum Sums {
     Fp32,
     /// As in the FP8 GEMMs.
     Fp8,
@@ -29,7 +29,7 @@ pub(super) enum Sums {
 impl Sums {
     pub const ALL: [Self; 2] = [Self::Fp32, Self::Fp8];
 
-    fn allowed_error(self, products: impl Iterator<Item = f64>) -> f64 {
+    pub fn allowed_error(self, products: impl Iterator<Item = f64>) -> f64 {
         match self {
             Self::Fp32 => SUM_ERROR * products.map(f64::abs).sum::<f64>(),
             Self::Fp8 => ACCUMULATION * products.map(|term| term * term).sum::<f64>().sqrt(),
@@ -42,7 +42,7 @@ pub fn name_of(weights: DType) -> &'static str {
 }
 
 /// Awkward problems, with their `[m, n, k]`.
-pub(super) fn problems() -> Vec<(&'static str, Split, [usize; 3])> {
+pub fn problems() -> Vec<(&'static str, Split, [usize; 3])> {
     let runs = |runs: &[(i32, usize)]| runs.iter().flat_map(|&(id, rows)| vec![id; rows]).collect();
     let ids = runs(&[(0, 128), (-1, 128), (2, 130), (-1, 3), (1, 65), (7, 1), (0, 1), (-1, 300)]);
     let many = (0..70).map(|group| (group * 3, if group % 23 == 0 { 3 } else { 0 }));
@@ -129,7 +129,7 @@ pub(super) fn run(
 }
 
 /// Runs every kernel into an output with gaps between its rows, and hands `judge` the rest.
-pub(super) fn run_with_gaps<O: Op>(
+pub fn run_with_gaps<O: Op>(
     rig: &Rig,
     op: O,
     out: Shape,
@@ -158,7 +158,16 @@ pub(super) fn oracle(
     fates: Vec<Fate>,
     sums: Sums,
 ) -> impl Fn(&[bf16]) -> Outcome + use<> {
-    let (n, k, b) = (b.shape.rows, b.shape.k, b.values());
+    oracle_of_values(a, &b.values(), [b.shape.rows, b.shape.k], fates, sums)
+}
+
+pub fn oracle_of_values(
+    a: &[f64],
+    b: &[f64],
+    [n, k]: [usize; 2],
+    fates: Vec<Fate>,
+    sums: Sums,
+) -> impl Fn(&[bf16]) -> Outcome + use<> {
     let mut wanted = vec![(0.0, 0.0); fates.len() * n];
     wanted.par_iter_mut().enumerate().for_each(|(at, wanted)| {
         let Fate::Group(group) = fates[at / n] else { return };

@@ -8,7 +8,7 @@ mod gemm_faults;
 
 use rand::Rng;
 
-use super::numbers::{E4M3, rng};
+use super::numbers::{E2M1, E4M3, rng};
 use super::{Case, Guarded, Outcome, Rig};
 use crate::format::{Mx, MxLayout};
 use crate::{DType, View, ViewMut};
@@ -29,9 +29,8 @@ pub fn layouts(codes: DType) -> Vec<MxLayout> {
 }
 
 fn code_value(codes: DType, code: u8) -> f64 {
-    const E2M1: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     match codes {
-        DType::E2M1 => E2M1[usize::from(code & 7)] * if code & 8 == 0 { 1.0 } else { -1.0 },
+        DType::E2M1 => E2M1[usize::from(code & 15)],
         _ => E4M3[usize::from(code)],
     }
 }
@@ -53,7 +52,7 @@ impl Shape {
         Self { matrices: None, rows, k }
     }
 
-    fn axes(self) -> Vec<usize> {
+    pub fn axes(self) -> Vec<usize> {
         self.matrices.into_iter().chain([self.rows, self.k]).collect()
     }
 

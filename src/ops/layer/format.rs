@@ -6,9 +6,10 @@ use std::str::FromStr;
 use crate::error::require;
 use crate::format::{BLOCK, MX_BLOCK, MX_STEP, MxScaleRule};
 use crate::ops::MAX_SIZE;
+use crate::ops::weight_only::Encoding;
 use crate::{DType, Error, Result};
 
-/// How an expert's weights are stored. Its inputs are quantized to match as the layer runs.
+/// How an expert's weights are stored. Its inputs are converted to match as the layer runs.
 ///
 /// It is displayed as its lower-case name, such as `mxfp4`, and parsed from that. `{:#}` displays a
 /// one-line summary instead.
@@ -22,6 +23,16 @@ pub enum WeightFormat {
     Mxfp8,
     /// E2M1 with a scale for every 32, fed MXFP8. Widths are multiples of 32.
     Mxfp4,
+    /// Unquantized BF16, fed BF16. Widths are multiples of 16.
+    Bf16,
+    /// E4M3 with an FP32 scale for each row, fed BF16. Widths are multiples of 16.
+    Fp8Row,
+    /// E2M1 with an E4M3 scale for every 16 and an FP32 factor for each matrix, fed BF16. Widths are
+    /// multiples of 32.
+    Nvfp4,
+    /// 4-bit integers with a scale, and perhaps a zero point, for each group of a row, fed BF16.
+    /// Widths are multiples of 32.
+    Int4,
 }
 
 /// How a format's scales cover its codes, and how both are laid out. Code that depends on a format
@@ -33,6 +44,8 @@ pub(crate) enum Scaling {
     /// An E8M0 scale for each 32, in `MxLayout::ShuffledB`. The rule is for weights that start as
     /// floats.
     Mx(MxScaleRule),
+    /// Plain rows, which multiply activations that are not quantized.
+    WeightOnly(Encoding),
 }
 
 struct Description {
@@ -43,7 +56,7 @@ struct Description {
     scaling: Scaling,
 }
 
-const DESCRIPTIONS: [Description; 3] = [
+const DESCRIPTIONS: [Description; 7] = [
     Description {
         format: WeightFormat::Fp8,
         name: "fp8",
@@ -66,6 +79,34 @@ const DESCRIPTIONS: [Description; 3] = [
         // With only eight magnitudes, clipping the largest a little costs less than halving all.
         scaling: Scaling::Mx(MxScaleRule::Even),
     },
+    Description {
+        format: WeightFormat::Bf16,
+        name: "bf16",
+        summary: "BF16, not quantized",
+        codes: Encoding::Bf16.codes(),
+        scaling: Scaling::WeightOnly(Encoding::Bf16),
+    },
+    Description {
+        format: WeightFormat::Fp8Row,
+        name: "fp8_row",
+        summary: "E4M3 with an FP32 scale for each row",
+        codes: Encoding::Fp8Row.codes(),
+        scaling: Scaling::WeightOnly(Encoding::Fp8Row),
+    },
+    Description {
+        format: WeightFormat::Nvfp4,
+        name: "nvfp4",
+        summary: "E2M1 with an E4M3 scale for every 16 values, and an FP32 one for each matrix",
+        codes: Encoding::Nvfp4.codes(),
+        scaling: Scaling::WeightOnly(Encoding::Nvfp4),
+    },
+    Description {
+        format: WeightFormat::Int4,
+        name: "int4",
+        summary: "4-bit integers with a scale for each group of a row",
+        codes: Encoding::Int4.codes(),
+        scaling: Scaling::WeightOnly(Encoding::Int4),
+    },
 ];
 
 impl WeightFormat {
@@ -76,11 +117,15 @@ impl WeightFormat {
 
     fn description(self) -> &'static Description {
         // A new format needs an arm here, and so a row that `all` will find.
-        let [fp8, mxfp8, mxfp4] = &DESCRIPTIONS;
+        let [fp8, mxfp8, mxfp4, bf16, fp8_row, nvfp4, int4] = &DESCRIPTIONS;
         match self {
             Self::Fp8 => fp8,
             Self::Mxfp8 => mxfp8,
             Self::Mxfp4 => mxfp4,
+            Self::Bf16 => bf16,
+            Self::Fp8Row => fp8_row,
+            Self::Nvfp4 => nvfp4,
+            Self::Int4 => int4,
         }
     }
 
@@ -103,6 +148,7 @@ impl WeightFormat {
                 let padded = outputs * inputs.next_multiple_of(MX_STEP);
                 self.codes().bytes(padded) + padded / MX_BLOCK
             }
+            Scaling::WeightOnly(encoding) => outputs * encoding.row_bytes(inputs),
         }
     }
 
@@ -115,6 +161,7 @@ impl WeightFormat {
         let multiple = match self.scaling() {
             Scaling::Tile => 16,
             Scaling::Mx(_) => MX_BLOCK,
+            Scaling::WeightOnly(encoding) => encoding.k_multiple(),
         };
         let most = MAX_SIZE / 2;
         require!((1..=most).contains(&width), op, name, "be in 1..={most}", width);

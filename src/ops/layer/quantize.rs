@@ -1,8 +1,11 @@
 //! Turning floats into a layer's weights.
 
 use super::{Scaling, Weight, WeightFormat};
+use crate::bind::Binder;
+use crate::error::require;
 use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
-use crate::ops::batch::FLOATS;
+use crate::ops::batch::{Batch, FLOATS};
+use crate::ops::weight_only::Encoding;
 use crate::ops::{MxQuantize, MxQuantizeArgs, Quantize, QuantizeArgs, check_dtype};
 use crate::{DType, Device, Error, Op, Plan, Result, Stream, View};
 
@@ -25,14 +28,19 @@ impl Weight {
                 plan.run(stream, MxQuantizeArgs::new(x, out.view_mut()), None)?;
                 out.freeze(stream)?.into()
             }
+            Quantizer::WeightOnly(encoding, shape) => {
+                shape.bind("x", x, x.dtype(), &mut Binder::new(Quantize::NAME, stream))?;
+                encoding.quantize(stream, x, shape)?.freeze(stream)?.into()
+            }
         })
     }
 }
 
-/// The op that writes a [`Weight`] of one format.
+/// What writes a [`Weight`] of one format.
 pub(crate) enum Quantizer {
     Fp8(Plan<Quantize>),
     Mx(Plan<MxQuantize>),
+    WeightOnly(Encoding, Batch),
 }
 
 impl Quantizer {
@@ -58,6 +66,14 @@ impl Quantizer {
                 let op = MxQuantize::new(format.codes(), rows, columns).input(input);
                 let op = op.layout(MxLayout::ShuffledB).rule(rule);
                 device.plan(batch.map_or(op, |experts| op.batch(experts))).map(Self::Mx)
+            }
+            Scaling::WeightOnly(encoding) => {
+                let (batch, multiple) =
+                    (Batch { matrices: batch, rows, columns }, encoding.k_multiple());
+                batch.validate(OP)?;
+                let whole = columns > 0 && columns.is_multiple_of(multiple);
+                require!(whole, OP, "x", "have rows of a positive multiple of {multiple}", shape);
+                Ok(Self::WeightOnly(encoding, batch))
             }
         }
     }

@@ -2,8 +2,9 @@
 
 use super::{MoeConfig, Scaling, WeightFormat};
 use crate::bind::{Binder, Expected};
-use crate::format::{Fp8, Mx, MxLayout, ScaleBlock};
+use crate::format::{Fp8, Mx, MxLayout, ScaleBlock, WeightOnly};
 use crate::ops::RouterWeights;
+use crate::ops::batch::Batch;
 use crate::ops::mx::MxSpec;
 use crate::tensor::Operand;
 use crate::{Error, Frozen, Result, View};
@@ -18,6 +19,9 @@ pub enum Weight<T = Frozen> {
     /// For [`WeightFormat::Mxfp8`] and [`WeightFormat::Mxfp4`]: in [`MxLayout::ShuffledB`], as
     /// [`Mx::shuffled`] makes it. Shuffled tensors are contiguous, so gate and up are two tensors.
     Mx(Mx<T>),
+    /// For [`WeightFormat::Bf16`], [`WeightFormat::Fp8Row`], [`WeightFormat::Nvfp4`] and
+    /// [`WeightFormat::Int4`].
+    WeightOnly(WeightOnly<T>),
 }
 
 impl<T> From<Fp8<T>> for Weight<T> {
@@ -32,11 +36,18 @@ impl<T> From<Mx<T>> for Weight<T> {
     }
 }
 
+impl<T> From<WeightOnly<T>> for Weight<T> {
+    fn from(weight: WeightOnly<T>) -> Self {
+        Self::WeightOnly(weight)
+    }
+}
+
 impl<T> Weight<T> {
     pub(crate) fn map<'s, U>(&'s self, convert: impl Fn(&'s T) -> U) -> Weight<U> {
         match self {
             Self::Fp8(fp8) => Fp8::new(convert(&fp8.codes), convert(&fp8.scales), fp8.block).into(),
             Self::Mx(mx) => Mx::new(convert(&mx.codes), convert(&mx.scales), mx.layout).into(),
+            Self::WeightOnly(weight) => weight.map(convert).into(),
         }
     }
 }
@@ -53,26 +64,26 @@ impl Weight<View<'_>> {
             let rule = format_args!("be in the planned format, {format:?}");
             Err(Error::invalid(binder.op, name, rule, format_args!("{seen} weights")))
         };
+        let (leading, matrix) = shape.split_at(shape.len() - 2);
+        let (matrices, rows, k) = (leading.first().copied(), matrix[0], matrix[1]);
         match (format.scaling(), self) {
             (Scaling::Tile, Self::Fp8(given)) => {
                 let codes = Expected::rows(format.codes(), shape, 16);
                 binder.read_fp8(name, given, ScaleBlock::Tile, codes).map(Weight::Fp8)
             }
             (Scaling::Mx(_), Self::Mx(given)) => {
-                let (leading, matrix) = shape.split_at(shape.len() - 2);
-                let (matrices, codes) = (leading.first().copied(), format.codes());
-                let spec = MxSpec {
-                    matrices,
-                    rows: matrix[0],
-                    k: matrix[1],
-                    codes,
-                    layout: MxLayout::ShuffledB,
-                };
+                let (codes, layout) = (format.codes(), MxLayout::ShuffledB);
+                let spec = MxSpec { matrices, rows, k, codes, layout };
                 spec.read(name, given, binder)?;
                 Ok(self.map(|view| view.operand))
             }
-            (Scaling::Mx(_), Self::Fp8(_)) => refuse("block FP8"),
-            (Scaling::Tile, Self::Mx(_)) => refuse("MX"),
+            (Scaling::WeightOnly(encoding), Self::WeightOnly(given)) => {
+                let shape = Batch { matrices, rows, columns: k };
+                encoding.bind(name, given, shape, binder).map(Weight::WeightOnly)
+            }
+            (Scaling::Mx(_) | Scaling::WeightOnly(_), Self::Fp8(_)) => refuse("block FP8"),
+            (Scaling::Tile | Scaling::WeightOnly(_), Self::Mx(_)) => refuse("MX"),
+            (Scaling::Tile | Scaling::Mx(_), Self::WeightOnly(_)) => refuse("weight-only"),
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::ops::grouping::BoundGroups;
 use crate::ops::{GroupRows, Grouping, check_dtype, check_sizes};
 use crate::plan::Checked;
 use crate::tensor::Operand;
-use crate::{DType, Error, Op, Result, View, ViewMut};
+use crate::{DType, Op, Result, View, ViewMut};
 
 /// `out = a * b^T` for MXFP8 `a` and MXFP8 or MXFP4 `b`, summed in FP32 and rounded to BF16.
 ///
@@ -147,14 +147,7 @@ pub(super) fn bind_output(
     rows: Option<GroupRows<'_>>,
     binder: &mut Binder<'_>,
 ) -> Result<(Operand, Option<BoundGroups>)> {
-    let rows = match (grouping, rows) {
-        (None, None) => None,
-        (Some(planned), Some(rows)) => Some(planned.bind(rows, b.count(), a.rows, binder)?),
-        (planned, rows) => {
-            let rule = format_args!("match the planned grouping, {planned:?}");
-            return Err(Error::invalid(binder.op, "rows", rule, rows));
-        }
-    };
+    let rows = Grouping::bind_optional(grouping, rows, b.count(), a.rows, binder)?;
     let shape = [a.count(), a.rows, b.rows];
     let expected = Expected::rows(DType::Bf16, a.given(&shape), ALIGNMENT);
     Ok((binder.write("out", out, expected)?.with_rank(3), rows))

@@ -46,17 +46,22 @@ const E4M3_CORRECTIONS: [[u8; 16]; 2] = {
     tables
 };
 
-/// The low and the high byte of each E2M1 code.
-const E2M1: [[u8; 16]; 2] = {
+/// The low and the high byte of each 4-bit code.
+pub(super) type Nibbles = [[u8; 16]; 2];
+
+const fn nibbles(values: [f32; 16]) -> Nibbles {
     let (mut tables, mut code) = ([[0; 16]; 2], 0);
     while code < 16 {
-        let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code % 8];
-        let value = if code < 8 { magnitude } else { -magnitude };
-        [tables[0][code], tables[1][code]] = bf16_bits(value).to_le_bytes();
+        [tables[0][code], tables[1][code]] = bf16_bits(values[code]).to_le_bytes();
         code += 1;
     }
     tables
-};
+}
+
+pub(super) const E2M1: Nibbles =
+    nibbles([0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.]);
+pub(super) const INT4: Nibbles =
+    nibbles([0., 1., 2., 3., 4., 5., 6., 7., -8., -7., -6., -5., -4., -3., -2., -1.]);
 
 /// Each index is below 16.
 #[inline(always)]
@@ -76,8 +81,8 @@ impl<S: Simd> Values<S> {
 
     /// Each byte has one code, in its low nibble.
     #[inline(always)]
-    pub fn of_e2m1(codes: u8x64<S>) -> Self {
-        Self { low: look_up(E2M1[0], codes), high: look_up(E2M1[1], codes) }
+    pub fn of_nibbles(table: Nibbles, codes: u8x64<S>) -> Self {
+        Self { low: look_up(table[0], codes), high: look_up(table[1], codes) }
     }
 
     /// Every fourth value, starting at `first`. This moves nothing between 32-bit lanes.

@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u8x64, u32x16};
+use half::bf16;
 
 use super::codes::{Values, e8m0_values};
-use super::panel::{LANES, Panel, RUN, Rows};
+use super::panel::{LANES, Panel, PanelScales, RUN, Rows};
+use super::weight_only;
 use crate::DType;
-use crate::format::{BLOCK, Fp8Operand, MX_BLOCK, Mx, Tile, mx_block};
+use crate::format::{BLOCK, Fp8Operand, MX_BLOCK, Mx, Tile, WeightOnly, mx_block};
 use crate::ops::mx::Plane;
+use crate::tensor::Operand;
 
 /// The depth that is decoded at once: one FP8 scale block, or four MX blocks.
 pub(super) const STEP: usize = BLOCK;
@@ -28,6 +31,9 @@ pub(super) struct Factor<'a> {
 enum Scales<'a> {
     Fp8(&'a Fp8Operand),
     Mx(&'a Plane),
+    /// Only `a` is this, and only `b` is the next.
+    Floats(&'a Operand),
+    WeightOnly(&'a WeightOnly<Operand>),
 }
 
 impl<'a> Factor<'a> {
@@ -42,6 +48,20 @@ impl<'a> Factor<'a> {
         Self { codes: planes.codes, dtype, code_stride: 1, scales, matrix }
     }
 
+    /// Its values are rounded to BF16.
+    pub fn floats(operand: &'a Operand, matrix: usize) -> Self {
+        Self::plain(operand, Scales::Floats(operand), matrix)
+    }
+
+    pub fn weight_only(weights: &'a WeightOnly<Operand>, matrix: usize) -> Self {
+        Self::plain(&weights.codes, Scales::WeightOnly(weights), matrix)
+    }
+
+    fn plain(codes: &Operand, scales: Scales<'a>, matrix: usize) -> Self {
+        let (codes, dtype) = (Plane::of(codes, Tile::NONE), codes.dtype);
+        Self { codes, dtype, code_stride: 1, scales, matrix }
+    }
+
     /// For codes in which each part of `k` is stored as a matrix of its own.
     pub fn packed_part(mut self, part: &Range<usize>) -> Self {
         self.codes.address += self.codes.rows.saturating_sub(1) * part.start;
@@ -51,8 +71,7 @@ impl<'a> Factor<'a> {
 
     #[inline(always)]
     fn code(&self, row: usize, k: usize) -> *const u8 {
-        let byte = if self.dtype == DType::E2M1 { k / 2 } else { k * self.code_stride };
-        self.codes.locate(self.matrix, row, byte)
+        self.codes.locate(self.matrix, row, self.dtype.bytes(k * self.code_stride))
     }
 
     /// Writes the values of one row, times their scales. Those beyond `depth` are unspecified.
@@ -68,6 +87,15 @@ impl<'a> Factor<'a> {
         depth: &Range<usize>,
         out: &mut [f32; STEP],
     ) {
+        if let Scales::Floats(operand) = self.scales {
+            let values = &mut out[..depth.len()];
+            // SAFETY: the caller's promise.
+            unsafe { operand.load_floats(&[self.matrix, row, depth.start], values) };
+            if self.dtype != DType::Bf16 {
+                values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
+            }
+            return;
+        }
         let first = self.code(row, depth.start);
         let mut gathered;
         // SAFETY: the caller's promise; `bind` checked the scales' shape against the codes'.
@@ -85,6 +113,7 @@ impl<'a> Factor<'a> {
                     let scales = plane.locate(self.matrix, row, depth.start / MX_BLOCK);
                     (codes, (*scales.cast::<[u8; 4]>()).map(mx_block::scale_value))
                 }
+                Scales::Floats(_) | Scales::WeightOnly(_) => unreachable!("`a` has E4M3 codes"),
             }
         };
         for half in 0..2 {
@@ -126,7 +155,7 @@ impl<'a> Factor<'a> {
             rows = Rows { first: spare.as_ptr().cast(), stride: STEP };
         }
         // SAFETY: the caller's promise.
-        let scales = unsafe { self.panel_scales(simd, row, depth.start) };
+        let scales = unsafe { self.panel_scales(simd, row, depth) };
         let run_stride = RUN * self.codes.tile.rows;
         Panel { dtype: self.dtype, rows, run_stride, depth: depth.len(), scales, next }
     }
@@ -147,13 +176,24 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// The scale of each row of a panel, for each MX block of a step.
+    /// The scales of each row of a panel, for one step.
     ///
     /// # Safety
     /// As for [`Factor::panel`].
     #[inline(always)]
-    unsafe fn panel_scales<S: Simd>(&self, simd: S, row: usize, k: usize) -> [f32x16<S>; 4] {
+    unsafe fn panel_scales<S: Simd>(
+        &self,
+        simd: S,
+        row: usize,
+        depth: &Range<usize>,
+    ) -> PanelScales<S> {
+        let k = depth.start;
         let (first, stride) = match self.scales {
+            Scales::WeightOnly(weights) => {
+                // SAFETY: the caller's promise.
+                return unsafe { weight_only::scales(simd, weights, [self.matrix, row], depth) };
+            }
+            Scales::Floats(_) => unreachable!("`b` has codes"),
             Scales::Fp8(operand) => {
                 let stride =
                     if operand.block.extent()[0] == 1 { operand.scales.strides()[1] } else { 0 };
@@ -167,15 +207,15 @@ impl<'a> Factor<'a> {
         let word = |lane: usize| unsafe { *first.add(lane * stride).cast::<u32>() };
         let words =
             if stride == 0 { u32x16::splat(simd, word(0)) } else { u32x16::from_fn(simd, word) };
-        match self.scales {
-            Scales::Fp8(_) => [f32x16::from_bits(words); 4],
-            Scales::Mx(_) => [
-                e8m0_values(words),
-                e8m0_values(words >> 8),
-                e8m0_values(words >> 16),
-                e8m0_values(words >> 24),
-            ],
+        if let Scales::Fp8(_) = self.scales {
+            return PanelScales::new([f32x16::from_bits(words); 8]);
         }
+        PanelScales::for_each_32([
+            e8m0_values(words),
+            e8m0_values(words >> 8),
+            e8m0_values(words >> 16),
+            e8m0_values(words >> 24),
+        ])
     }
 
     #[inline(always)]

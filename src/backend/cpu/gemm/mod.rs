@@ -6,6 +6,7 @@ mod groups;
 mod kernel;
 mod panel;
 mod tiles;
+mod weight_only;
 
 use self::factor::Factor;
 use self::tiles::Product;
@@ -18,7 +19,8 @@ use crate::ops::gemm::{BoundGemm, BoundSplit, GemmOp, Problem};
 use crate::ops::grouping::BoundGroups;
 use crate::ops::mx::fp8_fp4::BoundFp8Fp4Gemm;
 use crate::ops::mx::gemm::BoundMxGemm;
-use crate::ops::{Fp8Fp4Gemm, GemmLayout, MxGemm};
+use crate::ops::weight_only::gemm::BoundWeightOnlyGemm;
+use crate::ops::{Fp8Fp4Gemm, GemmLayout, MxGemm, WeightOnlyGemm};
 use crate::tensor::Operand;
 
 /// # Safety
@@ -61,7 +63,7 @@ pub(super) unsafe fn mx(op: &MxGemm, bound: &BoundMxGemm, workers: &Workers<'_>)
         [Factor::mx(&bound.a, op.a.codes, matrix), Factor::mx(&bound.b, op.b.codes, group)]
     };
     // SAFETY: the caller's promise.
-    unsafe { by_mx_weights(factors, op.a.batch(), &bound.out, bound.rows.as_ref(), workers) }
+    unsafe { by_rows(factors, op.a.batch(), &bound.out, bound.rows.as_ref(), workers) }
 }
 
 /// # Safety
@@ -74,14 +76,27 @@ pub(super) unsafe fn fp8_fp4(
     let factors =
         |matrix, group| [Factor::fp8(&bound.a, matrix), Factor::mx(&bound.b, op.b.codes, group)];
     // SAFETY: the caller's promise.
-    unsafe { by_mx_weights(factors, op.a(), &bound.out, bound.rows.as_ref(), workers) }
+    unsafe { by_rows(factors, op.a(), &bound.out, bound.rows.as_ref(), workers) }
+}
+
+/// # Safety
+/// See [`Function`](super::Function).
+pub(super) unsafe fn weight_only(
+    op: &WeightOnlyGemm,
+    bound: &BoundWeightOnlyGemm,
+    workers: &Workers<'_>,
+) -> Result<()> {
+    let factors =
+        |matrix, group| [Factor::floats(&bound.a, matrix), Factor::weight_only(&bound.b, group)];
+    // SAFETY: the caller's promise.
+    unsafe { by_rows(factors, op.a(), &bound.out, bound.rows.as_ref(), workers) }
 }
 
 /// `factors` is given the matrix of `a`, which has this `shape`, and that of `b`.
 ///
 /// # Safety
 /// The operands and `groups` were bound together on the CPU.
-unsafe fn by_mx_weights<'a>(
+unsafe fn by_rows<'a>(
     factors: impl Fn(usize, usize) -> [Factor<'a>; 2] + Sync,
     shape: Batch,
     out: &Operand,

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u8x16, u8x64, u32x4, u32x16};
 
-use super::codes::Values;
+use super::codes::{E2M1, INT4, Values};
 use crate::DType;
 
 /// The rows of a panel, which are columns of the output.
@@ -25,10 +25,30 @@ pub(super) struct Panel<S: Simd> {
     pub rows: Rows,
     pub run_stride: usize,
     pub depth: usize,
-    /// For each MX block of the step.
-    pub scales: [f32x16<S>; 4],
+    pub scales: PanelScales<S>,
     /// The bytes to prefetch, as pieces of a row's size. They need not exist.
     pub next: Rows,
+}
+
+/// A value is its code times a factor, plus an offset if the code has 4 bits.
+pub(super) struct PanelScales<S: Simd> {
+    /// For each 16 of the step.
+    pub factors: [f32x16<S>; 8],
+    /// For each 32.
+    pub offsets: [f32x16<S>; 4],
+}
+
+impl<S: Simd> PanelScales<S> {
+    #[inline(always)]
+    pub fn new(factors: [f32x16<S>; 8]) -> Self {
+        // Adding -0 changes no value.
+        Self { factors, offsets: [f32x16::splat(factors[0].simd, -0.0); 4] }
+    }
+
+    #[inline(always)]
+    pub fn for_each_32([a, b, c, d]: [f32x16<S>; 4]) -> Self {
+        Self::new([a, a, b, b, c, c, d, d])
+    }
 }
 
 impl<S: Simd> Panel<S> {
@@ -38,23 +58,36 @@ impl<S: Simd> Panel<S> {
     /// The codes are where the fields say.
     #[inline(always)]
     pub unsafe fn decode(&self, mut take: impl FnMut(usize, f32x16<S>)) {
-        if self.dtype == DType::E2M1 {
+        let PanelScales { factors, offsets } = &self.scales;
+        if self.dtype.bits() == 4 {
+            let table = if self.dtype == DType::E2M1 { E2M1 } else { INT4 };
             for run in 0..(self.depth / (2 * RUN)).min(4) {
                 // SAFETY: the caller's promise.
-                let (words, scale) = (unsafe { self.transposed(run) }, self.scales[run]);
+                let (words, offset) = (unsafe { self.transposed(run) }, offsets[run]);
                 for (word, codes) in words.into_iter().enumerate() {
-                    let (even, odd) = (Values::of_e2m1(codes & 0xF), Values::of_e2m1(codes >> 4));
+                    let even = Values::of_nibbles(table, codes & 0xF);
+                    let odd = Values::of_nibbles(table, codes >> 4);
+                    let scale = factors[2 * run + word / 2];
                     for byte in 0..4 {
                         let k = 2 * (run * RUN + 4 * word + byte);
-                        take(k, even.every_fourth(byte) * scale);
-                        take(k + 1, odd.every_fourth(byte) * scale);
+                        take(k, even.every_fourth(byte).mul_add(scale, offset));
+                        take(k + 1, odd.every_fourth(byte).mul_add(scale, offset));
                     }
                 }
             }
-        } else {
-            for run in 0..(self.depth / RUN).min(8) {
+        } else if self.dtype == DType::Bf16 {
+            for run in 0..(self.depth / (RUN / 2)).min(16) {
                 // SAFETY: the caller's promise.
-                let (words, scale) = (unsafe { self.transposed(run) }, self.scales[run / 2]);
+                for (word, pairs) in unsafe { self.transposed(run) }.into_iter().enumerate() {
+                    let (k, pairs) = (run * RUN / 2 + 2 * word, pairs.bitcast::<u32x16<S>>());
+                    take(k, f32x16::from_bits(pairs << 16));
+                    take(k + 1, f32x16::from_bits(pairs & 0xFFFF_0000));
+                }
+            }
+        } else {
+            for (run, &scale) in factors.iter().enumerate().take(self.depth / RUN) {
+                // SAFETY: the caller's promise.
+                let words = unsafe { self.transposed(run) };
                 for (word, codes) in words.into_iter().enumerate() {
                     let values = Values::of_e4m3(codes);
                     for byte in 0..4 {
@@ -73,7 +106,7 @@ impl<S: Simd> Panel<S> {
     unsafe fn transposed(&self, run: usize) -> [u8x64<S>; 4] {
         self.prefetch(run);
         let (simd, first) =
-            (self.scales[0].simd, self.rows.first.wrapping_add(run * self.run_stride));
+            (self.scales.factors[0].simd, self.rows.first.wrapping_add(run * self.run_stride));
         // Vector `i` starts with rows `i`, `i + 4` and so on, so that no word leaves its 128 bits.
         let mut runs = [[[0; RUN]; 4]; 4];
         for row in 0..LANES {
@@ -92,12 +125,13 @@ impl<S: Simd> Panel<S> {
     #[inline(always)]
     fn prefetch(&self, run: usize) {
         const LINE: usize = 64;
-        let [first, second] = if self.dtype == DType::E2M1 {
-            [1, 2].map(|rows| rows * self.next.stride)
-        } else {
-            [LINE, self.next.stride]
+        let stride = self.next.stride;
+        let [first, second, per_run] = match self.dtype.bits() {
+            4 => [stride, 2 * stride, 4 * stride],
+            8 => [LINE, stride, 2 * stride],
+            _ => [LINE, 2 * LINE, stride],
         };
-        let start = self.next.first.wrapping_add(2 * run * second);
+        let start = self.next.first.wrapping_add(run * per_run);
         for offset in [0, first, second, first + second] {
             prefetch(start.wrapping_add(offset));
         }

@@ -234,7 +234,7 @@ impl DecodeWeights {
                 &fp8.codes.with_rank(3),
                 Boxes::swizzled(DECODE_HALF_ROWS as usize),
             )?,
-            Some(Weight::Mx(_)) | None => TmaDescriptor::UNUSED,
+            Some(Weight::Mx(_) | Weight::WeightOnly(_)) | None => TmaDescriptor::UNUSED,
         };
         let none = WeightPlanes { codes: Rows::NONE, mx_scales: Rows::NONE, scales: Scales::NONE };
         let planes = weight.map_or(none, WeightPlanes::of);

@@ -98,6 +98,7 @@ impl DecodeGrids {
         let mainloop = match format.scaling() {
             Scaling::Tile => FP8,
             Scaling::Mx(_) => MX,
+            Scaling::WeightOnly(_) => return None,
         };
         let teams = machine.clusters[mainloop.cluster] * mainloop.cluster / TEAM;
         let shapes = [Some(ExpertsShape::routed(op)), ExpertsShape::shared(op)];

@@ -48,13 +48,17 @@ impl GemvExperts {
     /// `None` if they cannot run.
     pub fn estimate(shape: &ExpertsShape, machine: &Machine) -> Option<Estimate> {
         let (hidden, width) = (shape.layer.config.hidden, shape.intermediate);
+        // Relative to the first. An expert's second read comes from L2, but is decoded again.
+        let reread = match shape.format {
+            WeightFormat::Fp8 | WeightFormat::Mxfp8 => 0.17,
+            WeightFormat::Mxfp4 => 0.45,
+            WeightFormat::Bf16
+            | WeightFormat::Fp8Row
+            | WeightFormat::Nvfp4
+            | WeightFormat::Int4 => return None,
+        };
         let fits = blocks(shape.rows, width.max(hidden)) <= i32::MAX as usize;
         (fits && shape.layer.tokens <= MAX_ROWS && machine.may_use_gemv()).then(|| {
-            // Relative to the first. An expert's second read comes from L2, but is decoded again.
-            let reread = match shape.format {
-                WeightFormat::Fp8 | WeightFormat::Mxfp8 => 0.17,
-                WeightFormat::Mxfp4 => 0.45,
-            };
             let [slots, experts] = shape.expected_use();
             let bytes = 3.0 * shape.format.matrix_bytes(width, hidden) as f64;
             let reading = 1.1 * (experts + reread * (slots - experts)) * bytes / MEMORY_RATE;

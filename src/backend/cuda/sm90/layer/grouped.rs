@@ -75,6 +75,7 @@ impl GroupedChoice {
                 let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
                 gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)).collect()
             }
+            Scaling::WeightOnly(_) => Vec::new(),
             Scaling::Mx(_) => {
                 let codes = shape.format.codes();
                 let rank = |of, role, folded| mx_launcher::rank(of, codes, role, folded, machine);

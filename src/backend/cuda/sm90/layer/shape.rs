@@ -87,6 +87,7 @@ impl ExpertsShape {
         match self.format.scaling() {
             Scaling::Tile => (self.layer.config.input_scales == Fp8Scales::PowerOfTwo).into(),
             Scaling::Mx(_) => mx_block::scale_offset(DType::E4M3, MxScaleRule::default()),
+            Scaling::WeightOnly(_) => 0,
         }
     }
 }
@@ -97,6 +98,7 @@ impl WeightPlanes {
         let (codes, mx_scales, scales) = match weight {
             Weight::Fp8(fp8) => (&fp8.codes, Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
             Weight::Mx(mx) => (&mx.codes, rows(&mx.scales), Scales::NONE),
+            Weight::WeightOnly(_) => unreachable!("no kernel that takes planes is offered for it"),
         };
         Self { codes: rows(codes), mx_scales, scales }
     }

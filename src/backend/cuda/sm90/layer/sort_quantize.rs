@@ -115,6 +115,7 @@ impl SortQuantize {
             Scaling::Tile => "sm90_sort_quantize_fp8",
             Scaling::Mx(_) if gemms.are_folded() => "sm90_sort_quantize_folded",
             Scaling::Mx(_) => "sm90_sort_quantize_mx",
+            Scaling::WeightOnly(_) => unreachable!("no grouped kernel is offered for it"),
         };
         Ok(Self {
             shape: *shape,
