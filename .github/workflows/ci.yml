@@ -73,6 +73,12 @@ jobs:
           # The checkout belongs to the runner's user, and not to the container's.
           git config --global --add safe.directory "$PWD"
           ci/test "$STEP"
+      - if: matrix.step == 'wheel'
+        uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: target/wheels/*.whl
+          if-no-files-found: error
 
   # These need a runner with Rust, and a repository variable NVIDIA_RUNNER or AMD_RUNNER that is
   # `true`. They never run for a pull request from a fork. Since one could edit this file, the
