@@ -30,7 +30,7 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     }
     let decode = params::decode::DECODE_WIDTHS.map(|width| width as usize);
     let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
-    let unfolded = MX_VARIANTS.iter().filter(|variant| !variant.folded);
+    let unfolded = MIXED_VARIANTS.iter().filter(|variant| !variant.folded);
     let bf16: BTreeSet<_> = unfolded.flat_map(|variant| variant.widths).copied().collect();
     let wrappers = [E4M3.wrappers(fp8), DECODED_BF16.wrappers(bf16), BF16.wrappers(ROUTER_WIDTHS)];
     write_header(out, "params/wgmma", &wrappers.concat())?;
@@ -38,7 +38,7 @@ pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
     write_header(out, "params/wgmma_folded", &folded)?;
 
     let mut sources = Vec::new();
-    for (symbol, text) in MX_VARIANTS.iter().map(mx_gemm).chain(VARIANTS.iter().map(gemm)) {
+    for (symbol, text) in MIXED_VARIANTS.iter().map(mixed_gemm).chain(VARIANTS.iter().map(gemm)) {
         sources.push(out.join(symbol).with_extension("cu"));
         fs::write(&sources[sources.len() - 1], text)?;
     }
@@ -68,22 +68,35 @@ fn gemm(variant: &Variant) -> (String, String) {
     entry_point(["fp8_gemm", "fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
 }
 
-fn mx_gemm(variant: &MxVariant) -> (String, String) {
-    let (MxVariant { widths, fp4, role, folded, slabs }, tile_m) = (variant, variant.tile_m());
-    let (gated, rescaled) = (*role == MxRole::Gated, *role == MxRole::Rescaled);
+fn mixed_gemm(variant: &MixedVariant) -> (String, String) {
+    let (MixedVariant { widths, codes, role, folded, slabs }, tile_m) = (variant, variant.tile_m());
+    let (gated, rescaled) = (*role == MixedRole::Gated, *role == MixedRole::Rescaled);
     let (gathers, buffer_rows) = (variant.gathers(), variant.buffer_rows());
     let (header, consumer) = match folded {
         true => ("mx_fp8_consumer", "MxFp8Consumer"),
-        false => ("mx_bf16_consumer", "MxBf16Consumer"),
+        false => ("mixed_consumer", "Bf16Consumer"),
     };
+    let ([_, decoder], bits, stage_k, mx) =
+        (codes.names(), codes.bits(), codes.stage_k(), codes.is_mx());
+    let decoder =
+        if *folded { String::new() } else { format!("using Decoder = sm90::{decoder}<Config>;") };
+    // The others lack the registers.
+    let long_batches = matches!(codes, Codes::Mxfp4 | Codes::Nvfp4);
     let widths = list(widths.len(), |i| widths[i].to_string());
     let config = format!(
         "using Widths = sm90::Widths<{widths}>;
   template <int WIDTH> using Consumer = sm90::{consumer}<Config, WIDTH>;
-  static constexpr int TILE_M = {tile_m}, SLABS = {slabs}, BUFFER_ROWS = {buffer_rows};
-  static constexpr bool FP4 = {fp4}, FOLDED = {folded}, GATED = {gated}, GATHERS = {gathers}, RESCALED = {rescaled};"
+  {decoder}
+  static constexpr int TILE_M = {tile_m}, SLABS = {slabs}, BUFFER_ROWS = {buffer_rows}, BITS = {bits}, STAGE_K = {stage_k};
+  static constexpr bool MX = {mx}, LONG_BATCHES = {long_batches};
+  static constexpr bool FOLDED = {folded}, GATED = {gated}, GATHERS = {gathers}, RESCALED = {rescaled};"
     );
-    entry_point([header, "mx_gemm", "MxGemmParams"], variant.symbol(), variant.shared(), &config)
+    entry_point(
+        [header, "mixed_gemm", "MixedGemmParams"],
+        variant.symbol(),
+        variant.shared(),
+        &config,
+    )
 }
 
 /// Returns the symbol and its source.

@@ -67,7 +67,7 @@ class WeightOnly(NamedTuple):
     tensor_scales: Tensor | None = None
     """For "nvfp4": one `float32` for each matrix."""
     zero_points: Tensor | None = None
-    """Optional for "int4": `int8`, in the shape of the scales."""
+    """Optional for "int4": `int8` from -64 to 64, in the shape of the scales."""
     group: int | None = None
     """For "int4": the codes under one scale. It is a power of two from 32 up, or at least `k`."""
 

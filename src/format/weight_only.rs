@@ -20,7 +20,7 @@ pub struct WeightOnly<T = Tensor> {
     pub codes: T,
     /// `[n, ceil(k / group)]`.
     pub scales: Option<T>,
-    /// [`DType::I8`](crate::DType::I8), in the shape of the scales.
+    /// [`DType::I8`](crate::DType::I8), in the shape of the scales. Each lies in `-64..=64`.
     pub zero_points: Option<T>,
     /// Contiguous [`DType::F32`](crate::DType::F32): `[experts]`, or `[1]` for one matrix.
     pub tensor_scales: Option<T>,

@@ -1,17 +1,39 @@
 //! A layer of zeros.
 
-use moekit::format::{Fp8, Mx, MxLayout, ScaleBlock};
+use moekit::format::{Fp8, Mx, MxLayout, ScaleBlock, WeightOnly};
 use moekit::ops::*;
 use moekit::{DType, Result, Stream, Tensor};
 
 use crate::rig::{Rig, stacked};
 
-pub const FORMATS: [WeightFormat; 3] =
-    [WeightFormat::Fp8, WeightFormat::Mxfp8, WeightFormat::Mxfp4];
+/// `None` unless the format is weight-only.
+pub fn weight_only(
+    stream: &Stream,
+    format: WeightFormat,
+    shape: &[usize],
+) -> Result<Option<WeightOnly>> {
+    let (&k, rows) = shape.split_last().unwrap();
+    let part = |dtype, columns| stream.zeros(dtype, &[rows, &[columns]].concat());
+    Ok(Some(match format {
+        WeightFormat::Bf16 => WeightOnly::bf16(part(DType::Bf16, k)?),
+        WeightFormat::Fp8Row => WeightOnly::fp8_row(part(DType::E4M3, k)?, part(DType::F32, 1)?),
+        WeightFormat::Nvfp4 => {
+            let factors = stream.zeros(DType::F32, &[rows.iter().rev().skip(1).product()])?;
+            WeightOnly::nvfp4(part(DType::E2M1, k)?, part(DType::E4M3, k / 16)?, factors)
+        }
+        WeightFormat::Int4 => {
+            WeightOnly::int4(part(DType::I4, k)?, part(DType::F16, k.div_ceil(128))?, 128)
+        }
+        _ => return Ok(None),
+    }))
+}
 
 pub fn weights(stream: &Stream, config: &MoeConfig) -> Result<MoeWeights> {
     let MoeConfig { experts: count, hidden, intermediate, format, shared, .. } = *config;
     let projection = |format, shape: Vec<usize>| -> Result<Weight> {
+        if let Some(weight) = weight_only(stream, format, &shape)? {
+            return Ok(weight.freeze(stream)?.into());
+        }
         let mx = |codes| Mx::zeros(stream, codes, &shape, MxLayout::ShuffledB)?.freeze(stream);
         Ok(match format {
             WeightFormat::Mxfp8 => mx(DType::E4M3)?.into(),

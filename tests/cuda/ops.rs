@@ -117,6 +117,27 @@ impl Rig<'_> {
         })
     }
 
+    /// It passes over the other formats.
+    pub fn weight_only_gemm(
+        &self,
+        groups: Option<Groups>,
+        [m, n, k]: [usize; 3],
+        format: WeightFormat,
+    ) -> Result<()> {
+        let (stream, shape) = (&self.stream, stacked(groups.map(|groups| groups.1), [n, k]));
+        let Some(b) = crate::layer::weight_only(stream, format, &shape)? else { return Ok(()) };
+        let a = self.zeros(DType::F16, &stacked(masked(groups), [m, k]))?;
+        let assignment = groups.map(|groups| Assignment::new(self, groups, m)).transpose()?;
+        let mut out = self.zeros(DType::Bf16, &stacked(masked(groups), [m, n]))?;
+        let dense = WeightOnlyGemm::new(format, m, n, k).input(DType::F16);
+        let op = groups.map_or(dense, |(grouping, count)| dense.grouped(grouping, count));
+        self.each_kernel(op, none_is_zero(out.shape()), |plan, workspace| {
+            let args = WeightOnlyGemmArgs::new(a.view(), b.view(), out.view_mut());
+            let args = assignment.iter().map(Assignment::rows).fold(args, WeightOnlyGemmArgs::rows);
+            plan.run(stream, args, workspace)
+        })
+    }
+
     pub fn fp8_fp4_gemm(
         &self,
         groups: Option<Groups>,

@@ -250,7 +250,9 @@ fn checkpoints_load_in_every_format() -> Result<()> {
     for stored in ["fp8", "mxfp8", "mxfp4"] {
         let checkpoint =
             moekit::checkpoint::Checkpoint::open(format!("tests/fixtures/format-1/{stored}"))?;
-        for format in crate::layer::FORMATS {
+        for format in
+            ["fp8", "mxfp8", "mxfp4"].map(|name| name.parse::<moekit::ops::WeightFormat>().unwrap())
+        {
             let layer = checkpoint.layer(1)?.format(format).load(&stream)?;
             let plan = stream.device().plan(MoeLayer::new(layer.config, TOKENS))?;
             let mut states = States::new(&stream, &layer.config, TOKENS)?;

@@ -10,7 +10,6 @@ use moekit::ops::*;
 use moekit::{DType, Device, Error, Op, PlanOptions, Result};
 
 use crate::driver::{Driver, SLICE};
-use crate::layer::FORMATS;
 use crate::rig::Rig;
 
 const MAX: usize = 1 << 30;
@@ -31,19 +30,20 @@ fn fp8_gemms(rig: &Rig, groups: usize, sizes @ [m, n, k]: [usize; 3]) -> Result<
     rig.k_grouped_gemm(sizes, Tn)
 }
 
-fn mx_gemms(rig: &Rig, groups: usize, sizes: [usize; 3]) -> Result<()> {
+fn mixed_gemms(rig: &Rig, groups: usize, sizes: [usize; 3]) -> Result<()> {
     for groups in GROUPINGS.map(|grouping| Some((grouping, groups))).into_iter().chain([None]) {
         rig.mx_gemm(groups, sizes, DType::E4M3, MxLayout::ShuffledA)?;
         rig.mx_gemm(groups, sizes, DType::E2M1, MxLayout::RowMajor)?;
         rig.fp8_fp4_gemm(groups, sizes, MxLayout::RowMajor)?;
         rig.fp8_fp4_gemm(groups, sizes, MxLayout::ShuffledB)?;
+        WeightFormat::all().try_for_each(|format| rig.weight_only_gemm(groups, sizes, format))?;
     }
     Ok(())
 }
 
 fn layers(rig: &Rig, config: MoeConfig, tokens: usize) -> Result<()> {
     let layer = |format| rig.layer(config.format(format).shared(96, format), tokens);
-    FORMATS.into_iter().try_for_each(layer)
+    WeightFormat::all().try_for_each(layer)
 }
 
 fn row_ops(rig: &Rig, batch: usize, rows: usize, columns: usize) -> Result<()> {
@@ -60,7 +60,7 @@ fn row_ops(rig: &Rig, batch: usize, rows: usize, columns: usize) -> Result<()> {
 fn small_problems(rig: &Rig) -> Result<()> {
     for (groups, [m, n, k]) in [(1, [1, 16, 16]), (3, [3, 576, 144]), (33, [131, 272, 2880])] {
         fp8_gemms(rig, groups, [m, n, k])?;
-        mx_gemms(rig, groups, [m, n, k.next_multiple_of(128)])?;
+        mixed_gemms(rig, groups, [m, n, k.next_multiple_of(128)])?;
     }
     for columns in [1, 2, 4, 8, 144, 1027] {
         row_ops(rig, 3, 1000, columns)?;
@@ -95,7 +95,7 @@ fn a_slice_has_no_pools_and_small_clusters() -> Result<()> {
 fn only_the_composed_layer_gates_a_shared_expert_or_weights_the_input() -> Result<()> {
     let driver = Driver::take_turn();
     let rig = Rig::new(&driver, 0)?;
-    for format in FORMATS {
+    for format in WeightFormat::all() {
         let plain = MoeConfig::new(8, 2, 256, 128).format(format);
         for config in [plain.gated_shared(128, format), plain.weight_on_input(true)] {
             for tokens in [0, 1, 16, 5000] {
@@ -153,7 +153,7 @@ fn empty_problems() -> Result<()> {
     let rig = Rig::new(&driver, 0)?;
     for [groups, m, n, k] in [[0, 5, 16, 128], [2, 0, 16, 128], [2, 5, 0, 128], [2, 5, 16, 0]] {
         fp8_gemms(&rig, groups, [m, n, k])?;
-        mx_gemms(&rig, groups, [m, n, 128])?;
+        mixed_gemms(&rig, groups, [m, n, 128])?;
         row_ops(&rig, groups, m, n)?;
     }
     layers(&rig, MoeConfig::new(4, 2, 64, 64), 0)?;
@@ -184,9 +184,9 @@ fn huge_problems() -> Result<()> {
     fp8_gemms(&rig, 1, [1, 16, MAX])?;
     rig.gemm([MAX, 16, 16], Tt, RowByTile, DType::Bf16)?;
     rig.gemm([1, MAX, 16], Nn, RowByTile, DType::F32)?;
-    mx_gemms(&rig, 2, [524_416, 4096, 128])?;
-    mx_gemms(&rig, 1 << 20, [1, 16, 128])?;
-    mx_gemms(&rig, 1, [1, 16, MAX / 2])?;
+    mixed_gemms(&rig, 2, [524_416, 4096, 128])?;
+    mixed_gemms(&rig, 1 << 20, [1, 16, 128])?;
+    mixed_gemms(&rig, 1, [1, 16, MAX / 2])?;
     rig.swiglu([257, 2048, 2048], DType::Bf16)?;
     for shape in [[MAX, 1, 1], [1, MAX, 1], [1, 1, MAX / 2]] {
         rig.fp8_conversions(shape, DType::Bf16)?;
@@ -224,7 +224,7 @@ fn absurd_sizes_are_planned_or_refused() {
                 + plans_or_refuses(device, mx.grouped(grouping, g).expected_rows(k))
                 + plans_or_refuses(device, Fp8Fp4Gemm::new(m, n, k).grouped(grouping, g));
         }
-        for format in FORMATS {
+        for format in WeightFormat::all() {
             let config = MoeConfig::new(g, 2, n, k).format(format).shared(k, format);
             planned += plans_or_refuses(device, MoeLayer::new(config, m));
         }

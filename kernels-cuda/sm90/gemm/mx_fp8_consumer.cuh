@@ -1,4 +1,5 @@
-// The MX GEMM's consumer for the FP8 tensor cores, which takes MXFP4 weights and E4M3 activations with 1x128 scales.
+// The mixed-input GEMM's consumer for the FP8 tensor cores, which takes MXFP4 weights and E4M3 activations
+// with 1x128 scales.
 //
 // Each row of weights has a window of scales, and its accumulators count in the unit of that window. So a promotion
 // needs only the token's scale, and the row's factor waits for the epilogue. A warp checks each scale as it comes. If
@@ -9,19 +10,19 @@
 #include "sm90/gemm/block_scale.cuh"
 #include "sm90/gemm/epilogue.cuh"
 #include "sm90/gemm/mx_fold.cuh"
-#include "sm90/gemm/mx_gemm.cuh"
+#include "sm90/gemm/mixed_gemm.cuh"
 
 namespace sm90 {
 
 // build/sm90.rs generates `wgmma_e5m2_e4m3` for each width of a chunk.
 #include "params/wgmma_folded.h"
 
-// One consumer warp's part of one tile. The operands are swapped as in `MxBf16Consumer`.
+// One consumer warp's part of one tile. The operands are swapped as in `Bf16Consumer`.
 //
 // The time of a stage is nearly that of its WGMMAs plus that of all other instructions, however they are ordered.
 // That is why tiles are tall: each decoded weight serves up to 288 tokens.
 template <class C, int TOKENS> class MxFp8Consumer {
-  using Shared = MxShared<C>;
+  using Shared = MixedShared<C>;
   static constexpr int SLABS = C::SLABS, ACCUM = TOKENS / 2, STEPS = TILE_K / MX_BLOCK;
   // The tokens take turns in one set of partial sums, in chunks, of which the last starts at LAST. The registers
   // have to hold a chunk's scales too, and in the last chunk also the next stage's weights.
@@ -32,7 +33,7 @@ template <class C, int TOKENS> class MxFp8Consumer {
   // Two activations of one column for each 8 tokens, as BF16.
   using Activations = u32[TOKENS / 8];
 
-  const MxGemmParams& p;
+  const MixedGemmParams& p;
   Shared& shared;
   const Tile& tile;
   int warp;
@@ -50,7 +51,7 @@ template <class C, int TOKENS> class MxFp8Consumer {
   u32 operands[STEPS][4];
 
  public:
-  DEVICE MxFp8Consumer(const MxGemmParams& p, Shared& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {
+  DEVICE MxFp8Consumer(const MixedGemmParams& p, Shared& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {
     const u32 lane = unhoisted_lane_index(), row = first_weight_row(lane);
     offsets[CODES] = offset_of(row, lane % 4), offsets[SCALES] = 4 * row + lane % 4, offsets[TOKEN_SCALES] = lane % 4 * sizeof(float4);
     fence_operands(offsets);

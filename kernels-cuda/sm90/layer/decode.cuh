@@ -12,7 +12,7 @@
 #include "mx_block.cuh"
 #include "sm90/gemm/block_scale.cuh"
 #include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/mx_decode.cuh"
+#include "sm90/gemm/decode_codes.cuh"
 
 #include "params/router.h"
 #include "sm90/params/layer.h"
@@ -36,7 +36,7 @@ DEVICE u8* code_at(const DecodeInputs& inputs, u32 width, u32 tile, u32 token, u
 // Stores an input for MX weights, as BF16 and in their decoded order.
 DEVICE void store_mx_input(const DecodeInputs& inputs, bool fp4, u32 tile, u32 token, u32 k, float value) {
   u8* first = inputs.codes + u64(tile) * DECODE_MX_WIDTH * DECODE_K * sizeof(u16);
-  *reinterpret_cast<u16*>(first + input_offset(token, decoded_place(k, fp4) * sizeof(u16), sizeof(u16))) = u16(round_to_bf16(value, 0));
+  *reinterpret_cast<u16*>(first + input_offset(token, mx_place(k, fp4) * sizeof(u16), sizeof(u16))) = u16(round_to_bf16(value, 0));
 }
 
 }  // namespace sm90

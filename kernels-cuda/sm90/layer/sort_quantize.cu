@@ -2,7 +2,7 @@
 // the tokens, so the first GEMM has only one kernel to wait for.
 #include "mx_block.cuh"
 #include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/mx_decode.cuh"
+#include "sm90/gemm/decode_codes.cuh"
 #include "sm90/gemm/mx_fold.cuh"
 #include "sm90/layer/sorting.cuh"
 
@@ -93,18 +93,21 @@ template <bool FOLDED> DEVICE void sort_or_quantize_to_fp8(const SortQuantizePar
   });
 }
 
+template <bool MX> DEVICE void sort_or_round_to_bf16(const SortQuantizeParams& p) {
+  SHARED uint4 scratch[WARPS][WAVE];
+  sort_or_quantize(p, [&](i64 token, int column, Floats values) {
+    if constexpr (MX) values = decode(encode(values, false, p.scale_rule), false);
+    const uint4 ordered = sm90::to_decoded_order(values.of, !MX ? p.order : p.order ? ORDER_FP4 : ORDER_FP8, scratch[wave_index()]);
+    const int padded = ceil_div(p.columns, BLOCK) * BLOCK;
+    if (column < padded) reinterpret_cast<uint4*>(p.out)[(token * padded + column) / PACK] = ordered;
+  });
+}
+
 }  // namespace
 
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) { sort_or_quantize_to_fp8<false>(p); }
 RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_folded(const SortQuantizeParams p) { sort_or_quantize_to_fp8<true>(p); }
 
-// Quantizes to MXFP8, as every backend does, and expands that again for the MX GEMM.
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) {
-  SHARED uint4 scratch[WARPS][WAVE];
-  sort_or_quantize(p, [&](i64 token, int column, Floats values) {
-    values = decode(encode(values, false, p.scale_rule), false);
-    const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);
-    const int padded = ceil_div(p.columns, BLOCK) * BLOCK;
-    if (column < padded) reinterpret_cast<uint4*>(p.out)[(token * padded + column) / PACK] = ordered;
-  });
-}
+// Quantizes to MXFP8, as every backend does, and expands that again for the mixed-input GEMM.
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) { sort_or_round_to_bf16<true>(p); }
+RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_bf16(const SortQuantizeParams p) { sort_or_round_to_bf16<false>(p); }

@@ -1,4 +1,4 @@
-// Warp specialization: the prologue that the FP8 and MX GEMMs share, and the role of each of their 12 warps.
+// Warp specialization: the prologue that the tiled GEMMs share, and the role of each of their 12 warps.
 //
 //   warps 0 to 7     two consumer warpgroups, which run the mainloop and the epilogue
 //   warp 8           the tile scheduler

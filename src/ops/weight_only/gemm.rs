@@ -18,7 +18,7 @@ use crate::{DType, Error, Op, Result, View, ViewMut};
 /// multiple of 16, or of 32 for 4-bit codes. Rows of `out` are aligned to 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WeightOnlyGemm {
-    format: WeightFormat,
+    pub(crate) format: WeightFormat,
     pub(crate) m: usize,
     pub(crate) b: Batch,
     pub(crate) input: DType,

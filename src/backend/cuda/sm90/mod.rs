@@ -9,7 +9,7 @@ mod variants;
 
 use std::sync::{Arc, OnceLock};
 
-use self::gemm::{fp8::GemmKernel, mx::MxKernel};
+use self::gemm::{fp8::GemmKernel, mixed::MixedKernel};
 use self::params::gemm::GemmParams;
 use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS};
 use self::pipeline::tma::Boxes;
@@ -29,8 +29,9 @@ pub(super) fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     kernels.add_with(&hopper, GemmKernel::plan::<ops::Gemm>);
     kernels.add_with(&hopper, GemmKernel::plan::<ops::GroupedGemm>);
     kernels.add_with(&hopper, GemmKernel::plan::<ops::KGroupedGemm>);
-    kernels.add_with(&hopper, MxKernel::plan::<ops::MxGemm>);
-    kernels.add_with(&hopper, MxKernel::plan::<ops::Fp8Fp4Gemm>);
+    kernels.add_with(&hopper, MixedKernel::plan::<ops::MxGemm>);
+    kernels.add_with(&hopper, MixedKernel::plan::<ops::Fp8Fp4Gemm>);
+    kernels.add_with(&hopper, MixedKernel::plan::<ops::WeightOnlyGemm>);
     kernels.add_with(&hopper, |hopper, op, planning| RouterKernel::plan(hopper, op, planning));
     kernels.add(move |op, planning| layer::plan(&hopper, op, planning));
 }

@@ -1,6 +1,8 @@
 //! Every compiled form of the Hopper GEMMs. The build script makes an entry point of each row, and
 //! the planner scores them. It compiles this file too, so it uses nothing of the crate.
 
+use self::Codes::{Bf16, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
+
 /// Two consumer warpgroups, and one of producers.
 pub const THREADS: u32 = 384;
 /// The largest cluster that every Hopper chip runs.
@@ -102,15 +104,15 @@ impl Variant {
     }
 }
 
-/// The weight rows that one WGMMA of each warpgroup multiplies in an MX tile.
-pub const MX_SLAB_ROWS: usize = 128;
+/// The weight rows that one WGMMA of each warpgroup multiplies in a mixed-input GEMM.
+pub const SLAB_ROWS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MxVariant {
+pub struct MixedVariant {
     /// The tokens that its WGMMAs may take. Each tile uses the fewest that hold its rows.
     pub widths: &'static [usize],
-    pub fp4: bool,
-    pub role: MxRole,
+    pub codes: Codes,
+    pub role: MixedRole,
     /// Whether the weights' scales are folded into E5M2 codes, for the FP8 tensor cores. Its
     /// activations are then FP8 with 1x128 scales, and not BF16.
     pub folded: bool,
@@ -119,8 +121,50 @@ pub struct MxVariant {
     pub slabs: usize,
 }
 
+/// The formats of weights that have a decoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MxRole {
+pub enum Codes {
+    Mxfp4,
+    Mxfp8,
+    Bf16,
+    Fp8Row,
+    Nvfp4,
+    Int4,
+}
+
+impl Codes {
+    /// The format's name, and its decoder's.
+    pub const fn names(self) -> [&'static str; 2] {
+        match self {
+            Mxfp4 => ["mxfp4", "MxDecoder"],
+            Mxfp8 => ["mxfp8", "MxDecoder"],
+            Bf16 => ["bf16", "Bf16Decoder"],
+            Fp8Row => ["fp8_row", "Fp8RowDecoder"],
+            Nvfp4 => ["nvfp4", "Nvfp4Decoder"],
+            Int4 => ["int4", "Int4Decoder"],
+        }
+    }
+
+    pub const fn bits(self) -> usize {
+        match self {
+            Mxfp4 | Nvfp4 | Int4 => 4,
+            Mxfp8 | Fp8Row => 8,
+            Bf16 => 16,
+        }
+    }
+
+    pub const fn is_mx(self) -> bool {
+        matches!(self, Mxfp4 | Mxfp8)
+    }
+
+    /// The `k` of a stage. Shared memory would hold only two stages of BF16 if they were as deep.
+    pub const fn stage_k(self) -> usize {
+        if self.bits() == 16 { TILE_K / 2 } else { TILE_K }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MixedRole {
     Plain,
     /// As in [`Variant::gated`].
     Gated,
@@ -130,38 +174,57 @@ pub enum MxRole {
 
 const FEW: &[usize] = &[8, 16, 24, 32];
 const MANY: &[usize] = &[32, 64, 96, 112, 128];
+/// Each width is code of its own, so the formats that are used less have fewer.
+const FEW_COARSE: &[usize] = &[8, 16, 32];
+const MANY_COARSE: &[usize] = &[64, 96, 128];
 const SHORT: &[usize] = &[32, 48, 64, 80, 96];
 /// Beyond 256, so that groups of about that many rows fit one tile.
 const TALL: &[usize] = &[128, 160, 192, 224, 256, 272, 288];
 
-const fn mx(widths: &'static [usize], fp4: bool, role: MxRole) -> MxVariant {
-    MxVariant { widths, fp4, role, folded: false, slabs: 2 }
+const fn mx(widths: &'static [usize], codes: Codes, role: MixedRole) -> MixedVariant {
+    MixedVariant { widths, codes, role, folded: false, slabs: 2 }
 }
 
-const fn folded(widths: &'static [usize], slabs: usize, role: MxRole) -> MxVariant {
-    MxVariant { widths, fp4: true, role, folded: true, slabs }
+const fn folded(widths: &'static [usize], slabs: usize, role: MixedRole) -> MixedVariant {
+    MixedVariant { widths, codes: Mxfp4, role, folded: true, slabs }
 }
 
-pub const MX_VARIANTS: &[MxVariant] = &[
-    mx(MANY, true, MxRole::Plain),
-    mx(MANY, true, MxRole::Gated),
-    mx(MANY, true, MxRole::Rescaled),
-    mx(MANY, false, MxRole::Plain),
-    mx(MANY, false, MxRole::Gated),
-    mx(FEW, true, MxRole::Plain),
-    mx(FEW, true, MxRole::Gated),
-    mx(FEW, true, MxRole::Rescaled),
-    mx(FEW, false, MxRole::Plain),
-    mx(FEW, false, MxRole::Gated),
-    folded(SHORT, 1, MxRole::Plain),
-    folded(&[224, 256], 1, MxRole::Plain),
-    folded(TALL, 1, MxRole::Plain),
-    folded(SHORT, 2, MxRole::Gated),
-    folded(SHORT, 1, MxRole::Gated),
-    folded(TALL, 1, MxRole::Gated),
+pub const MIXED_VARIANTS: &[MixedVariant] = &[
+    mx(MANY, Mxfp4, MixedRole::Plain),
+    mx(MANY, Mxfp4, MixedRole::Gated),
+    mx(MANY, Mxfp4, MixedRole::Rescaled),
+    mx(MANY, Mxfp8, MixedRole::Plain),
+    mx(MANY, Mxfp8, MixedRole::Gated),
+    mx(FEW, Mxfp4, MixedRole::Plain),
+    mx(FEW, Mxfp4, MixedRole::Gated),
+    mx(FEW, Mxfp4, MixedRole::Rescaled),
+    mx(FEW, Mxfp8, MixedRole::Plain),
+    mx(FEW, Mxfp8, MixedRole::Gated),
+    mx(MANY_COARSE, Bf16, MixedRole::Plain),
+    mx(MANY_COARSE, Bf16, MixedRole::Gated),
+    mx(FEW_COARSE, Bf16, MixedRole::Plain),
+    mx(FEW_COARSE, Bf16, MixedRole::Gated),
+    mx(MANY_COARSE, Fp8Row, MixedRole::Plain),
+    mx(MANY_COARSE, Fp8Row, MixedRole::Gated),
+    mx(FEW_COARSE, Fp8Row, MixedRole::Plain),
+    mx(FEW_COARSE, Fp8Row, MixedRole::Gated),
+    mx(MANY_COARSE, Nvfp4, MixedRole::Plain),
+    mx(MANY_COARSE, Nvfp4, MixedRole::Gated),
+    mx(FEW_COARSE, Nvfp4, MixedRole::Plain),
+    mx(FEW_COARSE, Nvfp4, MixedRole::Gated),
+    mx(MANY_COARSE, Int4, MixedRole::Plain),
+    mx(MANY_COARSE, Int4, MixedRole::Gated),
+    mx(FEW_COARSE, Int4, MixedRole::Plain),
+    mx(FEW_COARSE, Int4, MixedRole::Gated),
+    folded(SHORT, 1, MixedRole::Plain),
+    folded(&[224, 256], 1, MixedRole::Plain),
+    folded(TALL, 1, MixedRole::Plain),
+    folded(SHORT, 2, MixedRole::Gated),
+    folded(SHORT, 1, MixedRole::Gated),
+    folded(TALL, 1, MixedRole::Gated),
 ];
 
-impl MxVariant {
+impl MixedVariant {
     pub const fn tile_m(&self) -> usize {
         self.widths[self.widths.len() - 1]
     }
@@ -170,7 +233,7 @@ impl MxVariant {
     pub const fn buffer_rows(&self) -> usize {
         let most = match (self.folded, self.role) {
             (false, _) => 64,
-            (true, MxRole::Gated) => 160,
+            (true, MixedRole::Gated) => 160,
             (true, _) => 1,
         };
         if self.tile_m() < most { self.tile_m() } else { most }
@@ -178,30 +241,32 @@ impl MxVariant {
 
     /// As in [`Variant::gathers`]. A tile with two passes would have to gather its rows twice.
     pub fn gathers(&self) -> bool {
-        self.role == MxRole::Gated && self.slabs == 2
+        self.role == MixedRole::Gated && self.slabs == 2
     }
 
     pub fn symbol(&self) -> String {
         let role = match self.role {
-            MxRole::Plain => "",
-            MxRole::Gated if self.gathers() => "_gated",
-            MxRole::Gated => "_gated_permuted",
-            MxRole::Rescaled => "_rescaled",
+            MixedRole::Plain => "",
+            MixedRole::Gated if self.gathers() => "_gated",
+            MixedRole::Gated => "_gated_permuted",
+            MixedRole::Rescaled => "_rescaled",
         };
-        let (bits, math) = (if self.fp4 { 4 } else { 8 }, if self.folded { "_fp8" } else { "" });
-        format!("sm90_mxfp{bits}{math}_{}x{}{role}", self.tile_m(), self.slabs * MX_SLAB_ROWS)
+        let ([name, _], math) = (self.codes.names(), if self.folded { "_fp8" } else { "" });
+        format!("sm90_{name}{math}_{}x{}{role}", self.tile_m(), self.slabs * SLAB_ROWS)
     }
 
     pub const fn shared(&self) -> SharedMemory {
-        let (a_bytes, weight_rows) = (if self.folded { 1 } else { 2 }, self.slabs * MX_SLAB_ROWS);
-        let codes = (a_bytes * self.tile_m() + (weight_rows >> self.fp4 as usize)) * TILE_K;
+        let (a_bytes, weight_rows) = (if self.folded { 1 } else { 2 }, self.slabs * SLAB_ROWS);
+        let codes =
+            (a_bytes * self.tile_m() + weight_rows * self.codes.bits() / 8) * self.codes.stage_k();
+        let scales = if self.codes.is_mx() { (weight_rows + self.tile_m()) * 4 } else { 32 };
         let buffer_row_bytes = if self.folded { 272 } else { 256 };
-        // With few tokens, decoding FP4 takes longer than loading it unless twice the warps do it.
-        let resident = if self.fp4 && self.tile_m() <= 32 { 2 } else { 1 };
+        // With few tokens, decoding 4 bits takes longer than loading them unless twice the warps do it.
+        let resident = if self.codes.bits() == 4 && self.tile_m() <= 32 { 2 } else { 1 };
         SharedMemory::fit(
             resident,
             self.buffer_rows() * buffer_row_bytes + 512,
-            codes + (weight_rows + self.tile_m()) * 4 + 16,
+            codes + scales + 16,
         )
     }
 }

@@ -5,19 +5,18 @@
 use std::sync::Arc;
 
 use super::fp8_gemms::Fp8Gemms;
-use super::mx_gemms::MxGemms;
+use super::mixed_gemms::MixedGemms;
 use super::sort_quantize::{ExpertGemms, Prepared, SortQuantize};
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::sm90::gemm::fp8_select::{self, Choice, Form};
-use crate::backend::cuda::sm90::gemm::mx_launcher;
-use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
+use crate::backend::cuda::sm90::gemm::mixed_launcher;
+use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
 use crate::backend::cuda::sm90::{Hopper, Load, MEMORY_RATE, Machine, router};
 use crate::backend::layer::{
     Buffer, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, RouteBuffers, Run,
 };
 use crate::backend::ranking::Estimate;
 use crate::format::Fp8Operand;
-use crate::ops::layer::Scaling;
 use crate::{DType, Result};
 
 /// What the sort and the quantization take besides moving the tokens.
@@ -29,7 +28,7 @@ const SHARED_RATE: f64 = 2500.0;
 #[derive(Clone, Copy)]
 enum Kernels {
     Fp8([Choice; 2]),
-    Mx([&'static MxVariant; 2]),
+    Mixed([&'static MixedVariant; 2]),
 }
 
 #[derive(Clone, Copy)]
@@ -69,25 +68,24 @@ impl GroupedChoice {
                 sort_clocks(shape, kernels) + shared + (gated.clocks + down.clocks) * reached;
             Self { shape: *shape, kernels, estimate: Estimate { clocks, ..gated } }
         };
-        match shape.format.scaling() {
-            Scaling::Tile => {
+        match Codes::of(shape.format) {
+            None => {
                 let (down, of_down) = fp8_select::rank(&second, Form::Plain, machine)[0];
                 let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
                 gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)).collect()
             }
-            Scaling::WeightOnly(_) => Vec::new(),
-            Scaling::Mx(_) => {
-                let codes = shape.format.codes();
-                let rank = |of, role, folded| mx_launcher::rank(of, codes, role, folded, machine);
-                let mut gated = rank(&first, MxRole::Gated, false);
+            Some(codes) => {
+                let rank =
+                    |of, role, folded| mixed_launcher::rank(of, codes, role, folded, machine);
+                let mut gated = rank(&first, MixedRole::Gated, false);
                 // The folded kernels' bits differ from the others', and all must agree in a
                 // batch-invariant plan.
                 if machine.may_split_k {
-                    gated.extend(rank(&first, MxRole::Gated, true));
+                    gated.extend(rank(&first, MixedRole::Gated, true));
                 }
-                let with_down = |(one, of): mx_launcher::Rated| {
-                    let (down, of_down) = rank(&second, MxRole::Plain, one.folded)[0];
-                    choice(Kernels::Mx([one, down]), of, of_down)
+                let with_down = |(one, of): mixed_launcher::Rated| {
+                    let (down, of_down) = rank(&second, MixedRole::Plain, one.folded)[0];
+                    choice(Kernels::Mixed([one, down]), of, of_down)
                 };
                 gated.into_iter().map(with_down).collect()
             }
@@ -97,7 +95,7 @@ impl GroupedChoice {
     pub fn name(&self) -> String {
         match self.kernels {
             Kernels::Fp8([gated, _]) => gated.name(),
-            Kernels::Mx([gated, _]) => gated.symbol(),
+            Kernels::Mixed([gated, _]) => gated.symbol(),
         }
     }
 
@@ -109,7 +107,7 @@ impl GroupedChoice {
             results.reused_as(routed.bytes(), DType::Bf16, &[shape.shared_rows, hidden])?;
         let gemms: Box<dyn ExpertGemms> = match self.kernels {
             Kernels::Fp8(both) => Box::new(Fp8Gemms::plan(hopper, shape, both, results, parts)?),
-            Kernels::Mx(both) => Box::new(MxGemms::plan(hopper, shape, both, parts)?),
+            Kernels::Mixed(both) => Box::new(MixedGemms::plan(hopper, shape, both, parts)?),
         };
         Ok(GroupedExperts {
             cuda: Arc::clone(&hopper.cuda),

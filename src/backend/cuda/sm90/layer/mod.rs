@@ -6,7 +6,7 @@ mod fp8_gemms;
 mod front;
 mod gemv;
 mod grouped;
-mod mx_gemms;
+mod mixed_gemms;
 mod shape;
 mod sort_quantize;
 

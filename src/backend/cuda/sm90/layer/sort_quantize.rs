@@ -6,6 +6,7 @@ use std::ptr;
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::params::router::{ExpertCounts, PLACE_THREADS, PlaceParams};
 use crate::backend::cuda::sm90::params::{gemm::*, layer::*};
+use crate::backend::cuda::sm90::variants::Codes;
 use crate::backend::gpu::params::groups::{GROUPS_SPANS, GroupTable};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::sort::SortPlan;
@@ -115,7 +116,7 @@ impl SortQuantize {
             Scaling::Tile => "sm90_sort_quantize_fp8",
             Scaling::Mx(_) if gemms.are_folded() => "sm90_sort_quantize_folded",
             Scaling::Mx(_) => "sm90_sort_quantize_mx",
-            Scaling::WeightOnly(_) => unreachable!("no grouped kernel is offered for it"),
+            Scaling::WeightOnly(_) => "sm90_sort_quantize_bf16",
         };
         Ok(Self {
             shape: *shape,
@@ -179,7 +180,7 @@ impl SortQuantize {
             tokens: if quantizes { layer.tokens as i32 } else { 0 },
             columns: layer.config.hidden as i32,
             scale_rule: self.shape.scale_rule(),
-            for_fp4: (self.shape.format.codes() == DType::E2M1).into(),
+            order: Codes::of(self.shape.format).map_or(0, Codes::order),
         };
         let warps = params.tokens as usize * layer.config.hidden.div_ceil(WARP_COLUMNS);
         let quantizing = warps.div_ceil(SORT_QUANTIZE_THREADS as usize / 32);

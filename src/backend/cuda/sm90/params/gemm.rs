@@ -131,7 +131,13 @@ kernel_params! {
         descriptors: *mut TmaDescriptor,
     }
 
-    /// Turns FP8 activations into the rows that the MX GEMM reads.
+    /// The orders of `k` that the weights' decoders have: see `decoded_place`.
+    const ORDER_FP8: i32 = 0;
+    const ORDER_FP4: i32 = 1;
+    const ORDER_LANES: i32 = 2;
+    const ORDER_PLAIN: i32 = 3;
+
+    /// Turns activations into the rows that the mixed-input GEMM reads.
     struct ExpandParams {
         tiling: Tiling,
         codes: MxPlane,
@@ -140,12 +146,24 @@ kernel_params! {
         block_scales: Scales,
         /// Dense: BF16, or for a folded variant the same codes in another order.
         out: *mut u8,
-        /// With `block_scales`: `MxGemmParams::a_factors`, as `[matrices, k / 128, m]`.
+        /// With `block_scales`: `MixedGemmParams::a_factors`, as `[matrices, k / 128, m]`.
         ratios: *mut f32,
-        for_fp4: i32,
+        order: i32,
+        /// What stands in for all of the codes and scales, if the weights are weight-only.
+        floats: Matrices,
     }
 
-    struct MxGemmParams {
+    /// Of weight-only weights. What the format lacks is null.
+    struct GroupScales {
+        scales: Matrices,
+        zero_points: Matrices,
+        tensor_scales: *const f32,
+        /// A row's `i`th 32 codes have scale `min(i >> shift, last)`.
+        shift: i32,
+        last: i32,
+    }
+
+    struct MixedGemmParams {
         a: TmaDescriptor,
         /// Of the two halves of a tile: the same weights, or gate and up.
         b: [TmaDescriptor; 2],
@@ -168,6 +186,9 @@ kernel_params! {
         b_is_streamed: i32,
         b_is_shuffled: i32,
         scales_use_tma: i32,
+        /// These two are only for weight-only weights.
+        out_is_f32: i32,
+        group_scales: [GroupScales; 2],
     }
 
     const GEMV_THREADS: u32 = 256;

@@ -37,7 +37,7 @@ kernel_params! {
         /// 0 to write a row for each token, or 1 to write the sorted rows that an earlier launch found.
         copies: i32,
         hidden_states: Matrices,
-        /// Dense: E4M3, or BF16. For an MX GEMM, rows are padded to a multiple of 128.
+        /// Dense: E4M3, or BF16. For a mixed-input GEMM, rows are padded to a multiple of 128.
         out: *mut u8,
         scales: *mut f32,
         /// Of a row, and of a block.
@@ -46,8 +46,8 @@ kernel_params! {
         columns: i32,
         /// For E4M3, whether scales are powers of two. For BF16, the offset of the MX scale rule.
         scale_rule: u32,
-        /// Whether BF16 rows are ordered for FP4 weights.
-        for_fp4: i32,
+        /// Of BF16 rows.
+        order: i32,
     }
 
     /// Block FP8 with `scales`, or shuffled MX with `mx_scales`.

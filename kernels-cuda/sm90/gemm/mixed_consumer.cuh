@@ -1,12 +1,12 @@
-// The MX GEMM's consumer for the BF16 tensor cores.
+// The mixed-input GEMM's consumer for the BF16 tensor cores.
 //
 // The weights are decoded and scaled in registers, and multiplied as BF16 by activations that an earlier kernel
 // expanded to BF16. The sums stay in the tensor cores' FP32 accumulators, and need no promotion.
 #pragma once
 
+#include "sm90/gemm/decoders.cuh"
 #include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/mx_decode.cuh"
-#include "sm90/gemm/mx_gemm.cuh"
+#include "sm90/gemm/mixed_gemm.cuh"
 
 namespace sm90 {
 
@@ -15,26 +15,23 @@ namespace sm90 {
 // The operands are swapped (swap-AB). The weights are WGMMA's 64 rows, since only that operand can come from
 // registers, and the tokens are its columns, of which it takes any multiple of 8. So of each 8 tokens a lane
 // holds accumulators [0] and [1] for weight row lane / 4, and [2] and [3] for the row eight further on.
-template <class C, int TOKENS> class MxBf16Consumer {
-  using Shared = MxShared<C>;
+template <class C, int TOKENS> class Bf16Consumer {
+  using Shared = MixedShared<C>;
   static constexpr int ACCUM = TOKENS / 2, PANEL_K = Shared::PANEL_K;
-  // One batch of WGMMAs covers this many MX blocks. Narrow WGMMAs are short, and leave registers for more.
-  static constexpr int BATCH = TOKENS > 64 && !C::FP4 ? 1 : 2, BLOCKS = TILE_K / MX_BLOCK;
+  // One batch of WGMMAs covers this many blocks of 32. Narrow WGMMAs are short, and leave registers for more.
+  static constexpr int BLOCKS = C::STAGE_K / MX_BLOCK, BATCH = (TOKENS > 64 && !C::LONG_BATCHES) || BLOCKS == 2 ? 1 : 2;
 
-  const MxGemmParams& p;
+  const MixedGemmParams& p;
   Shared& shared;
   const Tile& tile;
   int warp, lane = unhoisted_lane_index();
   float accum[2][ACCUM] = {};
-  u32 operands[2][BATCH][2][2][4];  // The indices are the buffer, the MX block, the half of the tile and each 16 of k.
-  // The first index of these three is the half of the tile. The second index of the first two is the lane's row.
-  u32 scale_words[2][2];
-  u32 nans[2][2] = {};
-  u32 loaded[2][4];
-  bool has_large_scales;
+  u32 operands[2][BATCH][2][2][4];  // The indices are the buffer, the block, the half of the tile and each 16 of k.
+  typename C::Decoder decoder;
 
  public:
-  DEVICE MxBf16Consumer(const MxGemmParams& p, Shared& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {}
+  DEVICE Bf16Consumer(const MixedGemmParams& p, Shared& shared, const Tile& tile, int warp)
+      : p(p), shared(shared), tile(tile), warp(warp), decoder{Decoder<C>{p, shared, tile, warp, lane}} {}
 
   DEVICE void run(PipelineState<C::STAGES>& state) {
     mainloop(state);
@@ -49,11 +46,11 @@ template <class C, int TOKENS> class MxBf16Consumer {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, state.advance()) {
       wait_for_stage(state);
-      if (has_large_scales) multiply_stage<false>(state.stage);
+      if (decoder.is_slow) multiply_stage<false>(state.stage);
       else multiply_stage<true>(state.stage);
       release_stage(state.stage);
     }
-    if constexpr (!C::FP4) spread_nans();
+    decoder.finish(accum);
   }
 
   // The mainloop for many tokens decodes one batch of weights while WGMMA multiplies the batch before it. No
@@ -89,39 +86,27 @@ template <class C, int TOKENS> class MxBf16Consumer {
       fence_accumulators();
       release_stage(state.stage);
     }
-    if constexpr (!C::FP4) spread_nans();
+    decoder.finish(accum);
   }
 
   DEVICE void epilogue() {
     if constexpr (C::GATED) {
       activate();
       // These are the next GEMM's activations, so they are stored in its decoded order and padded to whole blocks of k.
-      store_half(accum[0], tile.first_column, ceil_div(p.work.n, TILE_K) * TILE_K, [](int k) { return decoded_place(k, C::FP4); });
+      store_half<C::Decoder::ORDER>(accum[0], tile.first_column, ceil_div(p.work.n, TILE_K) * TILE_K);
+    } else if (!C::MX && p.out_is_f32) {
+      store_floats();
     } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) store_half(accum[half], tile.first_column + half * SLAB_ROWS, p.work.n, [](int n) { return n; });
+      for (int half = 0; half < 2; ++half) store_half<ORDER_PLAIN>(accum[half], tile.first_column + half * SLAB_ROWS, p.work.n);
     }
-  }
-
-  // Returns the offset that this lane gives to ldmatrix, for 16-byte runs `run` and `run + 1` of the warp's 16 rows.
-  DEVICE u32 offset_of(int run) const {
-    const int row = lane % 16;
-    run += lane / 16;
-    const int swizzled = row * Shared::ROW_BYTES + (run ^ (C::FP4 ? row / 2 % 4 : row % 8)) * 16;
-    return warp * WARP_ROWS * Shared::ROW_BYTES + (p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
   }
 
   DEVICE void wait_for_stage(PipelineState<C::STAGES> at) {
     shared.pipeline.consumer_wait(at);
     // cp.async wrote the gathered rows through the generic proxy, and WGMMA reads them through the async proxy.
     if constexpr (C::GATED && TOKENS > 32) fence_proxy_async_shared();
-    u32 large = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scale_words[i / 2][i % 2] = shared.b_scales[at.stage][i / 2][warp * WARP_ROWS + lane / 4 + i % 2 * 8];
-      large |= large_scales<C::FP4>(scale_words[i / 2][i % 2]);
-    }
-    has_large_scales = __any_sync(~0u, large & TOP_BITS);
+    decoder.begin_stage(at.stage);
   }
 
   DEVICE void release_stage(int stage) {
@@ -129,7 +114,7 @@ template <class C, int TOKENS> class MxBf16Consumer {
     shared.pipeline.consumer_release(stage);
   }
 
-  template <bool SMALL> DEVICE void multiply_stage(int stage) {
+  template <bool FAST> DEVICE void multiply_stage(int stage) {
     const auto& codes = shared.codes[stage];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
@@ -140,7 +125,7 @@ template <class C, int TOKENS> class MxBf16Consumer {
         ldmatrix_x4(tokens[i], shared_address(codes.a[block / 2]) + (8 * i + lane % 8) * 128 + (run ^ lane % 8) * 16);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        decode<SMALL>(weights, codes.b[half], half, block);
+        decoder.template decode<FAST>(weights, codes.b[half], half, block);
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; ++i) {
           const int step = i / (TOKENS / 8), eight = i % (TOKENS / 8);
@@ -150,26 +135,18 @@ template <class C, int TOKENS> class MxBf16Consumer {
     }
   }
 
-  // FP8 is always decoded as if its scales were small, and again if they are not. That is faster than a branch.
+  // FP8 is always decoded in the fast form, and again if it needs the other. That is faster than a branch.
   DEVICE void decode_batch(int stage, int first) {
     auto& batch = operands[first / BATCH % 2];
-    const auto decode_all = [&]<bool SMALL>() {
+    const auto decode_all = [&]<bool FAST>() {
 #pragma unroll
-      for (int i = 0; i < 2 * BATCH; ++i) decode<SMALL>(batch[i / 2][i % 2], shared.codes[stage].b[i % 2], i % 2, first + i / 2);
+      for (int i = 0; i < 2 * BATCH; ++i) decoder.template decode<FAST>(batch[i / 2][i % 2], shared.codes[stage].b[i % 2], i % 2, first + i / 2);
     };
-    if (!C::FP4) decode_all.template operator()<true>();
-    if (has_large_scales) decode_all.template operator()<false>();
-    else if (C::FP4) decode_all.template operator()<true>();
+    if (C::BITS == 8) decode_all.template operator()<true>();
+    if (decoder.is_slow) decode_all.template operator()<false>();
+    else if (C::BITS != 8) decode_all.template operator()<true>();
 #pragma unroll
     for (int i = 0; i < 4 * BATCH; ++i) fence_operands(batch[i / 4][i / 2 % 2][i % 2]);
-  }
-
-  // A load gives one word of the lane's two rows in each of two runs: two blocks of FP4, or one of FP8.
-  template <bool SMALL> DEVICE void decode(u32 (&steps)[2][4], const u8* codes, int half, int block) {
-    if (!C::FP4 || block % 2 == 0) ldmatrix_x4(loaded[half], shared_address(codes) + offset_of(C::FP4 ? block : 2 * block));
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      decode_row(steps, loaded[half], row, block, RowScales<C::FP4, SMALL>::of(scale_words[half][row]), nans[half][row]);
   }
 
   // Only the exponent of an FP32 scale is folded into the activations. The accumulators are kept in units
@@ -188,16 +165,6 @@ template <class C, int TOKENS> class MxBf16Consumer {
     fence_operands(accum[1]);
   }
 
-  // Decoding loses the NaNs of FP8 weights, so this puts NaN into every accumulator of a row that had one.
-  DEVICE void spread_nans() {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float nan_or_zero = float_of(wave_max<4>(nans[i / 2][i % 2] & TOP_BITS ? NAN_BITS : 0));
-#pragma unroll
-      for (int j = 0; j < ACCUM / 2; ++j) accum[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += nan_or_zero;
-    }
-  }
-
   DEVICE void activate() {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -213,10 +180,29 @@ template <class C, int TOKENS> class MxBf16Consumer {
     }
   }
 
-  // The warpgroup turns its 64 columns into rows of 128 bytes in shared memory, and stores those.
-  template <class Place> DEVICE void store_half(const float (&values)[ACCUM], int first_column, int end_column, Place place_of) {
+  // Each eight lanes store one sector of a row.
+  DEVICE void store_floats() {
+#pragma unroll
+    for (int i = 0; i < ACCUM / 2; ++i) {
+      const int token = i / 2 * 8 + lane % 4 * 2 + i % 2, first = tile.first_column + warp * WARP_ROWS + lane / 4;
+      float* row = reinterpret_cast<float*>(locate(p.out, tile.group, tile.first_row + token));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int column = first + j / 2 * SLAB_ROWS + j % 2 * 8;
+        if (token < tile.rows && column < p.work.n) row[column] = accum[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
+      }
+    }
+  }
+
+  // The warpgroup turns its 64 columns into rows of 128 bytes in shared memory, and stores those. In ORDER_LANES,
+  // the two warpgroups' columns take turns by fours.
+  template <int ORDER> DEVICE void store_half(const float (&values)[ACCUM], int first_column, int end_column) {
     auto& buffer = shared.store_buffers[warp / 4];
     const int thread = warp % 4 * WAVE + lane;
+    const auto place_of = [](int column) {
+      const int place = decoded_place(column, ORDER);
+      return ORDER == ORDER_LANES ? place / 8 * 4 + place % 4 : place;
+    };
     const int places[2] = {place_of(warp % 4 * WARP_ROWS + lane / 4), place_of(warp % 4 * WARP_ROWS + lane / 4 + 8)};
     const int column = first_column + warp / 4 * WGMMA_M + thread % 8 * 8;
 #pragma unroll
@@ -236,9 +222,15 @@ template <class C, int TOKENS> class MxBf16Consumer {
 #pragma unroll
       for (int row = first; row < end; row += 16) {
         const int token = row + thread / 8;
-        if (token < tile.rows && column < end_column)
-          reinterpret_cast<uint4*>(locate(p.out, tile.group, tile.first_row + token))[column / 8] =
-              buffer[token - first][thread % 8 ^ token % 8];
+        if (token >= tile.rows || column >= end_column) continue;
+        const uint4 eight = buffer[token - first][thread % 8 ^ token % 8];
+        u8* to = locate(p.out, tile.group, tile.first_row + token);
+        if constexpr (ORDER == ORDER_LANES) {
+          uint2* fours = reinterpret_cast<uint2*>(to) + first_column / 4 + thread % 8 * 4 + warp / 4;
+          fours[0] = {eight.x, eight.y}, fours[2] = {eight.z, eight.w};
+        } else {
+          reinterpret_cast<uint4*>(to)[column / 8] = eight;
+        }
       }
     }
   }

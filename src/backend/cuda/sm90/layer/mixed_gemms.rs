@@ -1,11 +1,11 @@
-//! The two GEMMs of experts with MX weights. They read BF16, or FP8 if they are folded.
+//! The two GEMMs of experts whose weights are decoded. They read BF16, or FP8 if they are folded.
 
 use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::ALLOCATION_ALIGNMENT;
 use crate::backend::cuda::sm90::Hopper;
-use crate::backend::cuda::sm90::gemm::mx_launcher::MxLauncher;
+use crate::backend::cuda::sm90::gemm::mixed_launcher::{MixedLauncher, Weights};
 use crate::backend::cuda::sm90::params::gemm::*;
-use crate::backend::cuda::sm90::variants::MxVariant;
+use crate::backend::cuda::sm90::variants::{Codes, MixedVariant};
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
 use crate::format::{MX_STEP, Mx};
 use crate::ops::mx::Plane;
@@ -13,11 +13,11 @@ use crate::ops::{MoeLayer, Weight};
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
-pub struct MxGemms {
+pub struct MixedGemms {
     shape: ExpertsShape,
     gathers: bool,
-    gated: MxLauncher,
-    down: MxLauncher,
+    gated: MixedLauncher,
+    down: MixedLauncher,
     tokens: Input,
     activated: Input,
 }
@@ -38,7 +38,7 @@ impl Input {
 
     /// It takes [`Input::bytes`] of `memory`, from `offset` on.
     fn new(
-        variant: &MxVariant,
+        variant: &MixedVariant,
         [rows, k]: [usize; 2],
         memory: Buffer,
         offset: usize,
@@ -65,11 +65,11 @@ impl Input {
     }
 }
 
-impl MxGemms {
+impl MixedGemms {
     pub fn plan(
         hopper: &Hopper,
         shape: &ExpertsShape,
-        [gated, down]: [&'static MxVariant; 2],
+        [gated, down]: [&'static MixedVariant; 2],
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
         let [first, second] = shape.problems();
@@ -81,28 +81,34 @@ impl MxGemms {
         };
         let bytes = |folded, gathers| sizes(gathers).map(|size| Input::bytes(folded, size));
         // There is room for any variant, so the workspace's size does not jump with the choice.
-        let most = [bytes(false, true), bytes(gated.fp4, !gated.fp4)];
+        let may_fold = gated.codes == Codes::Mxfp4;
+        let most = [bytes(false, true), bytes(may_fold, !may_fold)];
         let [one, other] = most.map(|[tokens, activated]| tokens.saturating_add(activated));
         let memory = parts.buffer(DType::U8, &[one.max(other)])?;
         let [tokens, activated] = sizes(gated.gathers());
         Ok(Self {
             shape: *shape,
             gathers: gated.gathers(),
-            gated: MxLauncher::new::<MoeLayer>(hopper, &first, gated, parts.planning)?,
-            down: MxLauncher::new::<MoeLayer>(hopper, &second, down, parts.planning)?,
+            gated: MixedLauncher::new::<MoeLayer>(hopper, &first, gated, parts.planning)?,
+            down: MixedLauncher::new::<MoeLayer>(hopper, &second, down, parts.planning)?,
             tokens: Input::new(gated, tokens, memory, 0)?,
             activated: Input::new(down, activated, memory, Input::bytes(gated.folded, tokens))?,
         })
     }
 }
 
-fn planes(weight: &Weight<Operand>) -> Mx<Plane> {
-    let Weight::Mx(mx) = weight else { unreachable!("`bind` checked the planned format") };
-    let codes = Plane::of(&mx.codes, mx.layout.code_tile());
-    Mx::new(codes, Plane::of(&mx.scales, mx.layout.scale_tile()), mx.layout)
+fn planes(weight: &Weight<Operand>) -> Weights {
+    match weight {
+        Weight::Mx(mx) => {
+            let codes = Plane::of(&mx.codes, mx.layout.code_tile());
+            Weights::Mx(Mx::new(codes, Plane::of(&mx.scales, mx.layout.scale_tile()), mx.layout))
+        }
+        Weight::WeightOnly(plain) => Weights::WeightOnly(*plain),
+        Weight::Fp8(_) => unreachable!("`bind` checked the planned format"),
+    }
 }
 
-impl ExpertGemms for MxGemms {
+impl ExpertGemms for MixedGemms {
     fn inputs(&self) -> [&Buffer; 2] {
         [&self.tokens.values, &self.activated.values]
     }

@@ -1,33 +1,37 @@
-//! The GEMMs with MX weights: a pass that expands or reorders the activations, and then the kernel.
+//! The GEMMs whose weights are decoded: a pass that converts and reorders the activations, and then
+//! the kernel.
 
 use std::sync::Arc;
 
-use super::mx_launcher::{self, MxLauncher, Rated};
+use super::mixed_launcher::{self, MixedLauncher, Rated, Weights};
 use crate::backend::cuda::sm90::Hopper;
-use crate::backend::cuda::sm90::params::gemm::{ExpandParams, MxGemmParams, Scales};
-use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
+use crate::backend::cuda::sm90::params::gemm::{
+    ExpandParams, MixedGemmParams, ORDER_PLAIN, Scales,
+};
+use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
 use crate::backend::gpu::Entry;
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::gpu::params::mx_convert::{MX_TILE_COLUMNS, MX_TILE_ROWS, MxPlane};
+use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::gpu::rows::{TileShape, TiledKernel};
 use crate::backend::ranking::Grounds;
 use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
-use crate::format::{BLOCK, Mx, Tile};
+use crate::format::{BLOCK, Tile};
 use crate::ops::batch::Batch;
 use crate::ops::gemm::{Problem, Split};
 use crate::ops::grouping::BoundGroups;
 use crate::ops::mx::{MxSpec, Plane};
-use crate::ops::{Fp8Fp4Gemm, Grouping, MxGemm};
+use crate::ops::{Fp8Fp4Gemm, Grouping, MxGemm, WeightOnlyGemm};
 use crate::tensor::Operand;
 use crate::{DType, Op, Result, Stream};
 
-/// What differs between the two ops: the scales of their activations.
-pub trait MxOp: Op {
+/// What differs between the ops: the form of their activations.
+pub trait MixedOp: Op {
     /// The role of its variants, and whether they are folded.
-    fn variants(&self) -> (MxRole, bool);
+    fn variants(&self) -> (MixedRole, bool);
 
-    /// The problem, and the type of the weights' codes.
-    fn problem(&self) -> (Problem, DType);
+    /// The problem, and the format of its weights.
+    fn problem(&self) -> (Problem, Codes);
 
     fn operands(bound: &Self::Bound) -> Operands<'_>;
 }
@@ -36,7 +40,8 @@ pub struct Operands<'a> {
     a_codes: Plane,
     mx_scales: Option<&'a Plane>,
     block_scales: Option<&'a Operand>,
-    b: &'a Mx<Plane>,
+    floats: Option<&'a Operand>,
+    b: Weights,
     out: &'a Operand,
     rows: Option<&'a BoundGroups>,
 }
@@ -46,48 +51,85 @@ fn problem(
     b: &MxSpec,
     grouping: Option<Grouping>,
     expected_rows: Option<usize>,
-) -> (Problem, DType) {
+) -> (Problem, Codes) {
     let split = grouping.map_or(Split::None, Split::Rows);
-    (Problem { expected_rows, ..Problem::new(split, b.count(), m, b.rows, b.k) }, b.codes)
+    let codes = if b.codes == DType::E2M1 { Codes::Mxfp4 } else { Codes::Mxfp8 };
+    (Problem { expected_rows, ..Problem::new(split, b.count(), m, b.rows, b.k) }, codes)
 }
 
-impl MxOp for MxGemm {
-    fn variants(&self) -> (MxRole, bool) {
-        (MxRole::Plain, false)
+impl MixedOp for MxGemm {
+    fn variants(&self) -> (MixedRole, bool) {
+        (MixedRole::Plain, false)
     }
 
-    fn problem(&self) -> (Problem, DType) {
+    fn problem(&self) -> (Problem, Codes) {
         problem(self.a.rows, &self.b, self.grouping, self.expected_rows)
     }
 
     fn operands(bound: &Self::Bound) -> Operands<'_> {
-        let (a, b, out, rows) = (&bound.a, &bound.b, &bound.out, bound.rows.as_ref());
-        Operands { a_codes: a.codes, mx_scales: Some(&a.scales), block_scales: None, b, out, rows }
+        let (a, b, out, rows) = (&bound.a, Weights::Mx(bound.b), &bound.out, bound.rows.as_ref());
+        Operands {
+            a_codes: a.codes,
+            mx_scales: Some(&a.scales),
+            block_scales: None,
+            floats: None,
+            b,
+            out,
+            rows,
+        }
     }
 }
 
-impl MxOp for Fp8Fp4Gemm {
-    fn variants(&self) -> (MxRole, bool) {
-        if self.fp8_tensor_cores { (MxRole::Plain, true) } else { (MxRole::Rescaled, false) }
+impl MixedOp for Fp8Fp4Gemm {
+    fn variants(&self) -> (MixedRole, bool) {
+        if self.fp8_tensor_cores { (MixedRole::Plain, true) } else { (MixedRole::Rescaled, false) }
     }
 
-    fn problem(&self) -> (Problem, DType) {
+    fn problem(&self) -> (Problem, Codes) {
         problem(self.m, &self.b, self.grouping, self.expected_rows)
     }
 
     fn operands(bound: &Self::Bound) -> Operands<'_> {
-        let (a, b, out, rows) = (&bound.a, &bound.b, &bound.out, bound.rows.as_ref());
+        let (a, b, out, rows) = (&bound.a, Weights::Mx(bound.b), &bound.out, bound.rows.as_ref());
         let a_codes = Plane::of(&a.codes, Tile::NONE);
-        Operands { a_codes, mx_scales: None, block_scales: Some(&a.scales), b, out, rows }
+        Operands {
+            a_codes,
+            mx_scales: None,
+            block_scales: Some(&a.scales),
+            floats: None,
+            b,
+            out,
+            rows,
+        }
     }
 }
 
-pub struct MxKernel {
+impl MixedOp for WeightOnlyGemm {
+    fn variants(&self) -> (MixedRole, bool) {
+        (MixedRole::Plain, false)
+    }
+
+    fn problem(&self) -> (Problem, Codes) {
+        let (split, b) = (self.grouping.map_or(Split::None, Split::Rows), self.b);
+        let problem = Problem::new(split, b.count(), self.m, b.rows, b.columns);
+        let codes = Codes::of(self.format).expect("`validate` checked the format");
+        (Problem { expected_rows: self.expected_rows, ..problem }, codes)
+    }
+
+    fn operands(bound: &Self::Bound) -> Operands<'_> {
+        let (a, b, out, rows) =
+            (&bound.a, Weights::WeightOnly(bound.b), &bound.out, bound.rows.as_ref());
+        let a_codes = Plane::of(a, Tile::NONE);
+        Operands { a_codes, mx_scales: None, block_scales: None, floats: Some(a), b, out, rows }
+    }
+}
+
+pub struct MixedKernel {
     hopper: Arc<Hopper>,
     ranking: Ranking,
-    variant: &'static MxVariant,
+    variant: &'static MixedVariant,
     expand: TiledKernel<ExpandParams>,
-    launcher: MxLauncher,
+    launcher: MixedLauncher,
     groups: Option<GroupsPlan>,
     /// With its offset in the workspace for an address.
     expanded: Operand,
@@ -95,29 +137,33 @@ pub struct MxKernel {
     workspace: WorkspaceLayout,
 }
 
-impl MxKernel {
-    pub fn plan<O: MxOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
+impl MixedKernel {
+    pub fn plan<O: MixedOp>(hopper: &Arc<Hopper>, op: &O, planning: &Planning<'_>) -> Result<Self> {
         let ((problem, weights), (role, folded)) = (op.problem(), op.variants());
         let variants =
-            mx_launcher::rank(&problem, weights, role, folded, &hopper.machine(planning)?);
+            mixed_launcher::rank(&problem, weights, role, folded, &hopper.machine(planning)?);
         let offer = |(variant, of): Rated| (variant.symbol(), Grounds::Estimate(of), variant);
         let (ranking, variant) = Ranking::pick(variants.into_iter().map(offer), planning);
 
         let batch = Batch { matrices: problem.matrices()[0], rows: problem.m, columns: problem.k };
-        let (dtype, symbol) =
-            if folded { (DType::E4M3, "sm90_reorder") } else { (DType::Bf16, "sm90_expand") };
+        let (dtype, symbol) = match (folded, weights.is_mx()) {
+            (true, _) => (DType::E4M3, "sm90_reorder"),
+            (false, true) => (DType::Bf16, "sm90_expand"),
+            (false, false) => (DType::Bf16, "sm90_round"),
+        };
+        let padded = Batch { columns: problem.k.next_multiple_of(BLOCK), ..batch };
         let (mut workspace, mut expanded) =
-            (WorkspaceLayout::default(), Operand::dense(O::NAME, 0, dtype, &batch.shape())?);
+            (WorkspaceLayout::default(), Operand::dense(O::NAME, 0, dtype, &padded.shape())?);
         expanded.address = workspace.reserve(expanded.bytes());
-        let ratios = if role == MxRole::Rescaled { expanded.len() / BLOCK } else { 0 };
-        let load = |_| Entry::load(&hopper.driver, "mx_expand", symbol);
+        let ratios = if role == MixedRole::Rescaled { expanded.len() / BLOCK } else { 0 };
+        let load = |_| Entry::load(&hopper.driver, "expand", symbol);
         let tile = TileShape::Wave(MX_TILE_ROWS, MX_TILE_COLUMNS);
         Ok(Self {
             hopper: Arc::clone(hopper),
             ranking,
             variant,
             expand: TiledKernel::with_entries::<O>(load, planning, batch, tile)?,
-            launcher: MxLauncher::new::<O>(hopper, &problem, variant, planning)?,
+            launcher: MixedLauncher::new::<O>(hopper, &problem, variant, planning)?,
             groups: GroupsPlan::of(&hopper.driver, &problem, &mut workspace)?,
             expanded,
             ratios_offset: workspace.reserve(DType::F32.bytes(ratios)),
@@ -138,7 +184,7 @@ impl MxKernel {
     }
 }
 
-impl<O: MxOp> Kernel<O> for MxKernel {
+impl<O: MixedOp> Kernel<O> for MixedKernel {
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
     }
@@ -148,7 +194,7 @@ impl<O: MxOp> Kernel<O> for MxKernel {
     }
 
     unsafe fn enqueue(&self, stream: &Stream, args: &O::Bound, workspace: usize) -> Result<()> {
-        let Operands { a_codes, mx_scales, block_scales, b, out, rows } = O::operands(args);
+        let Operands { a_codes, mx_scales, block_scales, floats, b, out, rows } = O::operands(args);
         if out.is_empty() {
             return Ok(());
         }
@@ -157,6 +203,7 @@ impl<O: MxOp> Kernel<O> for MxKernel {
         let valid_rows =
             rows.filter(|rows| rows.grouping == Grouping::Masked).map(|rows| &rows.first);
         let block_scales = block_scales.map_or(Scales::NONE, Scales::of);
+        let (order, matrices) = (self.variant.codes.order(), Matrices::optional(floats));
         let expand = |tiling| ExpandParams {
             tiling,
             codes: MxPlane::of(&a_codes),
@@ -164,8 +211,12 @@ impl<O: MxOp> Kernel<O> for MxKernel {
             block_scales,
             out: expanded.as_ptr(),
             ratios,
-            for_fp4: self.variant.fp4.into(),
+            order,
+            floats: matrices,
         };
+        // TMA can then load the caller's rows, and fills what lies beyond `k` with zeros.
+        let ready =
+            floats.filter(|a| order == ORDER_PLAIN && a.dtype == DType::Bf16 && matrices.wide != 0);
         let a_factors = if self.variant.folded { block_scales } else { self.ratios(ratios) };
         // SAFETY: `bind` checked each operand against the problem that both kernels and the workspace
         // were planned for; the kernels cut ids and counts to its shapes.
@@ -176,9 +227,11 @@ impl<O: MxOp> Kernel<O> for MxKernel {
                 .zip(rows)
                 .map(|(plan, rows)| plan.table(stream, rows, workspace));
             let work = self.launcher.work().by_rows(table.transpose()?);
-            self.expand.launch(stream, valid_rows, &[], expand)?;
-            let params = self.launcher.params(&expanded, [b; 2], out, work)?;
-            self.launcher.launch(stream, &MxGemmParams { a_factors, ..params })
+            if ready.is_none() {
+                self.expand.launch(stream, valid_rows, &[], expand)?;
+            }
+            let params = self.launcher.params(ready.unwrap_or(&expanded), [&b; 2], out, work)?;
+            self.launcher.launch(stream, &MixedGemmParams { a_factors, ..params })
         })
     }
 }

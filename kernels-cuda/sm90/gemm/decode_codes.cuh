@@ -1,17 +1,33 @@
-// Decodes MX weights to BF16 in the registers that WGMMA takes its first operand from.
+// The instructions that turn codes into BF16, and the order of k that they leave.
 //
-// BF16 has E8M0's range and more bits than any code, so code times scale is exact unless it
+// BF16 has E8M0's range and more bits than any code, so an MX code times its scale is exact unless it
 // overflows FP32 too, or has bits below 2^-133, which only FP8 codes with a scale under 2^-124 do.
 #pragma once
 
-#include "common.cuh"
+#include "sm90/prelude.cuh"
 
 namespace sm90 {
 
 // The cheapest decoding pairs up codes that are half a word apart, which reorders k within each 32.
 // A sum does not care, so the activations are stored in the same order: this is the place of `k`.
-DEVICE int decoded_place(int k, bool fp4) {
+DEVICE int mx_place(int k, bool fp4) {
   return fp4 ? k / 32 * 32 + k % 4 * 8 + k % 32 / 4 : k / 16 * 16 + k % 2 * 8 + k % 16 / 2;
+}
+
+// The same for any decoder's order. `LaneDecoder` also gives each lane a run of 32, which reorders each 128.
+DEVICE int decoded_place(int k, int order) {
+  if (order == ORDER_PLAIN) return k;
+  if (order != ORDER_LANES) return mx_place(k, order == ORDER_FP4);
+  const int run = k / 32 % 4, block = k / 8 % 4 ^ run % 2 * 2;
+  return k / 128 * 128 + block * 32 + k % 4 * 8 + run * 2 + k / 4 % 2;
+}
+
+// Returns a pair whose halves are both the same half of `pair`. An instruction that reads it does this for free.
+DEVICE u32 both_of(u32 pair, int half) {
+  u32 both;
+  if (half == 0) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(both) : "r"(pair));
+  else asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(both) : "r"(pair));
+  return both;
 }
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
@@ -46,9 +62,7 @@ template <bool FP4, bool SMALL> struct RowScales {
   }
 
   DEVICE u32 apply(u32 moved_codes, int block) const {
-    u32 scale;
-    if (block < 2) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(scale) : "r"(pairs[block % 2]));
-    else asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(scale) : "r"(pairs[block % 2]));
+    const u32 scale = both_of(pairs[block % 2], block / 2);
     if (!SMALL) moved_codes = multiply_pairs(moved_codes, (127 + SHORTFALL<FP4>) * EXPONENT_STEP);
     return multiply_pairs(moved_codes, scale);
   }
@@ -87,11 +101,11 @@ DEVICE void decode_row(u32 (&steps)[2][4], const u32 (&loaded)[4], int row, int 
 }
 
 // By a whole warp that holds 8 adjacent values in each lane: returns them as BF16, in decoded order.
-DEVICE uint4 to_decoded_order(const float (&values)[8], bool fp4, uint4 (&warp_scratch)[WAVE]) {
+DEVICE uint4 to_decoded_order(const float (&values)[8], int order, uint4 (&warp_scratch)[WAVE]) {
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    reinterpret_cast<u16*>(warp_scratch)[decoded_place(8 * lane_index() + i, fp4)] = u16(round_to_bf16(values[i], 0));
+    reinterpret_cast<u16*>(warp_scratch)[decoded_place(8 * lane_index() + i, order)] = u16(round_to_bf16(values[i], 0));
   __syncwarp();
   return warp_scratch[lane_index()];
 }

@@ -1,21 +1,22 @@
-//! Estimates the time of an MX GEMM. The constants were fitted to the BF16 kernels on an H100, and
-//! to the folded ones on an H200.
+//! Estimates the time of a mixed-input GEMM. The constants were fitted to the MX formats' BF16
+//! kernels on an H100, and to the folded ones on an H200. The weight-only formats borrow the former.
 
 use super::fp8_cost::{PERMUTE_CLOCKS, PERMUTE_RATE};
-use crate::backend::cuda::sm90::variants::{MxRole, MxVariant};
+use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
 use crate::backend::cuda::sm90::{CROWDED_CLOCKS, Load, MEMORY_RATE, Machine, START_CLOCKS};
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
 
 /// The tokens that are multiplied in each tile of a group of so many rows.
-fn width_for(variant: &MxVariant, rows: usize) -> usize {
+fn width_for(variant: &MixedVariant, rows: usize) -> usize {
     let each = rows.div_ceil(rows.div_ceil(variant.tile_m()));
     variant.widths.iter().copied().find(|&width| width >= each).unwrap_or(each)
 }
 
-fn weight_clocks(variant: &MxVariant, load: &Load) -> f64 {
-    let matrices = if variant.role == MxRole::Gated { 2.0 } else { 1.0 };
-    matrices * load.weight_bytes * if variant.fp4 { 0.53 } else { 1.03 } / MEMORY_RATE
+fn weight_clocks(variant: &MixedVariant, load: &Load) -> f64 {
+    let matrices = if variant.role == MixedRole::Gated { 2.0 } else { 1.0 };
+    // The scales add about a byte for each 32.
+    matrices * load.weight_bytes * (variant.codes.bits() as f64 / 8.0 + 0.03) / MEMORY_RATE
 }
 
 fn overlapped(on_chip: f64, memory: f64) -> f64 {
@@ -23,13 +24,14 @@ fn overlapped(on_chip: f64, memory: f64) -> f64 {
 }
 
 /// Groups are taken to be a quarter larger than expected, since some will be.
-pub fn through_bf16(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
+pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
     let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
     let width = width_for(variant, rows);
     let tiles = load.matrices.saturating_mul(variant.tiles(rows, load.n));
     // Decoding and multiplying overlap little. More stages keep more loads in flight.
     let shared = variant.shared();
-    let (decoding, multiplying) = (800, 12 * width);
+    let (decoding, multiplying) =
+        (if variant.codes == Codes::Bf16 { 200 } else { 800 }, 12 * width);
     let waves = tiles.div_ceil(machine.clusters[1]);
     let step = decoding + multiplying + 1600 / (shared.stages * shared.resident.min(waves.max(1)));
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
@@ -39,8 +41,8 @@ pub fn through_bf16(variant: &MxVariant, load: &Load, machine: &Machine) -> Esti
 }
 
 /// Whether a group fits one tile matters much here, so this averages over four sizes of group.
-pub fn folded(variant: &MxVariant, load: &Load, machine: &Machine) -> Estimate {
-    let gated = variant.role == MxRole::Gated;
+pub fn folded(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
+    let gated = variant.role == MixedRole::Gated;
     let tile_clocks = |width: f64| {
         // A narrow WGMMA ends before its warp has done the rest of the step.
         let slab = (540.0 + 2.8 * width).max(230.0 + 5.9 * width);

@@ -1,6 +1,7 @@
-// Puts FP8 activations into the MX GEMM's order of k. `sm90_expand` also scales them and expands them to BF16.
+// Puts activations into the order of k that the weights' decoder has. `sm90_expand` also scales FP8 ones and
+// expands them to BF16, and `sm90_round` rounds floats to BF16.
 #include "mx_block.cuh"
-#include "sm90/gemm/mx_decode.cuh"
+#include "sm90/gemm/decode_codes.cuh"
 #include "sm90/gemm/mx_fold.cuh"
 #include "sm90/prelude.cuh"
 #include "tiles.cuh"
@@ -56,9 +57,26 @@ KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
       Floats values = decode(pieces[step], false);
 #pragma unroll
       for (float& value : values.of) value *= powers[step];
-      const uint4 ordered = sm90::to_decoded_order(values.of, p.for_fp4, scratch[wave_index()]);
+      const uint4 ordered = sm90::to_decoded_order(values.of, p.order ? ORDER_FP4 : ORDER_FP8, scratch[wave_index()]);
       const Place at = place_in(tiling, tile, step);
       if (at.end > 0) *reinterpret_cast<uint4*>(p.out + sizeof(u16) * (row_start(tiling, tile, at) + at.column)) = ordered;
+    }
+  });
+}
+
+// Its rows are padded with zeros to whole tiles.
+KERNEL(ROW_THREADS) sm90_round(const ExpandParams p) {
+  SHARED uint4 scratch[ROW_WAVES][WAVE];
+  pdl_launch_and_wait();
+  const int padded = ceil_div(p.tiling.columns, MX_TILE_COLUMNS) * MX_TILE_COLUMNS;
+  for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(p.tiling, [&](const Tile& tile) {
+    Matrices matrix = p.floats;
+    matrix.address += tile.matrix * matrix.matrix_stride;
+#pragma unroll 2
+    for (int step = 0; step < STEPS; ++step) {
+      const Place at = place_in(p.tiling, tile, step);
+      const uint4 ordered = sm90::to_decoded_order(load_any(matrix, at.row, at.column, at.end).of, p.order, scratch[wave_index()]);
+      if (at.end > 0) reinterpret_cast<uint4*>(p.out)[((i64(tile.matrix) * p.tiling.rows + at.row) * padded + at.column) / PACK] = ordered;
     }
   });
 }

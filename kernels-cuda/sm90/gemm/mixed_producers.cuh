@@ -1,4 +1,4 @@
-// The shared memory of the MX GEMM, and the producer warps that fill it.
+// The shared memory of the mixed-input GEMM, and the producer warps that fill it.
 #pragma once
 
 #include "mx_block.cuh"
@@ -14,9 +14,11 @@ constexpr int SLAB_ROWS = CONSUMER_WARPS * WARP_ROWS;
 // A panel of `a` has as many bytes in each row as the swizzle does.
 constexpr int PANEL_BYTES = 128;
 
-template <class C> struct MxShared {
-  static constexpr int ROW_BYTES = C::FP4 ? TILE_K / 2 : TILE_K;
-  static constexpr int PANELS = C::FOLDED ? 1 : 2, PANEL_K = TILE_K / PANELS;
+template <class C> struct MixedShared {
+  static constexpr int ROW_BYTES = C::STAGE_K * C::BITS / 8;
+  static constexpr int PANEL_K = PANEL_BYTES / (C::FOLDED ? 1 : 2), PANELS = C::STAGE_K / PANEL_K;
+  // Whether the consumers load a scale from global memory for each stage.
+  static constexpr bool HAS_GROUP_SCALES = !C::MX && C::BITS == 4;
   // A stage's weights are loaded in parts: gate and up, or else each slab.
   static constexpr int PARTS = C::GATED ? 2 : C::SLABS, PART_ROWS = C::SLABS * SLAB_ROWS / PARTS;
   // A gated tile has 128 columns. If a stage holds only half of them, the tile runs through k twice.
@@ -30,7 +32,7 @@ template <class C> struct MxShared {
   };
 
   Codes codes[C::STAGES];
-  u32 b_scales[C::STAGES][PARTS][PART_ROWS];
+  u32 b_scales[C::STAGES][PARTS][C::MX ? PART_ROWS : 1];
   union {
     // Each warpgroup of a BF16 consumer collects rows of 64 results here.
     uint4 store_buffers[2][C::FOLDED ? 1 : C::BUFFER_ROWS][8];
@@ -55,26 +57,39 @@ DEVICE int factor_place(int token) { return (token & ~14) | (token & 6) << 1 | (
 // ---- Producers ----
 
 template <class C> DEVICE int first_weight_row(const Tile& tile, int pass, int part) {
-  return tile.first_column + (C::GATED ? pass : part) * MxShared<C>::PART_ROWS;
+  return tile.first_column + (C::GATED ? pass : part) * MixedShared<C>::PART_ROWS;
 }
 
 // To TMA, each 16 rows of shuffled weights are one row, with 256 elements for each block of k. Folded ones
 // are swizzled, so there the 16 rows are one matrix, with 8 rows of 128 bytes for each block of k.
-template <class C> DEVICE TmaCoord weight_coord(const MxGemmParams& p, const Tile& tile, int row, int block) {
+template <class C> DEVICE TmaCoord weight_coord(const MixedGemmParams& p, const Tile& tile, int row, int block) {
   if (C::FOLDED && p.b_is_shuffled) return {0, block * 8, tile.group * (p.work.n / 16) + row / 16};
-  return p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MxShared<C>::ROW_BYTES, row, tile.group};
+  return C::MX && p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MixedShared<C>::ROW_BYTES, row, tile.group};
+}
+
+// Which scale of a row covers its `run`th 32 codes, or else its last one. NVFP4's are counted in pairs.
+DEVICE int index_of(const GroupScales& scales, int run) { return smaller(run >> scales.shift, scales.last); }
+
+// Brings into L2 what the consumers will load for this row in the four stages from `block` on.
+DEVICE void prefetch_group_scales(const GroupScales& of, int group, int row, int block) {
+  // Those in between share a line with the first or the last.
+#pragma unroll 1
+  for (int run = block ? 4 * block + 15 : 0; run <= 4 * block + 15; run += 15) {
+    prefetch_l2(row_of(of.scales, row, group) + index_of(of, run) * (of.scales.kind == KIND_F32 ? 4 : 2));
+    if (of.zero_points.address) prefetch_l2(row_of(of.zero_points, row, group) + index_of(of, run));
+  }
 }
 
 // Calls `produce` with each pass of each of the block's tiles.
-template <class C> DEVICE void for_each_pass(const MxGemmParams& p, MxShared<C>& shared, auto produce) {
+template <class C> DEVICE void for_each_pass(const MixedGemmParams& p, MixedShared<C>& shared, auto produce) {
   for_each_queued_tile(shared.queue, [&](const Tile& tile) {
 #pragma unroll 1
     for (int pass = 0; pass < shared.passes(p.work, tile); ++pass) produce(tile, pass);
   });
 }
 
-template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmParams& p, MxShared<C>& shared) {
-  constexpr int PANELS = MxShared<C>::PANELS, PANEL_K = MxShared<C>::PANEL_K;
+template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MixedGemmParams& p, MixedShared<C>& shared) {
+  constexpr int PANELS = MixedShared<C>::PANELS, PANEL_K = MixedShared<C>::PANEL_K;
   PipelineState<C::STAGES> state;
   for_each_pass(p, shared, [&](const Tile& tile, int pass) {
     const int a_rows = C::GATHERS ? 0 : ceil_div<u32>(tile.rows, p.a_box_rows) * p.a_box_rows;
@@ -87,20 +102,20 @@ template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmPara
       if (elect_one()) {
         auto& codes = shared.codes[state.stage];
         Mbarrier& full = shared.pipeline.full[state.stage];
-        full.arrive_and_expect_tx(a_rows * PANELS * PANEL_BYTES + sizeof(codes.b) + (p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
+        full.arrive_and_expect_tx(a_rows * PANELS * PANEL_BYTES + sizeof(codes.b) + (C::MX && p.scales_use_tma ? sizeof(shared.b_scales[0]) : 0));
 #pragma unroll
         for (int part = 0; part < shared.PARTS; ++part) {
           const int row = first_weight_row<C>(tile, pass, part);
           tma_load<B_HINT>(codes.b[part], &p.b[part], weight_coord<C>(p, tile, row, block), full);
           // To TMA, each 32 rows of shuffled scales are one row, with 32 words for each block of k.
           const TmaCoord scales = {block * 32, row / 32, tile.group};
-          if (p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][part], &p.scale_descriptors[part], scales, full);
+          if (C::MX && p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][part], &p.scale_descriptors[part], scales, full);
         }
 #pragma unroll 1
         for (int row = 0; row < a_rows; row += p.a_box_rows) {
 #pragma unroll
           for (int panel = 0; panel < PANELS; ++panel) {
-            const TmaCoord at = {block * TILE_K + panel * PANEL_K, tile.first_row + row, tile.group * p.a_per_group};
+            const TmaCoord at = {block * C::STAGE_K + panel * PANEL_K, tile.first_row + row, tile.group * p.a_per_group};
             tma_load(codes.a[panel] + row * PANEL_BYTES, &p.a, at, full);
           }
         }
@@ -110,10 +125,10 @@ template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MxGemmPara
   });
 }
 
-// Each of two warps copies the scales of one part, unless TMA does, and the factors of half of the rows, which it
-// may also gather.
-template <class C> DEVICE void produce_by_cp_async(const MxGemmParams& p, MxShared<C>& shared, int half) {
-  constexpr int ROWS = C::TILE_M / 2, PANELS = MxShared<C>::PANELS;
+// Each of two warps copies or prefetches the scales of one part, unless TMA loads them, and copies the factors of half
+// of the rows, which it may also gather.
+template <class C> DEVICE void produce_by_cp_async(const MixedGemmParams& p, MixedShared<C>& shared, int half) {
+  constexpr int ROWS = C::TILE_M / 2, PANELS = MixedShared<C>::PANELS;
   const int lane = lane_index(), first_row = half * ROWS;
   PipelineState<C::STAGES> state;
   for_each_pass(p, shared, [&](const Tile& tile, int pass) {
@@ -124,8 +139,13 @@ template <class C> DEVICE void produce_by_cp_async(const MxGemmParams& p, MxShar
     const float* factors = p.a_factors.first + tile.group * p.a_factors.group_stride;
     if (!C::GATHERS) factors += (tile.first_row + first_row + lane) * p.a_factors.row_stride;
     for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
+      if (MixedShared<C>::HAS_GROUP_SCALES && block % 4 == 0) {
+#pragma unroll 1
+        for (int row = weight_row; row < smaller(weight_row + shared.PART_ROWS, p.work.n); row += WAVE)
+          prefetch_group_scales(p.group_scales[half], tile.group, row, block);
+      }
       shared.pipeline.producer_acquire(state);
-      if (!p.scales_use_tma && half < shared.PARTS) {
+      if (C::MX && !p.scales_use_tma && half < shared.PARTS) {
 #pragma unroll
         for (int i = 0; i < shared.PART_ROWS; i += WAVE) {
           const u32* word = reinterpret_cast<const u32*>(words + i * scales.row_stride);
@@ -137,7 +157,7 @@ template <class C> DEVICE void produce_by_cp_async(const MxGemmParams& p, MxShar
         auto& panels = shared.codes[state.stage].a;
         gathered.template copy<PANELS>(panels[0] + first_row * PANEL_BYTES, block * PANELS * PANEL_BYTES, sizeof(panels[0]));
       }
-      if constexpr (MxShared<C>::HAS_FACTORS) {
+      if constexpr (MixedShared<C>::HAS_FACTORS) {
         // A row's place moves with it from one 32 to the next.
         float* to = &shared.a_factors[state.stage][factor_place(first_row + lane)];
 #pragma unroll

@@ -1,16 +1,18 @@
-//! Chooses a form of the MX GEMM kernel, and makes its grid and its parameters.
+//! Chooses a form of the mixed-input GEMM, and makes its grid and its parameters.
 
-use super::mx_cost;
+use super::mixed_cost;
 use crate::backend::Planning;
 use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::variants::{
-    MX_SLAB_ROWS, MX_VARIANTS, MxRole, MxVariant, SharedMemory,
+    Codes, MIXED_VARIANTS, MixedRole, MixedVariant, SLAB_ROWS, SharedMemory,
 };
 use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
 use crate::backend::gpu::params::mx_convert::MxPlane;
+use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
-use crate::format::{BLOCK, Mx, MxLayout};
+use crate::format::{BLOCK, INT4_GROUP, Mx, MxLayout, Tile, WeightOnly};
+use crate::ops::WeightFormat;
 use crate::ops::gemm::Problem;
 use crate::ops::mx::Plane;
 use crate::tensor::Operand;
@@ -20,52 +22,108 @@ use crate::{DType, Op, Result, Stream};
 const BAND_TILES: i32 = 8;
 
 /// A variant with its estimate.
-pub type Rated = (&'static MxVariant, Estimate);
+pub type Rated = (&'static MixedVariant, Estimate);
 
 /// The variants of one kind that can run the problem, the fastest first.
 pub fn rank(
     problem: &Problem,
-    weights: DType,
-    role: MxRole,
+    codes: Codes,
+    role: MixedRole,
     folded: bool,
     machine: &Machine,
 ) -> Vec<Rated> {
-    let kind = (weights == DType::E2M1, role, folded);
-    let fits = |variant: &&MxVariant| (variant.fp4, variant.role, variant.folded) == kind;
+    let kind = (codes, role, folded);
+    let fits = |variant: &&MixedVariant| (variant.codes, variant.role, variant.folded) == kind;
     let load = Load::expected(problem);
-    let estimate = if folded { mx_cost::folded } else { mx_cost::through_bf16 };
+    let estimate = if folded { mixed_cost::folded } else { mixed_cost::through_bf16 };
     let rate = |variant| (variant, estimate(variant, &load, machine));
-    let mut variants: Vec<_> = MX_VARIANTS.iter().filter(fits).map(rate).collect();
+    let mut variants: Vec<_> = MIXED_VARIANTS.iter().filter(fits).map(rate).collect();
     variants.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
     variants
 }
 
-impl MxVariant {
+impl Codes {
+    /// `None` for block FP8, which the tensor cores take as it is.
+    pub fn of(format: WeightFormat) -> Option<Self> {
+        Some(match format {
+            WeightFormat::Fp8 => return None,
+            WeightFormat::Mxfp8 => Self::Mxfp8,
+            WeightFormat::Mxfp4 => Self::Mxfp4,
+            WeightFormat::Bf16 => Self::Bf16,
+            WeightFormat::Fp8Row => Self::Fp8Row,
+            WeightFormat::Nvfp4 => Self::Nvfp4,
+            WeightFormat::Int4 => Self::Int4,
+        })
+    }
+
+    /// The order of `k` in which its decoder needs the activations.
+    pub fn order(self) -> i32 {
+        match self {
+            Self::Mxfp8 | Self::Fp8Row => ORDER_FP8,
+            Self::Mxfp4 => ORDER_FP4,
+            Self::Nvfp4 | Self::Int4 => ORDER_LANES,
+            Self::Bf16 => ORDER_PLAIN,
+        }
+    }
+}
+
+/// The weights of one part of a stage.
+#[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "it lives on the stack, for one launch")]
+pub enum Weights {
+    Mx(Mx<Plane>),
+    WeightOnly(WeightOnly<Operand>),
+}
+
+impl Weights {
+    fn codes(&self) -> (Plane, MxLayout) {
+        match self {
+            Self::Mx(mx) => (mx.codes, mx.layout),
+            Self::WeightOnly(plain) => (Plane::of(&plain.codes, Tile::NONE), MxLayout::RowMajor),
+        }
+    }
+}
+
+impl GroupScales {
+    fn of(weights: &WeightOnly<Operand>) -> Self {
+        let k = weights.codes.shape().last().copied().unwrap_or(0);
+        let runs = weights.group.min(k).div_ceil(INT4_GROUP).next_power_of_two();
+        Self {
+            scales: Matrices::optional(weights.scales.as_ref()),
+            zero_points: Matrices::optional(weights.zero_points.as_ref()),
+            tensor_scales: weights.tensor_scales.map_or(std::ptr::null(), |all| all.as_ptr()),
+            shift: runs.ilog2() as i32,
+            last: k.div_ceil(runs * INT4_GROUP).saturating_sub(1) as i32,
+        }
+    }
+}
+
+impl MixedVariant {
     /// The tiles of a product of this size.
     pub(super) fn tiles(&self, rows: usize, n: usize) -> usize {
-        let slabs = if self.role == MxRole::Gated { 1 } else { self.slabs };
-        rows.div_ceil(self.tile_m()) * n.div_ceil(slabs * MX_SLAB_ROWS)
+        let slabs = if self.role == MixedRole::Gated { 1 } else { self.slabs };
+        rows.div_ceil(self.tile_m()) * n.div_ceil(slabs * SLAB_ROWS)
     }
 
     /// The weight rows of one load. A stage has one each of gate and up, or else one for each slab.
     fn part_rows(&self) -> usize {
-        if self.role == MxRole::Gated { self.slabs * MX_SLAB_ROWS / 2 } else { MX_SLAB_ROWS }
+        if self.role == MixedRole::Gated { self.slabs * SLAB_ROWS / 2 } else { SLAB_ROWS }
     }
 }
 
-pub struct MxLauncher {
+pub struct MixedLauncher {
     problem: Problem,
-    variant: &'static MxVariant,
+    variant: &'static MixedVariant,
     expected_rows: usize,
-    entry: Entry<MxGemmParams>,
+    entry: Entry<MixedGemmParams>,
     launch: Launch,
 }
 
-impl MxLauncher {
+impl MixedLauncher {
     pub fn new<O: Op>(
         hopper: &Hopper,
         problem: &Problem,
-        variant: &'static MxVariant,
+        variant: &'static MixedVariant,
         planning: &Planning<'_>,
     ) -> Result<Self> {
         let most_units =
@@ -91,7 +149,8 @@ impl MxLauncher {
 
     /// As if there were no groups.
     pub fn work(&self) -> Work {
-        Work { band: BAND_TILES, ..Work::dense(&self.problem, false) }
+        let k_blocks = self.problem.k.div_ceil(self.variant.codes.stage_k()) as i32;
+        Work { band: BAND_TILES, k_blocks, ..Work::dense(&self.problem, false) }
     }
 
     /// `a` is the activations as the variant reads them and `out` its result, with three axes each.
@@ -100,31 +159,43 @@ impl MxLauncher {
     pub fn params(
         &self,
         a: &Operand,
-        b: [&Mx<Plane>; 2],
+        b: [&Weights; 2],
         out: &Operand,
         work: Work,
-    ) -> Result<MxGemmParams> {
-        let a_box_rows = self.a_box_rows();
-        let scale_descriptors =
-            self.scale_descriptor(&b[0].scales)?.zip(self.scale_descriptor(&b[1].scales)?);
-        Ok(MxGemmParams {
+    ) -> Result<MixedGemmParams> {
+        let (a_box_rows, [first, second]) = (self.a_box_rows(), b.map(Weights::codes));
+        let mut params = MixedGemmParams {
             a: match self.variant.gathers() {
                 true => TmaDescriptor::UNUSED,
                 false => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
             },
-            b: [self.weight_descriptor(b[0])?, self.weight_descriptor(b[1])?],
-            scale_descriptors: scale_descriptors.map_or([TmaDescriptor::UNUSED; 2], Into::into),
-            scales_use_tma: scale_descriptors.is_some().into(),
-            b_scales: b.map(|b| MxPlane::of(&b.scales)),
+            b: [self.weight_descriptor(first)?, self.weight_descriptor(second)?],
             out: Rows::of(out),
             work,
             a_per_group: self.problem.matrices()[0].is_some().into(),
             a_box_rows: a_box_rows as i32,
             b_is_streamed: (self.expected_rows <= self.variant.tile_m()).into(),
-            b_is_shuffled: (b[0].layout == MxLayout::ShuffledB).into(),
+            b_is_shuffled: (first.1 == MxLayout::ShuffledB).into(),
+            out_is_f32: (out.dtype == DType::F32).into(),
+            scales_use_tma: 1,
             // SAFETY: it has only numbers and raw pointers.
             ..unsafe { std::mem::zeroed() }
-        })
+        };
+        for (part, weights) in b.into_iter().enumerate() {
+            let descriptor = match weights {
+                Weights::Mx(mx) => {
+                    params.b_scales[part] = MxPlane::of(&mx.scales);
+                    self.scale_descriptor(&mx.scales)?
+                }
+                Weights::WeightOnly(plain) => {
+                    params.group_scales[part] = GroupScales::of(plain);
+                    None
+                }
+            };
+            params.scales_use_tma &= i32::from(descriptor.is_some());
+            params.scale_descriptors[part] = descriptor.unwrap_or(TmaDescriptor::UNUSED);
+        }
+        Ok(params)
     }
 
     /// Short boxes load few unused rows where tiles are often partial, but each load takes
@@ -138,10 +209,10 @@ impl MxLauncher {
         }
     }
 
-    /// Each box is 128 of `k` in one part of a stage's rows.
-    fn weight_descriptor(&self, weights: &Mx<Plane>) -> Result<TmaDescriptor> {
-        let (codes, rows, fp4) = (&weights.codes, self.variant.part_rows(), self.variant.fp4);
-        if self.variant.folded && weights.layout == MxLayout::ShuffledB {
+    /// Each box is one part of a stage's rows.
+    fn weight_descriptor(&self, (codes, layout): (Plane, MxLayout)) -> Result<TmaDescriptor> {
+        let (rows, fp4) = (self.variant.part_rows(), self.variant.codes.bits() == 4);
+        if self.variant.folded && layout == MxLayout::ShuffledB {
             // Only runs of 128 bytes can be swizzled, so each row of tiles is a matrix of those.
             let tall = codes.tile.rows;
             let shape =
@@ -151,7 +222,7 @@ impl MxLauncher {
             return TmaDescriptor::new(&runs, boxes);
         }
         // A row of shuffled tiles is one run of bytes. Wide elements keep its box within TMA's 256.
-        let (dtype, boxes) = match (weights.layout, fp4) {
+        let (dtype, boxes) = match (layout, fp4) {
             (MxLayout::ShuffledB, _) => {
                 let bytes = codes.tile.rows * (BLOCK >> usize::from(fp4));
                 (
@@ -162,7 +233,7 @@ impl MxLauncher {
             (_, true) => (DType::U8, Boxes::half_swizzled(rows)),
             (_, false) => (DType::U8, Boxes::swizzled(rows)),
         };
-        self.describe_tiles(codes, dtype, boxes)
+        self.describe_tiles(&codes, dtype, boxes)
     }
 
     /// The same part of shuffled scales, if they are aligned for TMA.
@@ -185,9 +256,9 @@ impl MxLauncher {
     }
 
     /// # Safety
-    /// `params` came from [`MxLauncher::params`], for operands of the planned shapes that may be used
+    /// `params` came from [`MixedLauncher::params`], for operands of the planned shapes that may be used
     /// on `stream`.
-    pub unsafe fn launch(&self, stream: &Stream, params: &MxGemmParams) -> Result<()> {
+    pub unsafe fn launch(&self, stream: &Stream, params: &MixedGemmParams) -> Result<()> {
         // SAFETY: the caller's promise; the kernel cuts ids and counts to those shapes.
         unsafe { self.entry.launch(stream, &self.launch, params) }
     }

@@ -1,26 +1,28 @@
-// The MX GEMM, a persistent and warp-specialized kernel. `C` is one row of variants.rs.
+// The mixed-input GEMM, a persistent and warp-specialized kernel. `C` is one row of variants.rs.
 //
-// Hopper has no instruction for FP4 or for a scale per 32 elements, so the consumers decode the weights in
-// registers. `C::Consumer` is `MxBf16Consumer`, or in a FOLDED variant `MxFp8Consumer`.
+// Hopper has no instruction for 4-bit codes or for a scale per 32 elements, so the consumers decode the weights in
+// registers. `C::Consumer` is `Bf16Consumer`, or in a FOLDED variant `MxFp8Consumer`.
 #pragma once
 
-#include "sm90/gemm/mx_producers.cuh"
+#include "sm90/gemm/mixed_producers.cuh"
 
 namespace sm90 {
 
 template <int... TOKENS> struct Widths {};
 
 // What `run_warp_specialized` needs to know. `Fp8Gemm` explains each member.
-template <class C> struct MxGemm {
-  using Raster = Rasterization<C::TILE_M, MxShared<C>::TILE_N, 16>;
+template <class C> struct MixedGemm {
+  using Raster = Rasterization<C::TILE_M, MixedShared<C>::TILE_N, 16>;
   static constexpr int RESIDENT = C::RESIDENT;
   static constexpr bool GATED = C::GATED;
   static constexpr int PRODUCER_REGISTERS = RESIDENT > 1 ? 48 : C::GATHERS ? 56 : 40;
 
-  const MxGemmParams& p;
-  MxShared<C>& shared;
+  const MixedGemmParams& p;
+  MixedShared<C>& shared;
 
-  DEVICE int extra_producers() const { return C::GATHERS || shared.HAS_FACTORS || !p.scales_use_tma ? 2 : 0; }
+  DEVICE int extra_producers() const {
+    return C::GATHERS || shared.HAS_FACTORS || shared.HAS_GROUP_SCALES || (C::MX && !p.scales_use_tma) ? 2 : 0;
+  }
   DEVICE int extra_arrivals() const { return extra_producers() * WAVE; }
   DEVICE void init_barriers() {}
 
@@ -60,8 +62,8 @@ template <class C> struct MxGemm {
   }
 };
 
-template <class C> DEVICE void mx_gemm(const MxGemmParams& p) {
-  run_warp_specialized(MxGemm<C>{p, shared_memory<MxShared<C>, C::SHARED_BYTES>()}, p.work);
+template <class C> DEVICE void mixed_gemm(const MixedGemmParams& p) {
+  run_warp_specialized(MixedGemm<C>{p, shared_memory<MixedShared<C>, C::SHARED_BYTES>()}, p.work);
 }
 
 }  // namespace sm90
