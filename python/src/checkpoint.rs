@@ -17,13 +17,16 @@ use crate::ops::routing::SCORINGS;
 const OP: &str = "from_checkpoint";
 
 /// Returns what `moekit.nn.MoeLayer.from_checkpoint` reads, on the device of `like`.
+/// `listed` names the experts one by one, in place of the range `held`.
 #[pyfunction]
+#[pyo3(signature = (like, folder, index, format, held, listed = None))]
 pub fn load_layer<'py>(
     like: &Object<'py>,
     folder: PathBuf,
     index: i64,
     format: Option<&str>,
     held: Option<(i64, i64)>,
+    listed: Option<Vec<usize>>,
 ) -> Result<Bound<'py, PyDict>> {
     let call = Call::named(OP, like);
     call.read("device", like)?;
@@ -35,7 +38,11 @@ pub fn load_layer<'py>(
     };
     let LoadedLayer { config, weights, token_table, .. } = call.on_stream(|stream| {
         let stored = Checkpoint::open(folder)?.layer(index)?.format(format);
-        held.map_or_else(|| stored.load(stream), |held| stored.load_experts(stream, held))
+        match (listed, held) {
+            (Some(listed), _) => stored.load_listed_experts(stream, &listed),
+            (None, Some(held)) => stored.load_experts(stream, held),
+            (None, None) => stored.load(stream),
+        }
     })?;
 
     let copier = Copier { call: &call, like };
@@ -69,6 +76,9 @@ fn settings<'py>(py: Python<'py>, config: &MoeConfig) -> Result<Bound<'py, PyDic
         Activation::Clamped { limit } => (Some(limit), None),
         Activation::GptOss { limit, alpha } => (Some(limit), Some(alpha)),
         Activation::ReGlu => (None, Some(f32::INFINITY)),
+        Activation::GeGlu => (None, Some(f32::NEG_INFINITY)),
+        Activation::Situ { gate_limit, up_limit } => (Some(-gate_limit), Some(-up_limit)),
+        Activation::ClampedSilu { limit, shared_limit } => (Some(limit), Some(-shared_limit)),
         other => return Err(unknown(other)),
     };
     let parts = PyDict::new(py);

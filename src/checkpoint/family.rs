@@ -30,6 +30,10 @@ pub(super) enum Formula {
     Clamped,
     GptOss,
     ReGlu,
+    GeGlu,
+    Situ,
+    /// SwiGLU, with limits after the SiLU in the layers that have any.
+    ClampedSilu,
 }
 
 /// How gate and up are released. Where a tool has fused separate ones, they are halves.
@@ -47,6 +51,17 @@ pub(super) enum GateUp {
 /// A key whose other values would make the block compute something else: its name, the JSON that it
 /// may hold, and what any other value asks for.
 pub(super) type Condition = (&'static str, &'static str, &'static str);
+
+/// A block whose router and experts take different inputs, because of parts that are no experts.
+#[derive(Debug)]
+pub(super) struct Split {
+    /// The key that gives the experts a narrower input. Without it, such a block is not split.
+    pub latent: Option<&'static str>,
+    /// The modules that the caller runs, besides any shared expert.
+    pub modules: Keys,
+    /// The same, for people.
+    pub summary: &'static str,
+}
 
 #[derive(Debug)]
 pub(super) struct Family {
@@ -66,12 +81,16 @@ pub(super) struct Family {
     pub hashed_layers: Option<Setting<usize>>,
     /// The leading layers that have no experts, unless a key lists the layers.
     pub dense_layers: usize,
-    pub formula: Formula,
-    /// What `hidden_act` or `mlp_hidden_act` may say. Often it does not describe the formula.
-    pub activation_names: Keys,
+    /// What the config may call the activation, and what that means. The first is the default.
+    pub activations: &'static [(&'static str, Formula)],
     /// In the router's logits and in every projection.
     pub biases: bool,
     pub gate_up: GateUp,
+    pub split: Option<Split>,
+    /// Whether the router has a factor for each of its inputs, and one for each expert's weight.
+    pub router_scales: bool,
+    /// Whether the router and the experts are modules of the decoder layer itself.
+    pub bare_block: bool,
     pub conditions: &'static [Condition],
 }
 
@@ -82,7 +101,6 @@ const OPTIONAL_GROUPS: [Setting<usize>; 2] =
     [Setting::Key(GROUPS[0], Some(1)), Setting::Key(GROUPS[1], Some(1))];
 const NO_CORRECTION: &str = "this family's router without its bias";
 const BIASES: &str = "biases in this family's experts";
-const LATE_CLAMP: &str = "a limit that applies after the SiLU";
 
 const MIXTRAL: Family = Family {
     model_types: &["mixtral"],
@@ -97,10 +115,12 @@ const MIXTRAL: Family = Family {
     weight_on_input: false,
     hashed_layers: None,
     dense_layers: 0,
-    formula: Formula::SwiGlu,
-    activation_names: &["silu", "swish"],
+    activations: &[("silu", Formula::SwiGlu), ("swish", Formula::SwiGlu)],
     biases: false,
     gate_up: GateUp::Separate,
+    split: None,
+    router_scales: false,
+    bare_block: false,
     conditions: &[],
 };
 
@@ -178,25 +198,32 @@ static FAMILIES: &[Family] = &[
         renormalize: Setting::Fixed(true),
         groups: MIXTRAL.groups,
         hashed_layers: Some(Setting::Key(&["num_hash_layers"], Some(3))),
-        formula: Formula::Clamped,
+        activations: &[("silu", Formula::Clamped), ("swish", Formula::Clamped)],
         ..DEEPSEEK_V3
     },
     Family {
         model_types: &["gpt_oss"],
-        formula: Formula::GptOss,
+        activations: &[("silu", Formula::GptOss), ("swish", Formula::GptOss)],
         biases: true,
         gate_up: GateUp::Interleaved,
         ..MIXTRAL
     },
     Family {
-        model_types: &["kimi_linear"],
+        model_types: &["kimi_linear", "kimi_k3"],
         shared: Shared::Count(Setting::Key(&["n_shared_experts", "num_shared_experts"], Some(1))),
         groups: OPTIONAL_GROUPS,
         dense_layers: 1,
-        conditions: &[
-            ("routed_expert_hidden_size", "null", "experts in a latent space"),
-            ("moe_router_activation_func", r#""sigmoid""#, "another router"),
+        activations: &[
+            ("silu", Formula::SwiGlu),
+            ("swish", Formula::SwiGlu),
+            ("situ", Formula::Situ),
         ],
+        split: Some(Split {
+            latent: Some("routed_expert_hidden_size"),
+            modules: &["routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj"],
+            summary: "the latent projections, their norm and the shared expert",
+        }),
+        conditions: &[("moe_router_activation_func", r#""sigmoid""#, "another router")],
         ..DEEPSEEK_V3
     },
     Family {
@@ -211,8 +238,7 @@ static FAMILIES: &[Family] = &[
         model_types: &["minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"],
         shared: Shared::Width(&["shared_intermediate_size"]),
         scale: Setting::Key(SCALE, None),
-        formula: Formula::GptOss,
-        activation_names: &["swigluoai", "silu"],
+        activations: &[("swigluoai", Formula::GptOss), ("silu", Formula::GptOss)],
         conditions: &[("use_routing_bias", "true", NO_CORRECTION)],
         ..MINIMAX_M2
     },
@@ -222,9 +248,8 @@ static FAMILIES: &[Family] = &[
         shared: Shared::Width(&["share_expert_dim", "share_expert_dims"]),
         scale: Setting::Key(&["moe_router_scaling_factor"], Some(1.0)),
         dense_layers: 3,
+        activations: &[("silu", Formula::ClampedSilu), ("swish", Formula::ClampedSilu)],
         conditions: &[
-            ("swiglu_limits", "0", LATE_CLAMP),
-            ("swiglu_limits_shared", "0", LATE_CLAMP),
             ("use_moe_router_bias", "true", NO_CORRECTION),
             ("moe_router_activation", r#""sigmoid""#, "another router"),
             ("norm_expert_weight", "true", "this family's router without renormalization"),
@@ -235,14 +260,25 @@ static FAMILIES: &[Family] = &[
     Family {
         model_types: &["nemotron_h"],
         shared: Shared::Width(&["moe_shared_expert_intermediate_size"]),
-        formula: Formula::ReGlu,
-        activation_names: &["relu2"],
+        activations: &[("relu2", Formula::ReGlu)],
         gate_up: GateUp::UpOnly,
-        conditions: &[
-            ("moe_latent_size", "null", "experts in a latent space"),
-            ("mlp_bias", "false", BIASES),
-        ],
+        split: Some(Split {
+            latent: Some("moe_latent_size"),
+            modules: &["fc1_latent_proj", "fc2_latent_proj"],
+            summary: "the latent projections and the shared expert",
+        }),
+        conditions: &[("mlp_bias", "false", BIASES)],
         ..DEEPSEEK_V3
+    },
+    Family {
+        model_types: &["gemma4", "gemma4_text"],
+        width: QWEN3.width,
+        activations: &[("gelu_pytorch_tanh", Formula::GeGlu)],
+        gate_up: GateUp::Halves,
+        split: Some(Split { latent: None, modules: &[], summary: "the norms and the dense MLP" }),
+        router_scales: true,
+        bare_block: true,
+        ..MIXTRAL
     },
     Family {
         model_types: &["llama4", "llama4_text"],
@@ -279,10 +315,7 @@ static FAMILIES: &[Family] = &[
 ];
 
 /// Released models that the layer cannot compute, and what it lacks for them.
-const UNSUPPORTED: &[(Keys, &str)] = &[
-    (&["gemma4", "gemma4_text"], "GELU, and a router with a norm and scales of its own"),
-    (&["phimoe"], "the SparseMixer router"),
-];
+const UNSUPPORTED: &[(Keys, &str)] = &[(&["phimoe"], "the SparseMixer router")];
 
 impl Family {
     pub fn is_ungated(&self) -> bool {

@@ -129,6 +129,16 @@ impl StoredTensor {
         Err(self.problem(format!("has type {}, which is none of {allowed:?}", self.dtype)))
     }
 
+    /// All of an I32 or I64 tensor.
+    pub fn integers(&self) -> Result<Vec<i64>> {
+        self.expect_dtype(&[Dtype::I64, Dtype::I32])?;
+        let bytes = self.map(0..self.bytes)?;
+        Ok(match self.dtype {
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&it| i64::from_le_bytes(it)).collect(),
+            _ => bytes.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect(),
+        })
+    }
+
     /// Maps a range of its bytes.
     pub fn map(&self, bytes: Range<usize>) -> Result<Mmap> {
         let TensorFile { path, file, .. } = &*self.file;

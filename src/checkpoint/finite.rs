@@ -2,9 +2,9 @@
 
 use safetensors::Dtype;
 
-use super::matrix::to_floats;
+use super::floats::to_floats;
 
-/// `dtype` is one of [`FLOATS`](super::matrix::FLOATS).
+/// `dtype` is one of [`FLOATS`](super::floats::FLOATS).
 pub(super) fn in_floats(dtype: Dtype, bytes: &[u8]) -> Option<(usize, f32)> {
     let at = match dtype {
         Dtype::BF16 => first(bytes.as_chunks().0, |bits| !u16::from_le_bytes(bits) & 0x7F80 == 0),

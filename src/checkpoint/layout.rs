@@ -1,12 +1,17 @@
 //! How checkpoints name and arrange the tensors of a block. Names are recognized and not derived from
 //! the model's family, since quantizers and transformers itself save a model under other names.
 
-use super::family::GateUp;
+use std::sync::Arc;
+
+use super::family::{Family, GateUp};
 use super::file::StoredTensor;
-use super::matrix::{Codes, FLOATS, Matrix, Stack, read_floats};
+use super::floats::read_floats;
+use super::int4::Packing;
+use super::matrix::Matrix;
 use super::model::Model;
 use super::router::FloatRows;
 use super::shards::{Block, Shards};
+use super::stack::{Codes, Module};
 use crate::Result;
 use crate::ops::MoeConfig;
 
@@ -14,8 +19,8 @@ pub(super) const ROOTS: [&str; 5] =
     ["model.", "", "model.language_model.", "language_model.model.", "backbone."];
 pub(super) const BLOCKS: [&str; 6] =
     ["mlp", "block_sparse_moe", "ffn", "moe", "mixer", "feed_forward"];
-pub(super) const ROUTER: [&str; 4] =
-    ["gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight"];
+pub(super) const ROUTER: [&str; 5] =
+    ["gate.weight", "router.weight", "router.layer.weight", "gate.wg.weight", "router.proj.weight"];
 pub(super) const LOGIT_BIAS: [&str; 2] = ["gate.bias", "router.bias"];
 pub(super) const CORRECTION_BIAS: [&str; 6] = [
     "gate.e_score_correction_bias",
@@ -25,6 +30,8 @@ pub(super) const CORRECTION_BIAS: [&str; 6] = [
     "gate.moe_statics.e_score_correction_bias",
     "router_bias",
 ];
+/// For the router's inputs, and for its weights.
+pub(super) const ROUTER_SCALES: [&str; 2] = ["router.scale", "router.per_expert_scale"];
 pub(super) const TOKEN_TABLE: &str = "gate.tid2eid";
 pub(super) const SHARED: [&str; 3] = ["shared_experts", "shared_mlp", "shared_expert"];
 pub(super) const SHARED_GATE: &str = "shared_expert_gate.weight";
@@ -40,12 +47,22 @@ pub(super) fn block_prefix(layer: usize) -> String {
 }
 
 /// The layer's block, under whichever prefix has any tensor.
-pub(super) fn find_block(shards: &Shards, layer: usize) -> Option<Block<'_>> {
+pub(super) fn find_block<'a>(
+    shards: &'a Shards,
+    family: &Family,
+    layer: usize,
+) -> Option<Block<'a>> {
     // transformers saves Kimi-K2.5's layers as `blocks`.
     let under = |root| ["layers", "blocks"].map(|list| format!("{root}{list}.{layer}."));
     let mut parents = ROOTS.into_iter().flat_map(under);
-    parents
-        .find_map(|parent| BLOCKS.into_iter().find_map(|name| Block::find(shards, &parent, name)))
+    parents.find_map(|parent| {
+        let named = BLOCKS.into_iter().find_map(|name| Block::find(shards, &parent, name));
+        // Beside a bare block, `mlp` is a dense one, except in a saved layer.
+        match named.filter(|block| !family.bare_block || block.has_any_under("experts.")) {
+            None if family.bare_block => Block::find_bare(shards, &parent, &["experts", "router"]),
+            named => named,
+        }
+    })
 }
 
 /// One linear map of one expert.
@@ -84,7 +101,7 @@ pub(super) struct ExpertReader<'a, 'b> {
     pub layer: MoeConfig,
 }
 
-impl ExpertReader<'_, '_> {
+impl<'b> ExpertReader<'_, 'b> {
     pub fn routed(&mut self) -> Result<Vec<Expert>> {
         let MoeConfig { experts, intermediate, .. } = self.layer;
         let gated = !self.model.family.is_ungated();
@@ -117,13 +134,15 @@ impl ExpertReader<'_, '_> {
     }
 
     /// Reads a matrix that the layer keeps in floats, which some quantizers do not spare.
-    pub fn float_rows(&mut self, spellings: &[&str], rows: usize) -> Result<FloatRows> {
-        let (tensor, extent) = (self.block.take(spellings)?, [rows, self.layer.hidden]);
-        match spellings.iter().find(|name| self.block.has(name)) {
-            Some(name) if !FLOATS.contains(&tensor.dtype) => {
-                FloatRows::dequantized(&self.stack(name, &[], extent, false)?.matrix(0))
-            }
-            _ => FloatRows::read(&tensor, extent),
+    pub fn float_rows(&mut self, spellings: &[&str], extent: [usize; 2]) -> Result<FloatRows> {
+        let Some(name) = spellings.iter().find(|name| self.module(name, &[], extent).exists())
+        else {
+            return FloatRows::read(&self.block.take(spellings)?, extent);
+        };
+        let stack = Arc::new(self.module(name, &[], extent).find(false)?);
+        match stack.codes {
+            Codes::Float(_) => FloatRows::read(&stack.values, extent),
+            _ => FloatRows::dequantized(&Matrix::new(&stack, 0)),
         }
     }
 
@@ -151,11 +170,14 @@ impl ExpertReader<'_, '_> {
     }
 
     /// Whether a fused stack and its down projection are stored as inputs by outputs. At most one of
-    /// the two is square, so the other tells.
+    /// the two is square, as it is or with two codes to a byte, so the other tells.
     fn are_transposed(&mut self, [gate_up, down]: [&str; 2]) -> Result<bool> {
         let MoeConfig { hidden, intermediate, .. } = self.layer;
-        let (name, outputs) =
-            if hidden == intermediate { (gate_up, 2 * intermediate) } else { (down, hidden) };
+        let (name, outputs) = if [hidden, 2 * hidden].contains(&intermediate) {
+            (gate_up, 2 * intermediate)
+        } else {
+            (down, hidden)
+        };
         Ok(self.block.has(name) && self.block.take(&[name])?.shape.last() == Some(&outputs))
     }
 
@@ -187,34 +209,13 @@ impl ExpertReader<'_, '_> {
         Ok(gate_up.into_iter().zip(down).map(expert).collect())
     }
 
-    /// The tensor `name`, with its scales.
-    fn stack(
-        &mut self,
-        name: &str,
-        leading: &[usize],
+    fn module<'s>(
+        &'s mut self,
+        name: &'s str,
+        leading: &'s [usize],
         extent: [usize; 2],
-        transposed: bool,
-    ) -> Result<Stack> {
-        let companions = |suffixes: &[&str]| -> Vec<_> {
-            suffixes.iter().map(|suffix| format!("{name}{suffix}")).collect()
-        };
-        let (values, scales) = match name.strip_suffix("weight") {
-            Some(module) => {
-                let mut scales = companions(&["_scale_inv", "_scale"]);
-                scales.push(format!("{module}scale"));
-                (companions(&["", "_packed"]), scales)
-            }
-            None => {
-                let scales = companions(&["_scales", "_scale_inv", "_weight_scale"]);
-                (companions(&["_blocks", ""]), scales)
-            }
-        };
-        let values = self.block.take(&values)?;
-        if let Codes::Float(_) = Codes::of(&values)? {
-            return Stack::floats(values, leading, extent, transposed);
-        }
-        let scales = self.block.take(&scales)?;
-        Stack::quantized(values, scales, leading, extent, transposed, self.model.scale_block)
+    ) -> Module<'s, 'b> {
+        Module { block: self.block, name, leading, extent, declared: &self.model.declared }
     }
 
     /// Every matrix of the tensor `name`, with its scales and bias.
@@ -225,18 +226,30 @@ impl ExpertReader<'_, '_> {
         extent: [usize; 2],
         transposed: bool,
     ) -> Result<Vec<Projection>> {
-        let stack = self.stack(name, leading, extent, transposed)?;
+        let stack = Arc::new(self.module(name, leading, extent).find(transposed)?);
         let bias = match name.strip_suffix("weight") {
             Some(module) => format!("{module}bias"),
             None => format!("{name}_bias"),
         };
         let read = |bias: StoredTensor| read_floats(&bias, &[leading, &extent[..1]].concat());
-        let biases =
-            if self.model.family.biases { Some(read(self.block.take(&[bias])?)?) } else { None };
+        let biases = match self.model.family.biases {
+            true => Some(read(self.block.take(&[bias])?)?),
+            false => {
+                // AutoGPTQ gives every module a bias, which is zero if it had none.
+                let is_gptq = matches!(stack.codes, Codes::Int4(Packing::Gptq { .. }));
+                if is_gptq && self.block.has(&bias) {
+                    let tensor = self.block.take(&[bias])?;
+                    if read(tensor.clone())?.iter().any(|&value| value != 0.0) {
+                        return Err(tensor.problem("is not zero, but this family has no biases"));
+                    }
+                }
+                None
+            }
+        };
         let projection = |index: usize| {
             let rows = index * extent[0]..(index + 1) * extent[0];
             let bias = biases.as_ref().map(|all| all[rows].to_vec());
-            Projection { weight: stack.matrix(index), bias }
+            Projection { weight: Matrix::new(&stack, index), bias }
         };
         Ok((0..leading.iter().product()).map(projection).collect())
     }

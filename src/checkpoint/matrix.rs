@@ -1,155 +1,24 @@
 //! One weight matrix as a checkpoint stores it: float values, or codes with a grid of scales.
 
 use std::ops::{Deref, Range};
+use std::sync::Arc;
 
 use memmap2::Mmap;
-use safetensors::Dtype;
 
 use super::file::StoredTensor;
 use super::finite;
-use super::storage::{MX_RUN, Scales, Storage, TILE, grid};
-use crate::format::mx_block::{e2m1_pairs, scale_value};
-use crate::format::{MX_BLOCK, e4m3};
-use crate::{DType, Error, Result, bf16, f16};
-
-pub(super) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
-/// Byte `b` of these means `2^(b - 127)`.
-const EXPONENTS: [Dtype; 2] = [Dtype::F8_E8M0, Dtype::U8];
-/// Two E2M1 codes to a byte. `F4` counts the codes in its shape, and the others the bytes.
-const PACKED: [Dtype; 3] = [Dtype::U8, Dtype::I8, Dtype::F4];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Codes {
-    Float(Dtype),
-    E4M3,
-    E2M1,
-}
-
-impl Codes {
-    pub fn of(tensor: &StoredTensor) -> Result<Self> {
-        if tensor.dtype == Dtype::I32 {
-            return Err(unsupported(tensor, "packed integers, such as INT4"));
-        }
-        tensor.expect_dtype(&[&FLOATS[..], &[Dtype::F8_E4M3], &PACKED].concat())?;
-        Ok(match tensor.dtype {
-            Dtype::F8_E4M3 => Self::E4M3,
-            dtype if PACKED.contains(&dtype) => Self::E2M1,
-            dtype => Self::Float(dtype),
-        })
-    }
-
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::Float(Dtype::BF16) => DType::Bf16,
-            Self::Float(Dtype::F16) => DType::F16,
-            Self::Float(_) => DType::F32,
-            Self::E4M3 => DType::E4M3,
-            Self::E2M1 => DType::E2M1,
-        }
-    }
-}
-
-fn unsupported(tensor: &StoredTensor, format: &str) -> Error {
-    tensor.problem(format!("has type {}, and moekit does not support {format}", tensor.dtype))
-}
-
-/// A tensor of matrices whose shapes have been checked.
-#[derive(Clone, Debug)]
-pub(super) struct Stack {
-    values: StoredTensor,
-    codes: Codes,
-    /// The scales, and the rows and columns that each one covers.
-    scales: Option<(StoredTensor, [usize; 2])>,
-    /// Rows (outputs) and columns (inputs) of each matrix.
-    extent: [usize; 2],
-    /// Whether the values, and the scales too, are stored as inputs by outputs.
-    transposed: bool,
-}
-
-impl Stack {
-    /// `values` has one of [`FLOATS`], and `leading` is the shape of the axes before the matrix.
-    pub fn floats(
-        values: StoredTensor,
-        leading: &[usize],
-        extent: [usize; 2],
-        transposed: bool,
-    ) -> Result<Self> {
-        values.expect_shape(&[leading, &oriented(extent, transposed)].concat())?;
-        Ok(Self { codes: Codes::Float(values.dtype), values, scales: None, extent, transposed })
-    }
-
-    /// FP8 scales are in `declared` blocks, or else in any usual ones that fit their shape.
-    pub fn quantized(
-        values: StoredTensor,
-        scales: StoredTensor,
-        leading: &[usize],
-        extent @ [rows, columns]: [usize; 2],
-        transposed: bool,
-        declared: Option<[usize; 2]>,
-    ) -> Result<Self> {
-        let codes = Codes::of(&values)?;
-        let transposed = transposed && codes == Codes::E4M3;
-        let (mut stored, blocks) =
-            (oriented(extent, transposed).to_vec(), declared.map(|block| vec![block]));
-        let blocks = if codes == Codes::E2M1 {
-            if scales.dtype == Dtype::F8_E4M3 {
-                return Err(unsupported(&scales, "NVFP4"));
-            }
-            if FLOATS.contains(&scales.dtype) {
-                return Err(unsupported(&scales, "INT8, INT4 or FP4 under float scales"));
-            }
-            if !columns.is_multiple_of(MX_BLOCK) {
-                let text = format!("holds MXFP4, but its {columns} columns are no multiple of 32");
-                return Err(values.problem(text));
-            }
-            scales.expect_dtype(&EXPONENTS)?;
-            let per_item = if values.dtype == Dtype::F4 { 1 } else { 2 };
-            // gpt-oss gives each run of 32 an axis of its own.
-            let in_runs = values.shape.len() == leading.len() + 3;
-            stored = if in_runs {
-                vec![rows, columns / MX_BLOCK, MX_BLOCK / per_item]
-            } else {
-                vec![rows, columns / per_item]
-            };
-            vec![MX_RUN]
-        } else {
-            scales.expect_dtype(&[&FLOATS[..], &EXPONENTS].concat())?;
-            blocks.unwrap_or_else(|| vec![TILE, MX_RUN, [1, columns], extent])
-        };
-        values.expect_shape(&[leading, &stored].concat())?;
-
-        let shape_for =
-            |&block: &[usize; 2]| [leading, &oriented(grid(extent, block), transposed)].concat();
-        let squeezed = |shape: &[usize]| -> Vec<usize> {
-            shape.iter().copied().filter(|&size| size != 1).collect()
-        };
-        let fits = |block: &&[usize; 2]| shape_for(block) == scales.shape;
-        let nearly = |block: &&[usize; 2]| squeezed(&shape_for(block)) == squeezed(&scales.shape);
-        // A whole stack may have one scale.
-        let single = blocks.iter().find(|&&block| block == extent && scales.shape.is_empty());
-        let Some(&block) = blocks.iter().find(fits).or(blocks.iter().find(nearly)).or(single)
-        else {
-            let (found, block, needed) = (&scales.shape, blocks[0], shape_for(&blocks[0]));
-            return Err(scales.problem(format!(
-                "has shape {found:?}, but a {extent:?} matrix in {block:?} blocks needs {needed:?}"
-            )));
-        };
-        Ok(Self { values, codes, scales: Some((scales, block)), extent, transposed })
-    }
-
-    pub fn matrix(&self, index: usize) -> Matrix {
-        Matrix { stack: self.clone(), index, first: 0, step: 1, rows: self.extent[0] }
-    }
-}
-
-fn oriented([rows, columns]: [usize; 2], transposed: bool) -> [usize; 2] {
-    if transposed { [columns, rows] } else { [rows, columns] }
-}
+use super::floats::{dtype_of, to_floats};
+use super::int4::{self, Packing};
+use super::stack::{Codes, Stack};
+use super::storage::{Scales, Storage, grid};
+use crate::format::e4m3;
+use crate::format::mx_block::e2m1_pairs;
+use crate::{Error, Result};
 
 /// Rows `first`, `first + step` and so on of one matrix of a [`Stack`].
 #[derive(Clone, Debug)]
 pub(super) struct Matrix {
-    stack: Stack,
+    stack: Arc<Stack>,
     index: usize,
     first: usize,
     step: usize,
@@ -157,6 +26,10 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
+    pub fn new(stack: &Arc<Stack>, index: usize) -> Self {
+        Self { stack: Arc::clone(stack), index, first: 0, step: 1, rows: stack.extent[0] }
+    }
+
     pub fn extent(&self) -> [usize; 2] {
         [self.rows, self.stack.extent[1]]
     }
@@ -191,25 +64,31 @@ impl Matrix {
     pub fn storage(&self) -> Storage {
         let scales = self.stack.scales.as_ref().map(|&(ref tensor, block)| Scales {
             block,
-            exponents: EXPONENTS.contains(&tensor.dtype),
+            dtype: dtype_of(tensor.dtype),
+            zero_points: self.stack.zero_points.is_some(),
         });
         let Self { first, step, .. } = *self;
         Storage { codes: self.codes().dtype(), scales, extent: self.stack.extent, first, step }
     }
 
-    /// Its codes or values, dense and row-major. They are all finite.
+    /// Its codes or values, dense and row-major. They are all finite, and INT4 is signed.
     pub fn bytes(&self) -> Result<Bytes> {
         let bytes = self.unchecked_bytes()?;
         let fault = match self.codes() {
             Codes::Float(dtype) => finite::in_floats(dtype, &bytes),
             Codes::E4M3 => finite::in_e4m3(&bytes),
             Codes::E2M1 => None,
+            Codes::Int4(_) => {
+                let mut codes = bytes.to_vec();
+                int4::flip_signs(&mut codes);
+                return Ok(Bytes::Owned(codes));
+            }
         };
         fault.map_or(Ok(bytes), |(at, value)| Err(self.not_finite("holds", at, value)))
     }
 
     /// `at` counts the elements of these rows.
-    fn not_finite(&self, verb: &str, at: usize, value: f32) -> Error {
+    pub fn not_finite(&self, verb: &str, at: usize, value: f32) -> Error {
         let columns = self.extent()[1];
         let place = [self.first + at / columns * self.step, at % columns];
         self.refusal(self.tensor(), verb, place, value)
@@ -223,9 +102,8 @@ impl Matrix {
     }
 
     fn unchecked_bytes(&self) -> Result<Bytes> {
-        let ([all_rows, columns], row_bytes) = (self.stack.extent, self.row_bytes());
+        let (all_rows, row_bytes) = (self.stack.extent[0], self.row_bytes());
         let start = self.index * all_rows * row_bytes;
-        let rows = (self.first..).step_by(self.step).take(self.rows);
         if self.step == 1 && !self.stack.transposed {
             let start = start + self.first * row_bytes;
             return Ok(Bytes::Mapped(self.tensor().map(start..start + self.rows * row_bytes)?));
@@ -234,29 +112,46 @@ impl Matrix {
         let mut dense = Vec::with_capacity(self.rows * row_bytes);
         if self.stack.transposed {
             dense.resize(self.rows * row_bytes, 0);
-            match row_bytes / columns {
-                1 => self.transpose::<1>(&whole, &mut dense),
-                2 => self.transpose::<2>(&whole, &mut dense),
-                _ => self.transpose::<4>(&whole, &mut dense),
+            match self.codes() {
+                Codes::Int4(Packing::Awq) => self.in_strips(&mut dense, |row, bytes, to| {
+                    int4::gather_awq(&whole, all_rows, row, bytes, to);
+                }),
+                Codes::E4M3 | Codes::E2M1 => self.transpose::<1>(&whole, &mut dense),
+                Codes::Float(dtype) if dtype.bitsize() == 16 => {
+                    self.transpose::<2>(&whole, &mut dense);
+                }
+                Codes::Float(_) | Codes::Int4(_) => self.transpose::<4>(&whole, &mut dense),
             }
         } else {
+            let rows = self.stored_rows();
             rows.for_each(|row| dense.extend_from_slice(&whole[row * row_bytes..][..row_bytes]));
         }
         Ok(Bytes::Owned(dense))
     }
 
-    /// Gathers these rows from a matrix that is stored column by column, a few columns at a time so
-    /// that they stay in the cache.
+    fn stored_rows(&self) -> impl Iterator<Item = usize> {
+        (self.first..).step_by(self.step).take(self.rows)
+    }
+
+    /// Gathers these rows from a matrix that is stored column by column, in items of `SIZE` bytes.
     fn transpose<const SIZE: usize>(&self, whole: &[u8], dense: &mut [u8]) {
-        const STRIP: usize = 16;
-        let [all_rows, columns] = self.stack.extent;
-        let (whole, dense) = (whole.as_chunks::<SIZE>().0, dense.as_chunks_mut::<SIZE>().0);
-        for start in (0..columns).step_by(STRIP) {
-            for (row, to) in (self.first..).step_by(self.step).zip(dense.chunks_exact_mut(columns))
-            {
-                for column in start..columns.min(start + STRIP) {
-                    to[column] = whole[column * all_rows + row];
-                }
+        let (whole, all_rows) = (whole.as_chunks::<SIZE>().0, self.stack.extent[0]);
+        self.in_strips(dense, |row, bytes, to| {
+            let to = to.as_chunks_mut::<SIZE>().0;
+            for item in bytes.start / SIZE..bytes.end / SIZE {
+                to[item] = whole[item * all_rows + row];
+            }
+        });
+    }
+
+    /// Has `fill` write a few bytes of each row of `dense` at a time, so that the stored columns which
+    /// they come from stay in the cache. It gets the stored row's index, and the whole dense row.
+    fn in_strips(&self, dense: &mut [u8], fill: impl Fn(usize, Range<usize>, &mut [u8])) {
+        const STRIP: usize = 32;
+        let row_bytes = self.row_bytes();
+        for start in (0..row_bytes).step_by(STRIP) {
+            for (row, to) in self.stored_rows().zip(dense.chunks_exact_mut(row_bytes)) {
+                fill(row, start..row_bytes.min(start + STRIP), to);
             }
         }
     }
@@ -289,60 +184,56 @@ impl Matrix {
         Ok(scales)
     }
 
+    /// Likewise the zero points, for blocks of one row. They are 0 if none are stored.
+    pub fn zero_points(&self, group: usize) -> Result<Vec<i8>> {
+        let (stack, groups) = (&*self.stack, self.extent()[1].div_ceil(group));
+        let (Some(tensor), Some((_, block)), Codes::Int4(packing)) =
+            (&stack.zero_points, &stack.scales, stack.codes)
+        else {
+            return Ok(vec![0; self.rows * groups]);
+        };
+        let shape = grid(stack.extent, *block);
+        let size = shape[0] * shape[1] / 2;
+        let words = &*tensor.map(self.index * size..(self.index + 1) * size)?;
+        let of_row = |row| {
+            (0..groups)
+                .map(move |at| packing.zero_point(words, shape, [row, at * group / block[1]]))
+        };
+        Ok(self.stored_rows().flat_map(of_row).collect())
+    }
+
+    /// What NVFP4 multiplies the whole matrix by, which is finite. It is 1 in other formats.
+    pub fn tensor_scale(&self) -> Result<f32> {
+        let Some((tensor, divides)) = &self.stack.tensor_scales else { return Ok(1.0) };
+        let all = to_floats(tensor.dtype, &tensor.map(0..tensor.bytes)?);
+        let stored = all[self.index % all.len()];
+        let factor = if *divides { stored.recip() } else { stored };
+        if stored.is_finite() && factor.is_finite() {
+            return Ok(factor);
+        }
+        let rule =
+            if *divides { "a divisor must be finite, and not 0" } else { "it must be finite" };
+        Err(tensor.problem(format!("holds {stored}, but {rule}")))
+    }
+
     /// The value of every element.
     pub fn values(&self) -> Result<Vec<f32>> {
         let bytes = self.bytes()?;
+        let integers = |&pair: &u8| [(pair << 4) as i8 >> 4, pair as i8 >> 4].map(f32::from);
         let mut values: Vec<_> = match self.codes() {
             Codes::Float(dtype) => return Ok(to_floats(dtype, &bytes)),
             Codes::E4M3 => bytes.iter().map(|&code| e4m3::values()[usize::from(code)]).collect(),
             Codes::E2M1 => bytes.iter().flat_map(|&pair| e2m1_pairs()[usize::from(pair)]).collect(),
+            Codes::Int4(_) => bytes.iter().flat_map(integers).collect(),
         };
         let (columns, run) = (self.extent()[1], self.storage().scales.map_or(1, |it| it.block[1]));
         let runs = values.chunks_mut(columns).flat_map(|row| row.chunks_mut(run));
-        for (run, scale) in runs.zip(self.scales([1, run])?) {
-            run.iter_mut().for_each(|value| *value *= scale);
+        let factor = self.tensor_scale()?;
+        for ((run, scale), zero) in runs.zip(self.scales([1, run])?).zip(self.zero_points(run)?) {
+            run.iter_mut().for_each(|value| *value = (*value - f32::from(zero)) * scale * factor);
         }
         let overflow = finite::in_values(&values);
         overflow.map_or(Ok(values), |(at, value)| Err(self.not_finite("is scaled to", at, value)))
-    }
-}
-
-/// Reads a whole float tensor of a known shape, whose values must be finite.
-pub(super) fn read_floats(tensor: &StoredTensor, shape: &[usize]) -> Result<Vec<f32>> {
-    read_floats_where(tensor, shape, f32::is_finite)
-}
-
-/// Likewise for a router's bias, in which minus infinity switches an expert off.
-pub(super) fn read_router_bias(tensor: &StoredTensor, experts: usize) -> Result<Vec<f32>> {
-    // ERNIE's is a matrix of one row.
-    let shape = if tensor.shape.len() == 2 { &[1, experts][..] } else { &[experts] };
-    read_floats_where(tensor, shape, |value| value < f32::INFINITY)
-}
-
-fn read_floats_where(
-    tensor: &StoredTensor,
-    shape: &[usize],
-    allowed: fn(f32) -> bool,
-) -> Result<Vec<f32>> {
-    tensor.expect_dtype(&FLOATS)?;
-    tensor.expect_shape(shape)?;
-    let values = to_floats(tensor.dtype, &tensor.map(0..tensor.bytes)?);
-    match values.iter().position(|&value| !allowed(value)) {
-        Some(at) => Err(tensor.problem(format!("holds {} in element {at}", values[at]))),
-        None => Ok(values),
-    }
-}
-
-/// `dtype` is one of [`FLOATS`] or [`EXPONENTS`]. A tensor need not be aligned in its file.
-pub(super) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
-    fn each<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
-        bytes.as_chunks().0.iter().copied().map(convert).collect()
-    }
-    match dtype {
-        Dtype::F32 => each(bytes, f32::from_le_bytes),
-        Dtype::F16 => each(bytes, |bits| f16::from_le_bytes(bits).to_f32()),
-        Dtype::BF16 => each(bytes, |bits| bf16::from_le_bytes(bits).to_f32()),
-        _ => each(bytes, |[byte]| scale_value(byte)),
     }
 }
 

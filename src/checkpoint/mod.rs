@@ -1,7 +1,7 @@
 //! Loads the MoE layers of Hugging Face checkpoints, behind the feature `checkpoint`.
 //!
 //! It reads the families that `docs/checkpoints.md` lists, such as Mixtral, Qwen3, DeepSeek and
-//! gpt-oss, unquantized or in FP8, MXFP8 or MXFP4, from one safetensors file or from shards.
+//! gpt-oss, unquantized or in FP8, MX, NVFP4 or INT4, from one safetensors file or from shards.
 //!
 //! ```
 //! use moekit::checkpoint::Checkpoint;
@@ -30,9 +30,11 @@ mod encode;
 mod family;
 mod file;
 mod finite;
+mod floats;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod inspect;
+mod int4;
 mod json;
 mod layer;
 mod layout;
@@ -45,7 +47,9 @@ mod quantization;
 mod router;
 mod save;
 mod shards;
+mod stack;
 mod storage;
+mod target;
 mod token_table;
 
 use std::path::Path;
@@ -53,6 +57,7 @@ use std::{fmt, io};
 
 pub use layer::StoredLayer;
 pub use load::LoadedLayer;
+pub use router::SeparateRouter;
 pub use token_table::TokenTable;
 
 use crate::{Error, Result};
@@ -85,7 +90,7 @@ impl Checkpoint {
     pub fn moe_layers(&self) -> Result<Vec<usize>> {
         let mut layers = Vec::new();
         for index in 0..self.model.layer_count()? {
-            let stored = layout::find_block(&self.shards, index).is_some();
+            let stored = layout::find_block(&self.shards, self.model.family, index).is_some();
             if stored && self.model.dense_by(index)?.is_none() {
                 layers.push(index);
             }
@@ -101,7 +106,7 @@ impl Checkpoint {
             format!("there is no layer {index} in a model of {count} layers")
         } else if let Some(key) = self.model.dense_by(index)? {
             format!("layer {index} is dense, as `{key}` says")
-        } else if let Some(block) = layout::find_block(&self.shards, index) {
+        } else if let Some(block) = layout::find_block(&self.shards, self.model.family, index) {
             return StoredLayer::read(&self.model, index, block);
         } else {
             format!("the folder has no tensors of layer {index}'s MoE block")

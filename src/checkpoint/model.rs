@@ -2,33 +2,34 @@
 
 use serde_json::Value;
 
+use super::besides;
 use super::config::Config;
-use super::family::{Family, Formula, Shared};
-use super::{besides, quantization};
+use super::family::{Family, Formula, Shared, Split};
+use super::quantization::Declared;
 use crate::format::Fp8Scales;
 use crate::ops::{Activation, MoeConfig, Routing, Scoring, WeightFormat};
 use crate::{Error, Result};
 
-/// The version of what [`StoredLayer::save`](super::StoredLayer::save) writes, and its key.
-pub(super) const FORMAT_VERSION: (&str, usize) = ("moekit_format", 1);
+/// The newest version of what [`StoredLayer::save`](super::StoredLayer::save) writes, and its key.
+pub(super) const FORMAT_VERSION: (&str, usize) = ("moekit_format", 2);
 
 const EXPERTS: [&str; 4] =
     ["n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"];
-const TOP_K: [&str; 6] = [
+const TOP_K: [&str; 7] = [
     "num_experts_per_tok",
     "num_experts_per_token",
     "experts_per_token",
     "moe_k",
     "moe_topk",
     "moe_top_k",
+    "top_k_experts",
 ];
 
 #[derive(Clone, Debug)]
 pub(super) struct Model {
     pub config: Config,
     pub family: &'static Family,
-    /// The rows and columns under every FP8 scale, if the config declares them.
-    pub scale_block: Option<[usize; 2]>,
+    pub declared: Declared,
 }
 
 impl Model {
@@ -40,8 +41,7 @@ impl Model {
             return Err(config.problem(text));
         }
         let family = Family::of(&config)?;
-        quantization::check_method(&config)?;
-        let model = Self { scale_block: quantization::scale_block(&config)?, config, family };
+        let model = Self { declared: Declared::read(&config)?, config, family };
         // A fault of the whole model is reported now, and that of single layers when they are used.
         for index in 0..model.decoder_layers()? {
             if model.dense_by(index)?.is_none() {
@@ -55,6 +55,19 @@ impl Model {
             }
         }
         Ok(model)
+    }
+
+    /// Whether moekit wrote it.
+    pub fn is_saved(&self) -> bool {
+        self.config.raw(FORMAT_VERSION.0).is_some()
+    }
+
+    /// If the router and the experts take different inputs: why, and the width of the router's.
+    pub fn split(&self, layer: usize) -> Result<Option<(&'static Split, usize)>> {
+        let config = self.config.at(layer);
+        let split = self.family.split.as_ref();
+        let split = split.filter(|split| split.latent.is_none_or(|key| config.raw(key).is_some()));
+        split.map(|split| Ok((split, config.size(&["hidden_size"])?))).transpose()
     }
 
     pub fn decoder_layers(&self) -> Result<usize> {
@@ -103,6 +116,7 @@ impl Model {
                 first_key.unwrap_or("model_type"),
                 layer < config.count(&first)?.unwrap_or(self.family.dense_layers),
             ),
+            ("enable_moe_block", config.flag(&["enable_moe_block"])? == Some(false)),
             ("moe_layer_end_index", layer > last),
             ("moe_layer_freq", !layer.is_multiple_of(every)),
             step("decoder_sparse_step")?,
@@ -176,7 +190,10 @@ impl Model {
                 config.problem(format!("`{key}` is {top_k}, but there are only {experts} experts"))
             );
         }
-        let (hidden, intermediate) = (config.size(&["hidden_size"])?, config.size(family.width)?);
+        let latent = family.split.as_ref().and_then(|split| split.latent);
+        let latent = latent.filter(|key| config.raw(key).is_some());
+        let (hidden, intermediate) =
+            (config.size(&[latent.unwrap_or("hidden_size")])?, config.size(family.width)?);
         let mut layer = MoeConfig::new(experts, top_k, hidden, intermediate)
             .routing(read_routing(config, family)?)
             .weight_on_input(family.weight_on_input)
@@ -185,7 +202,8 @@ impl Model {
             Shared::Count(count) => count.read(config, Config::count)? * intermediate,
             Shared::Width(keys) => config.size(keys)?,
         };
-        if shared > 0 {
+        // Beside latent experts, the shared one takes another input than theirs.
+        if shared > 0 && latent.is_none() {
             let add = if family.shared_gate { MoeConfig::gated_shared } else { MoeConfig::shared };
             layer = add(layer, shared, WeightFormat::default());
         }
@@ -217,13 +235,35 @@ fn read_routing(config: &Config, family: &Family) -> Result<Routing> {
 }
 
 fn read_activation(config: &Config, family: &Family) -> Result<Activation> {
-    let own = "mlp_hidden_act";
-    let key = if config.raw(own).is_some() { own } else { "hidden_act" };
-    config.expect_one_of(key, family.activation_names)?;
+    let own = ["mlp_hidden_act", "hidden_activation"];
+    let key = own.into_iter().find(|key| config.raw(key).is_some()).unwrap_or("hidden_act");
+    let names: Vec<_> = family.activations.iter().map(|row| row.0).collect();
+    config.expect_one_of(key, &names)?;
+    let name = config.text(key)?;
+    let named = family.activations.iter().find(|row| Some(row.0) == name);
     let limit = config.positive(&["swiglu_limit"])?;
-    Ok(match family.formula {
+    let required = |key| config.positive(&[key])?.ok_or_else(|| config.missing(&[key]));
+    let unless_zero = |key| match config.scalar(key)?.and_then(Value::as_f64) {
+        Some(0.0) => Ok(None),
+        _ => config.positive(&[key]),
+    };
+    Ok(match named.unwrap_or(&family.activations[0]).1 {
         Formula::SwiGlu => Activation::SwiGlu,
         Formula::ReGlu => Activation::ReGlu,
+        Formula::GeGlu => Activation::GeGlu,
+        Formula::Situ => Activation::Situ {
+            gate_limit: required("activation_situ_beta")?,
+            up_limit: required("activation_situ_linear_beta")?,
+        },
+        Formula::ClampedSilu => {
+            match (unless_zero("swiglu_limits")?, unless_zero("swiglu_limits_shared")?) {
+                (None, None) => Activation::SwiGlu,
+                (routed, shared) => Activation::ClampedSilu {
+                    limit: routed.unwrap_or(f32::INFINITY),
+                    shared_limit: shared.unwrap_or(f32::INFINITY),
+                },
+            }
+        }
         Formula::Clamped => Activation::Clamped { limit: limit.unwrap_or(10.0) },
         Formula::GptOss => {
             let alpha = config.positive(&["swiglu_alpha"])?.unwrap_or(1.702);

@@ -96,6 +96,20 @@ impl<'a> Block<'a> {
         })
     }
 
+    /// The decoder layer itself, of which only `modules` belong to the block, if they have any tensor.
+    pub fn find_bare(shards: &'a Shards, parent: &str, modules: &[&str]) -> Option<Self> {
+        let mut parts = modules.iter().filter_map(|name| Self::find(shards, parent, name));
+        let mut block = Self { prefix: parent.to_owned(), ..parts.next()? };
+        parts.for_each(|part| block.unused.extend(part.unused));
+        Some(block)
+    }
+
+    /// Has [`Block::finish`] pass over a module that the caller runs.
+    pub fn leave(&mut self, module: &str) {
+        let start = format!("{}{module}.", self.prefix);
+        self.unused.retain(|name| !name.starts_with(&start));
+    }
+
     /// Another module of the same decoder layer.
     pub fn sibling(&self, name: &str) -> Option<Self> {
         Self::find(self.shards, &self.parent, name)
@@ -129,7 +143,7 @@ impl<'a> Block<'a> {
     /// A tensor that nobody took (a zero point, a rotation, another gate) would change the result.
     pub fn finish(self) -> Result<()> {
         // Activations are always quantized at run time, so their calibrated scales are not needed.
-        let calibrated = ["input_scale", "activation_scale"];
+        let calibrated = ["input_scale", "input_global_scale", "activation_scale"];
         let matters = |name: &&String| !calibrated.iter().any(|ending| name.ends_with(ending));
         self.unused.iter().find(matters).map_or(Ok(()), |name| {
             let text =

@@ -2,20 +2,27 @@
 
 use std::fmt;
 
-use crate::format::{BLOCK, MX_BLOCK};
+use crate::format::{BLOCK, INT4_GROUP, MX_BLOCK, NVFP4_GROUP};
 use crate::ops::WeightFormat;
 use crate::ops::layer::Scaling;
+use crate::ops::weight_only::Encoding;
 use crate::{BackendKind, DType, Device};
 
+/// As a side of a block: all of the matrix's.
+pub(super) const WHOLE: usize = usize::MAX;
 pub(super) const TILE: [usize; 2] = [BLOCK, BLOCK];
 pub(super) const MX_RUN: [usize; 2] = [1, MX_BLOCK];
+pub(super) const NVFP4_RUN: [usize; 2] = [1, NVFP4_GROUP];
+pub(super) const ROW: [usize; 2] = [1, WHOLE];
 
-/// The rows and columns under one scale of a format.
-pub(super) fn scale_block(format: WeightFormat) -> [usize; 2] {
-    match format.scaling() {
-        Scaling::Tile => TILE,
-        Scaling::Mx(_) | Scaling::WeightOnly(_) => MX_RUN,
+/// An error is a noun for what is wrong.
+pub(super) fn check_int4_group(group: usize, columns: usize) -> Result<(), String> {
+    if group >= columns || (group >= INT4_GROUP && group.is_power_of_two()) {
+        return Ok(());
     }
+    Err(format!(
+        "INT4 in groups of {group}, but a group must be a row or a power of two from 32 up"
+    ))
 }
 
 /// The shape of the scales of a matrix.
@@ -27,8 +34,15 @@ pub(super) fn grid(extent: [usize; 2], block: [usize; 2]) -> [usize; 2] {
 pub(super) struct Scales {
     /// The rows and columns that each one covers.
     pub block: [usize; 2],
-    /// Whether they are E8M0.
-    pub exponents: bool,
+    pub dtype: DType,
+    /// Whether each has a zero point.
+    pub zero_points: bool,
+}
+
+impl Scales {
+    pub const fn new(block: [usize; 2], dtype: DType) -> Self {
+        Self { block, dtype, zero_points: false }
+    }
 }
 
 /// Rows `first`, `first + step` and so on of a stored matrix.
@@ -45,17 +59,19 @@ pub(super) struct Storage {
 
 impl Storage {
     pub fn has_exponent_scales(self) -> bool {
-        self.scales.is_some_and(|scales| scales.exponents)
+        self.scales.is_some_and(|scales| scales.dtype == DType::E8M0)
     }
 
     /// Whether its own codes serve in `format`, with its scales repeated or widened at most.
     pub fn fits(self, format: WeightFormat) -> bool {
         let scales_fit = match format.scaling() {
-            Scaling::Tile => true,
-            Scaling::Mx(_) => self.has_exponent_scales(),
-            Scaling::WeightOnly(_) => false,
+            Scaling::Tile => self.is_constant_over(TILE),
+            Scaling::Mx(_) => self.has_exponent_scales() && self.is_constant_over(MX_RUN),
+            Scaling::WeightOnly(Encoding::Fp8Row) => self.is_constant_over(ROW),
+            Scaling::WeightOnly(Encoding::Nvfp4) => !self.has_exponent_scales(),
+            Scaling::WeightOnly(Encoding::Bf16 | Encoding::Int4) => true,
         };
-        scales_fit && self.codes == format.codes() && self.is_constant_over(scale_block(format))
+        scales_fit && self.codes == format.codes()
     }
 
     /// Whether each `block` of these rows lies under one stored scale.
@@ -67,10 +83,12 @@ impl Storage {
             && (wide >= self.extent[1] || wide.is_multiple_of(block[1]))
     }
 
-    /// The format for matrices that the caller has chosen none for. An error has the index of one
-    /// that no format can take, and completes a sentence about it.
+    /// The format for matrices that the caller has chosen none for. Floats are quantized, unless
+    /// they are to be kept. An error has the index of a matrix that no format can take, and completes
+    /// a sentence about it.
     pub fn common_format(
-        all: impl IntoIterator<Item = Self>,
+        all: &[Self],
+        keep_floats: bool,
         device: Device,
     ) -> Result<WeightFormat, (usize, String)> {
         let usual = match device.id().backend {
@@ -78,43 +96,63 @@ impl Storage {
             BackendKind::Rocm => WeightFormat::Mxfp8,
             BackendKind::Cuda | BackendKind::Cpu => WeightFormat::Fp8,
         };
-        let mut common = None;
-        for (index, storage) in all.into_iter().enumerate() {
-            let mut formats = std::iter::once(usual).chain(WeightFormat::all());
-            let own = formats.find(|&format| storage.fits(format));
-            if let (None, Some(Scales { block, .. })) = (own, storage.scales) {
-                let text = format!(
-                    "holds {storage}, in blocks of {block:?}, which is not supported as it is; \
-                     give a `format` to convert it to"
-                );
-                return Err((index, text));
+        let formats = || std::iter::once(usual).chain(WeightFormat::all());
+        let mut owns = Vec::new();
+        for (index, storage) in all.iter().enumerate() {
+            let own = match storage.scales {
+                None if keep_floats => WeightFormat::Bf16,
+                None => usual,
+                Some(Scales { block, .. }) => {
+                    formats().find(|&format| storage.fits(format)).ok_or_else(|| {
+                        let text = format!(
+                            "holds {storage}, in blocks of {block:?}, which is not supported as it \
+                             is; give a `format` to convert it to"
+                        );
+                        (index, text)
+                    })?
+                }
+            };
+            if !owns.contains(&own) {
+                owns.push(own);
             }
-            let own = own.unwrap_or(usual);
-            // MXFP8 holds what any mixture means most closely.
-            common =
-                Some(if common.is_none_or(|it| it == own) { own } else { WeightFormat::Mxfp8 });
         }
-        Ok(common.unwrap_or(usual))
+        // In a mixture, these two hold what the others mean most closely.
+        let widest = match owns.iter().copied().any(is_weight_only) {
+            true => WeightFormat::Bf16,
+            false => WeightFormat::Mxfp8,
+        };
+        Ok(match owns[..] {
+            [] => usual,
+            [only] => only,
+            _ => formats().find(|&it| all.iter().all(|one| one.fits(it))).unwrap_or(widest),
+        })
     }
+}
+
+/// Beside experts in such a format, a shared expert in floats stays in floats.
+pub(super) fn is_weight_only(format: WeightFormat) -> bool {
+    matches!(format.scaling(), Scaling::WeightOnly(_))
 }
 
 impl fmt::Display for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Scales { block: block @ [high, wide], exponents }) = self.scales else {
+        let Some(Scales { block: block @ [high, wide], dtype, zero_points }) = self.scales else {
             return f.write_str("floats");
         };
         let whole_rows = wide >= self.extent[1];
         f.write_str(match block {
+            _ if self.codes == DType::I4 => {
+                let group = if whole_rows { "row".to_owned() } else { wide.to_string() };
+                let zero = if zero_points { " and a zero point" } else { "" };
+                return write!(f, "INT4 with a scale{zero} for each {group}");
+            }
+            _ if self.codes == DType::E2M1 && dtype == DType::E4M3 => "NVFP4",
             _ if self.codes == DType::E2M1 => "MXFP4",
-            MX_RUN if exponents => "MXFP8",
+            MX_RUN if dtype == DType::E8M0 => "MXFP8",
             TILE => "block FP8",
             _ if whole_rows && high >= self.extent[0] => "FP8 with a scale for each tensor",
             [1, _] if whole_rows => "FP8 with a scale for each row",
             _ => return write!(f, "FP8 with a scale for each {high}x{wide}"),
         })
     }
-}
-
-pub(super) fn not_stored(format: WeightFormat) -> crate::Error {
-    crate::Error::invalid("checkpoint", "format", "be fp8, mxfp8 or mxfp4", format)
 }

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use safetensors::Dtype;
-
 use super::file::StoredTensor;
 use crate::Result;
 use crate::error::require;
@@ -23,13 +21,8 @@ impl TokenTable {
         layer: &MoeConfig,
     ) -> Result<Self> {
         let MoeConfig { experts, top_k, .. } = *layer;
-        tensor.expect_dtype(&[Dtype::I64, Dtype::I32])?;
         tensor.expect_shape(&[vocabulary, top_k])?;
-        let bytes = tensor.map(0..tensor.bytes)?;
-        let ids: Vec<i64> = match tensor.dtype {
-            Dtype::I64 => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id)).collect(),
-            _ => bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into()).collect(),
-        };
+        let ids = tensor.integers()?;
         if let Some(id) = ids.iter().find(|id| !(0..experts as i64).contains(id)) {
             return Err(tensor.problem(format!("names expert {id}, but there are {experts}")));
         }

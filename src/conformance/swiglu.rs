@@ -8,20 +8,23 @@ use super::{Case, Outcome, Rig, expect_invalid};
 use crate::DType;
 use crate::ops::{Activation, GateLayout, SwiGlu, SwiGluArgs};
 
-pub const ACTIVATIONS: [Activation; 4] = [
+pub const ACTIVATIONS: [Activation; 7] = [
     Activation::SwiGlu,
     Activation::Clamped { limit: 10.0 },
     Activation::GptOss { limit: 7.0, alpha: 1.702 },
     Activation::ReGlu,
+    Activation::GeGlu,
+    Activation::Situ { gate_limit: 4.0, up_limit: 25.0 },
+    Activation::ClampedSilu { limit: 7.0, shared_limit: 7.0 },
 ];
 pub const LAYOUTS: [GateLayout; 2] = [GateLayout::Split, GateLayout::Interleaved];
 
 /// Gate and up values that reach the limits, and each of the [`ACTIVATIONS`] of them.
-pub const AT_THE_LIMITS: [([f64; 2], [f64; 4]); 4] = [
-    ([20.0, 20.0], [400.0, 99.995, 56.0, 400.0]),
-    ([20.0, -20.0], [-400.0, -99.995, -42.0, -400.0]),
-    ([-20.0, 20.0], [-8.245e-7, -4.122e-7, -2.634e-13, 0.0]),
-    ([1.0, 0.0], [0.0, 0.0, 0.8458, 0.0]),
+pub const AT_THE_LIMITS: [([f64; 2], [f64; 7]); 4] = [
+    ([20.0, 20.0], [400.0, 99.995, 56.0, 400.0, 400.0, 66.4, 49.0]),
+    ([20.0, -20.0], [-400.0, -99.995, -42.0, -400.0, -400.0, -66.4, -49.0]),
+    ([-20.0, 20.0], [-8.245e-7, -4.122e-7, -2.634e-13, 0.0, 0.0, -1.369e-07, -2.886e-07]),
+    ([1.0, 0.0], [0.0, 0.0, 0.8458, 0.0, 0.0, 0.0, 0.0]),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -60,17 +63,16 @@ pub fn cases() -> Vec<Case> {
         ),
         ("all_masked".to_owned(), masked(Integers::i32([0; 4]))),
         ("garbage_counts".to_owned(), masked(garbage_counts())),
-        (
-            "reglu".to_owned(),
-            Spec {
-                activation: Activation::ReGlu,
-                dtype: DType::F32,
-                ..Spec::new(Rows::matrix(9, 200))
-            },
-        ),
         ("no_rows".to_owned(), Spec::new(Rows::matrix(0, 16))),
         ("no_columns".to_owned(), Spec::new(Rows::matrix(3, 0))),
     ];
+    for (index, name) in ["reglu", "geglu", "situ", "clamped_silu"].into_iter().enumerate() {
+        let spec = Spec { activation: ACTIVATIONS[3 + index], ..Spec::new(Rows::matrix(9, 200)) };
+        let (biases, layout) = (Biases::ByRow(DType::F32), GateLayout::Interleaved);
+        let odd = Spec { biases, layout, margins: Margins::ODD, ..spec.clone() };
+        specs.push((name.to_owned(), Spec { dtype: DType::F32, ..spec }));
+        specs.push((format!("{name}_odd"), odd));
+    }
     for (index, dtype) in FLOATS.into_iter().enumerate() {
         for (access, columns, margins) in
             [("aligned", 200, Margins::ALIGNED), ("odd", 131, Margins::ODD)]
@@ -100,6 +102,11 @@ pub fn cases() -> Vec<Case> {
     specs.into_iter().map(case).chain(others).collect()
 }
 
+/// `(1 + tanh(x)) / 2` is `sigmoid(2x)`, which does not cancel. This is the `2x` of GELU.
+fn gelu_logit(gate: f64) -> f64 {
+    2.0 * (2.0 / std::f64::consts::PI).sqrt() * (gate + 0.044715 * gate.powi(3))
+}
+
 pub fn oracle(activation: Activation, gate: f64, up: f64) -> f64 {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let cut = |limit: f32| {
@@ -112,6 +119,14 @@ pub fn oracle(activation: Activation, gate: f64, up: f64) -> f64 {
         }
         Activation::ReGlu => gate.clamp(0.0, f64::INFINITY) * up,
         Activation::SwiGlu => gate * sigmoid(gate) * up,
+        Activation::GeGlu => gate * sigmoid(gelu_logit(gate)) * up,
+        Activation::Situ { gate_limit, up_limit } => {
+            let soft = |x: f64, limit: f32| f64::from(limit) * (x / f64::from(limit)).tanh();
+            soft(gate, gate_limit) * sigmoid(gate) * soft(up, up_limit)
+        }
+        Activation::ClampedSilu { limit, .. } => {
+            (gate * sigmoid(gate)).clamp(f64::NEG_INFINITY, limit.into()) * cut(limit).1
+        }
     }
 }
 
@@ -172,7 +187,13 @@ fn check(rig: &Rig, spec: &Spec, mut gates: Vec<f64>, mut ups: Vec<f64>) -> Outc
         let exact =
             if rows.is_valid(index / width) { oracle(activation, gate, up) } else { UNTOUCHED };
         // A few FP32 roundings, one of them that of the exponential's argument.
-        let steps = 8.0 + 2.0 * gate.abs().min(100.0);
+        let steps = match activation {
+            // Here the argument has been rounded up to five times, with its constants.
+            Activation::GeGlu => 8.0 + 5.0 * gelu_logit(gate).abs().min(100.0),
+            // Each tanh adds six.
+            Activation::Situ { .. } => 20.0 + 2.0 * gate.abs().min(100.0),
+            _ => 8.0 + 2.0 * gate.abs().min(100.0),
+        };
         let slack = exact.abs() * steps * 2f64.powi(-24) + 1e-30;
         let (got_text, exact_text) = (shown(got), shown(exact));
         ensure!(
@@ -213,6 +234,10 @@ fn bad_operands(Rig { device, stream }: &Rig) -> Outcome {
     let op = SwiGlu::new(8, 16).batch(4);
     let no_limit = Activation::Clamped { limit: f32::NAN };
     expect_invalid(device.plan(op.activation(no_limit)), "activation", "positive limit", "NaN")?;
+    let unbounded = Activation::Situ { gate_limit: 4.0, up_limit: f32::INFINITY };
+    expect_invalid(device.plan(op.activation(unbounded)), "activation", "finite", "inf")?;
+    let zero = Activation::ClampedSilu { limit: 7.0, shared_limit: 0.0 };
+    expect_invalid(device.plan(op.activation(zero)), "activation", "positive limits", "0.0")?;
     expect_invalid(device.plan(op.dtype(DType::E4M3)), "dtype", "one of", "E4M3")?;
     let plan = device.plan(op)?;
     let (input, mut out) =

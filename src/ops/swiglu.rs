@@ -33,9 +33,28 @@ pub enum Activation {
     /// `max(g, 0) * u`. With the same weights for gate and up, it is the
     /// squared ReLU of an ungated expert, as in Nemotron.
     ReGlu,
+    /// `gelu(g) * u`, with GELU's tanh approximation, as in Gemma.
+    GeGlu,
+    /// `soft(g, gate_limit) * sigmoid(g) * soft(u, up_limit)`, where `soft(x, l) = l * tanh(x / l)`.
+    Situ {
+        /// Positive and finite. Kimi-K3 has 4.
+        gate_limit: f32,
+        /// Positive and finite. Kimi-K3 has 25.
+        up_limit: f32,
+    },
+    /// `min(silu(g), limit) * clamp(u, -limit, limit)`, as in Step's last layers.
+    ClampedSilu {
+        /// Positive. Infinity is no limit.
+        limit: f32,
+        /// What takes the place of `limit` in a layer's shared expert.
+        shared_limit: f32,
+    },
 }
 
-/// Every [`Activation`] is gpt-oss's formula, with its 1 replaced by `up_offset`.
+/// GELU's tanh approximation is `g * sigmoid(g * (GELU[0] + GELU[1] * g^2))`.
+pub(crate) const GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
+
+/// Most activations are gpt-oss's formula, with its 1 replaced by `up_offset`.
 #[derive(Clone, Copy)]
 pub(crate) struct Coefficients {
     pub limit: f32,
@@ -44,13 +63,7 @@ pub(crate) struct Coefficients {
 }
 
 impl Activation {
-    /// Whether [`Activation::coefficients`] describe it. The fused kernels know no other.
-    pub(crate) fn has_coefficients(self) -> bool {
-        match self {
-            Self::SwiGlu | Self::Clamped { .. } | Self::GptOss { .. } | Self::ReGlu => true,
-        }
-    }
-
+    /// They are NaN unless it [has them](Self::has_coefficients).
     pub(crate) fn coefficients(self) -> Coefficients {
         // Adding -0 changes no value, whereas adding 0 would change -0.
         let plain = Coefficients { limit: f32::INFINITY, alpha: 1.0, up_offset: -0.0 };
@@ -60,25 +73,53 @@ impl Activation {
             Self::GptOss { limit, alpha } => Coefficients { limit, alpha, up_offset: 1.0 },
             // So steep a sigmoid is 0 or 1 in FP32, for every gate beyond 2^-57.
             Self::ReGlu => Coefficients { alpha: 2f32.powi(64), ..plain },
+            Self::GeGlu | Self::Situ { .. } | Self::ClampedSilu { .. } => {
+                Coefficients { limit: f32::NAN, alpha: f32::NAN, up_offset: f32::NAN }
+            }
+        }
+    }
+
+    /// Whether [`Coefficients`] describe it, which is all that fused kernels take.
+    pub(crate) fn has_coefficients(self) -> bool {
+        !self.coefficients().up_offset.is_nan()
+    }
+
+    /// The activation of the shared expert, in a layer that has this one.
+    pub(crate) fn of_shared_expert(self) -> Self {
+        match self {
+            Self::ClampedSilu { shared_limit, .. } => {
+                Self::ClampedSilu { limit: shared_limit, shared_limit }
+            }
+            other => other,
+        }
+    }
+
+    /// Its fields, padded with ones.
+    pub(crate) fn numbers(self) -> [f32; 2] {
+        match self {
+            Self::SwiGlu | Self::ReGlu | Self::GeGlu => [1.0; 2],
+            Self::Clamped { limit } => [limit, 1.0],
+            Self::GptOss { limit, alpha } => [limit, alpha],
+            Self::Situ { gate_limit, up_limit } => [gate_limit, up_limit],
+            Self::ClampedSilu { limit, shared_limit } => [limit, shared_limit],
         }
     }
 
     pub(crate) fn validate(self, op: &'static str) -> Result<()> {
-        let Coefficients { limit, alpha, .. } = self.coefficients();
-        let valid = limit > 0.0 && alpha > 0.0 && alpha.is_finite();
-        require!(
-            valid,
-            op,
-            "activation",
-            "have a positive limit and a finite, positive alpha",
-            self
-        );
+        let [first, second] = self.numbers();
+        let (finite, rule) = match self {
+            Self::Situ { .. } => {
+                (first.is_finite() && second.is_finite(), "finite, positive limits")
+            }
+            Self::ClampedSilu { .. } => (true, "positive limits"),
+            _ => (second.is_finite(), "a positive limit and a finite, positive alpha"),
+        };
+        require!(finite && first > 0.0 && second > 0.0, op, "activation", "have {rule}", self);
         Ok(())
     }
 
     fn identity(&self) -> impl Eq + Hash {
-        let Coefficients { limit, alpha, .. } = self.coefficients();
-        (discriminant(self), limit.to_bits(), alpha.to_bits())
+        (discriminant(self), self.numbers().map(f32::to_bits))
     }
 }
 

@@ -47,9 +47,10 @@ class Tiny:
         if quantize is None:
             self.add(f"{name}.weight", weight.bfloat16())
         else:
-            codes, scales, values = quantize(weight)
-            self.add(f"{name}.weight", codes, values)
-            self.tensors[f"{self.prefix}{name}.{scale}"] = scales
+            *parts, values = quantize(weight)
+            parts = parts[0] if len(parts) == 1 else {"weight": parts[0], scale: parts[1]}
+            self.tensors |= {f"{self.prefix}{name}.{part}": it for part, it in parts.items()}
+            self.twin[f"{self.prefix}{name}.weight"] = values
 
     def expert(self, name, projections, width, gain=1.0, **storage):
         gate, up, down = (f"{name}.{projection}" for projection in projections)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from families import LAYER, VOCABULARY, matrix
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from twins import run_block
 
 COMMON = {
     "hidden_size": 256,
@@ -42,21 +43,27 @@ class Model:
         text = COMMON | self.text
         return self.outer | {"text_config": text} if self.outer else text
 
-    def build(self):
+    def create(self):
         config = copy.deepcopy(self.config)
         config["model_type"] = self.known_as or config["model_type"]
-        torch.manual_seed(0)
         auto = AutoModelForImageTextToText if self.outer else AutoModelForCausalLM
-        model = auto.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+        return auto.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+
+    def build(self):
+        torch.manual_seed(0)
+        model = self.create()
         model.set_experts_implementation("eager")
         for block in blocks(model).values():
             for name, tensor in block.state_dict().items():
                 # The gain takes activations past the limit of a model that has one.
-                gain = 4 if "up_proj" in name and "swiglu_limit" in self.text else 1
-                bias = "bias" in name
-                tensor.copy_(
-                    torch.randn(tensor.shape) / 8 if bias else matrix(*tensor.shape) * gain
-                )
+                limited = {"swiglu_limit", "activation_situ_beta"} & set(self.text)
+                gain = 4 if "up_proj" in name and limited else 1
+                if "bias" in name:
+                    tensor.copy_(torch.randn(tensor.shape) / 8)
+                elif tensor.dim() == 1:
+                    tensor.copy_(2 ** (2 * torch.rand(tensor.shape) - 1))
+                else:
+                    tensor.copy_(matrix(*tensor.shape) * gain)
         return model.eval()
 
     def save(self, model, folder, original_format=True):
@@ -66,13 +73,79 @@ class Model:
             (folder / "config.json").write_text(json.dumps(self.config))
         return folder
 
+    def case(self, model, inputs):
+        """What moekit is to be given for these hidden states, and what it should return."""
+        return inputs, run_block(block(model), inputs)
+
+
+class Split(Model):
+    """The router and the experts get what they get in a run of transformers' own model."""
+
+    def case(self, model, inputs):
+        seen, moe = {}, block(model)
+        router = moe.router if hasattr(moe, "router") else moe.gate
+        hooks = [
+            router.register_forward_pre_hook(lambda _, it: seen.update(router_states=it[0])),
+            moe.experts.register_forward_hook(
+                lambda _, it, out: seen.update(hidden_states=it[0], output=out.clone())
+            ),
+        ]
+        with torch.no_grad():
+            if hasattr(moe, "router"):
+                model.get_decoder()(inputs_embeds=inputs["hidden_states"].float()[None])
+                # Gemma's router starts with this norm, which is left to the caller.
+                seen["router_states"] = torch.rms_norm(seen["router_states"], [256], eps=1e-6)
+            else:
+                run_block(moe, inputs)
+        for hook in hooks:
+            hook.remove()
+        seen = {name: tensor.flatten(0, -2).contiguous() for name, tensor in seen.items()}
+        return seen, seen.pop("output")
+
+
+def situ(gate_up):
+    """vLLM's `SituAndMul`, with which `ci/test vllm` compares moekit directly."""
+    gate, up = gate_up.chunk(2, -1)
+    return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25)
+
+
+class KimiK3(Model):
+    """transformers lacks it, so this is its Kimi Linear, changed as vLLM's model code has it."""
+
+    def create(self):
+        model = Model(self.text | {"hidden_act": "silu"}).create()
+        latent = copy.deepcopy(model.config)
+        latent.hidden_size, latent._experts_implementation = 128, "eager"
+        for moe in blocks(model).values():
+            moe.experts = type(moe.experts)(latent)
+            moe.routed_expert_down_proj = torch.nn.Linear(256, 128, bias=False)
+            moe.routed_expert_norm = torch.nn.RMSNorm(128)
+            moe.routed_expert_up_proj = torch.nn.Linear(128, 256, bias=False)
+        return model
+
+    def case(self, model, inputs):
+        moe, states = block(model), inputs["hidden_states"].float()
+        with torch.no_grad():
+            _, weights, ids = moe.gate(states)
+            latent = moe.routed_expert_down_proj(states)
+            # transformers' experts call the activation with the gate alone.
+            activated = situ(torch.einsum("tkoi,ti->tko", moe.experts.gate_up_proj[ids], latent))
+            out = torch.einsum("tkoi,tki,tk->to", moe.experts.down_proj[ids], activated, weights)
+        return {"hidden_states": latent, "router_states": states}, out
+
+    def save(self, model, folder, original_format=True):
+        super().save(model, folder, original_format)
+        config = {"model_type": "kimi_k3", "text_config": self.config}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
 
 def blocks(model):
-    """The MoE block of each layer that has one."""
+    """The MoE block of each layer that has one. In Gemma, that is the layer itself."""
     decoder = model.get_decoder()
     layers = enumerate(getattr(decoder, "model", decoder).layers)
-    children = [(index, child) for index, layer in layers for child in layer.children()]
-    return {index: child for index, child in children if hasattr(child, "experts")}
+    modules = [(index, it) for index, layer in layers for it in (layer, *layer.children())]
+    return {index: module for index, module in modules if hasattr(module, "experts")}
 
 
 def block(model):
@@ -163,7 +236,8 @@ def nemotron(**changes):
         "moe_shared_expert_intermediate_size": 384,
         "routed_scaling_factor": 2.5,
     }
-    return Model({key: value for key, value in (text | changes).items() if value is not None})
+    kind = Split if changes.get("moe_latent_size") else Model
+    return kind({key: value for key, value in (text | changes).items() if value is not None})
 
 
 def hunyuan(**changes):
@@ -180,6 +254,31 @@ def hunyuan(**changes):
 
 GATED = QWEN3 | {"shared_expert_intermediate_size": 96}
 LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+KIMI_LINEAR = (
+    SIGMOID
+    | LATENT_ATTENTION
+    | {
+        "model_type": "kimi_linear",
+        "num_experts": 8,
+        "num_experts_per_token": 3,
+        "num_expert_group": 2,
+        "num_shared_experts": 2,
+        "moe_renormalize": False,
+        "routed_scaling_factor": 2.446,
+        "linear_num_heads": 2,
+    }
+)
+GEMMA = {
+    "model_type": "gemma4_text",
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 192,
+    "intermediate_size": 64,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 32,
+}
 MODELS = {
     "qwen2": Model(GATED | {"model_type": "qwen2_moe", "norm_topk_prob": False}),
     "qwen3-next": Model(GATED | LINEAR_ATTENTION | {"model_type": "qwen3_next"}),
@@ -225,20 +324,21 @@ MODELS = {
         },
         {"model_type": "kimi_k25", "vision_config": VISION | {"num_hidden_layers": 1}},
     ),
-    "kimi-linear": Model(
-        SIGMOID
-        | LATENT_ATTENTION
+    "kimi-linear": Model(KIMI_LINEAR),
+    "kimi-k3": KimiK3(
+        KIMI_LINEAR
         | {
-            "model_type": "kimi_linear",
-            "num_experts": 8,
-            "num_experts_per_token": 3,
-            "num_expert_group": 2,
-            "num_shared_experts": 2,
-            "moe_renormalize": False,
-            "routed_scaling_factor": 2.446,
-            "linear_num_heads": 2,
+            "hidden_act": "situ",
+            "activation_situ_beta": 4.0,
+            "activation_situ_linear_beta": 25.0,
+            "routed_expert_hidden_size": 128,
+            "latent_moe_use_norm": True,
+            "moe_renormalize": True,
+            "routed_scaling_factor": 1.0,
         }
     ),
+    "gemma-4": Split(GEMMA, {"model_type": "gemma4"}),
+    "nemotron-3-super": nemotron(moe_latent_size=128),
     "nemotron-3-nano": nemotron(),
     "nemotron-3.5": nemotron(
         hybrid_override_pattern=None, layers_block_type=["attention", "moe", "mlp"]
@@ -255,6 +355,8 @@ MODELS = {
         {"model_type": "llama4", "vision_config": VISION | LLAMA_VISION},
     ),
     "step-3.7": step(),
+    "step-3.7-limits": step(swiglu_limits=[0, 0.5, 0], swiglu_limits_shared=[0, 1.25, 0]),
+    "step-3.7-routed-limit": step(swiglu_limits=[0, 0.5, 0]),
     "ernie-4.5": ernie(),
     "ernie-4.5-unshared": ernie(
         moe_num_shared_experts=0, moe_layer_end_index=-1, moe_layer_interval=2

@@ -1,4 +1,6 @@
-"""Quantizers that share nothing with moekit. Each returns codes, scales and their values."""
+"""Quantizers that share nothing with moekit. Each returns codes, scales and their values, or else
+a module's tensors by name and their values.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -46,3 +48,47 @@ def mxfp4(weight, code_dtype=torch.uint8, scale_dtype=torch.uint8):
     nibbles = torch.bucketize(scaled.abs(), midpoints) + 8 * (scaled < 0)
     codes = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).to(torch.uint8).view(code_dtype)
     return codes, scales, decode(codes, scales, (1, 32))
+
+
+def nvfp4(weight, divides=False):
+    """Random codes and scales under ModelOpt's names, or under those of compressed-tensors."""
+    rows, columns = weight.shape
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+    scales = (16 * 2 ** (3 * torch.rand(rows, columns // 16))).to(torch.float8_e4m3fn)
+    values = decode(codes, scales, (1, 16))
+    factor = weight.std() / values.std() * (0.5 + torch.rand(()))
+    parts = {"weight": codes, "weight_scale_2": factor, "input_scale": torch.ones(())}
+    if divides:
+        parts = {"weight_packed": codes, "weight_global_scale": 1 / factor[None]}
+        factor = 1 / parts["weight_global_scale"]
+    return parts | {"weight_scale": scales}, values * factor
+
+
+def words(nibbles, order=range(8)):
+    """Packs each row, with the value `order[i]` of every eight in nibble `i`."""
+    runs = nibbles.unflatten(1, (-1, 8))[..., list(order)]
+    return (runs << 4 * torch.arange(8)).sum(-1).int()
+
+
+def int4(weight, packing="rows", group=32, symmetric=False, dtype=torch.float16):
+    """Random codes, scales and zero points."""
+    rows, columns = weight.shape
+    grid = rows, -(-columns // group)
+    codes = torch.randint(16, weight.shape)
+    zeros = torch.full(grid, 8) if symmetric else torch.randint(16, grid)
+    scales = (weight.std() / 12 * 2 ** (2 * torch.rand(grid))).to(dtype)
+    values = codes - spread(zeros, (1, group), codes.shape)
+    values *= spread(scales, (1, group), codes.shape)
+    if packing == "rows":
+        parts = {"weight_packed": words(codes), "weight_scale": scales}
+        parts["weight_shape"] = torch.tensor(weight.shape)
+        parts |= {} if symmetric else {"weight_zero_point": words(zeros.T).T}
+    elif packing == "awq":
+        order = 0, 2, 4, 6, 1, 3, 5, 7
+        parts = {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order)}
+    else:
+        offset = 0x11111111 if packing == "gptq" else 0
+        parts = {"qweight": words(codes).T, "qzeros": words(zeros.T) - offset}
+        parts |= {"g_idx": torch.arange(columns).int() // group, "bias": torch.zeros(rows)}
+    parts |= {} if packing == "rows" else {"scales": scales.T}
+    return {name: part.contiguous() for name, part in parts.items()}, values

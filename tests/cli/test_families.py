@@ -9,9 +9,11 @@ import families
 import pytest
 import torch
 from quantizers import fp8
-from reference import errors, load_twin, run_block
+from twins import errors, load_twin, run_block
 
 WHOLE, WORST_TOKEN = 0.085, 0.12
+# For formats that multiply BF16 activations. Weights that were quantized again would exceed them.
+UNROUNDED = 0.008, 0.012
 
 
 def check(moekit, tiny, inputs, tmp_path, *options, shards=1):
@@ -69,10 +71,11 @@ def test_other_fp8_scales(moekit, tokens, tmp_path, block):
     check(moekit, tiny, tokens(), tmp_path, "--weights", "fp8")
 
 
-def test_scales_by_row_need_a_format(moekit, tokens, tmp_path):
-    tiny = families.qwen3(partial(fp8, block=(1, 256)), quantization_config=None)
+def test_scales_that_no_format_has_need_a_choice(moekit, tokens, tmp_path):
+    scheme = families.BLOCK_FP8 | {"weight_block_size": [64, 64]}
+    tiny = families.qwen3(partial(fp8, block=(64, 64)), quantization_config=scheme)
     arguments = moekit.moe_arguments(tiny.save(tmp_path / "model"), tokens())
-    moekit.fails(*arguments, saying=["gate_proj.weight", "[1, 256]", "--weights"])
+    moekit.fails(*arguments, saying=["gate_proj.weight", "[64, 64]", "--weights"])
 
 
 def test_small_blocks_of_exponents_are_used_as_stored(moekit, tokens, tmp_path):

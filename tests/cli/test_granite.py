@@ -3,8 +3,8 @@
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from reference import block_of, errors
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from twins import block_of, errors
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYERS = (0, 12)

@@ -24,8 +24,10 @@ def agrees_with_a_load(moekit, folder, *options):
     layer = inspect(moekit, folder, *options)[LAYER]
     report = moekit.succeeds("moe", "--model", folder, "--layer", LAYER, "--tokens", 1, *options)
     assert layer["shape"] in report
-    formats = [layer[line].split(",")[0] for line in ("format", "shared") if line in layer]
-    assert formats == re.findall(r"\((\w*fp\d)\)", report.lower())
+    formats = [
+        layer[line].split(",")[0].replace("_", "") for line in ("format", "shared") if line in layer
+    ]
+    assert formats == re.findall(r"(?:intermediate|shared) \d+ \((\w+)\)", report.lower())
     return layer
 
 
@@ -48,7 +50,7 @@ def test_agrees_with_a_load(moekit, tmp_path, family):
     agrees_with_a_load(moekit, folder, "--device", "cpu")
 
 
-@pytest.mark.parametrize("weights", ["fp8", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("weights", ["fp8", "mxfp8", "mxfp4", "bf16", "nvfp4", "int4"])
 @pytest.mark.parametrize("family", ["granite", "deepseek-v4", "gpt-oss"])
 def test_agrees_with_a_conversion(moekit, tmp_path, family, weights):
     folder = families.RELEASED[family]().save(tmp_path / "model")
@@ -78,8 +80,8 @@ def test_layers_that_differ(moekit, folder_of):
     assert ["token id" in layer["router"] for layer in layers.values()] == [True, False]
     layers = inspect(moekit, folder_of(models.hunyuan().config))
     assert [layer["shape"][:5] for layer in layers.values()] == ["top 2", "top 3", "top 4"]
-    folder = folder_of(models.step(swiglu_limits=[0, 0, 7]).config)
-    moekit.fails("inspect", folder, saying=["1 of 2 MoE layers", "layer 2:", "swiglu_limits"])
+    layers = inspect(moekit, folder_of(models.step(swiglu_limits=[0, 0, 7]).config))
+    assert ["limit: 7" in layer["activation"] for layer in layers.values()] == [False, True]
 
 
 def groups(*pairs, **settings):
@@ -93,6 +95,8 @@ def mixed(layers):
 
 
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+INT8 = INT4 | {"num_bits": 8}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MXFP4 = INT4 | {"type": "float"}
 BY_ROW = {"type": "float", "num_bits": 8, "strategy": "channel"}
 FLOATS, BLOCKS, BY_TENSOR = "floats", "block FP8", "FP8 with a scale for each tensor"
@@ -115,6 +119,12 @@ def qwen3(scheme):
         (groups(("re:.*self_attn", INT4)), [FLOATS, FLOATS]),
         (mixed({EXPERTS: "FP8", "lm_head": "NVFP4"}), [FLOATS, BY_TENSOR]),
         ({"quant_algo": "NVFP4", "ignore": ["*.experts*"]}, [FLOATS, FLOATS]),
+        (BLOCK_FP8 | mixed({EXPERTS: "W4A16_NVFP4"}), [BLOCKS, "NVFP4"]),
+        (groups(("Linear", MXFP4 | {"group_size": 16, "strategy": "tensor_group"})), ["NVFP4"] * 2),
+        (groups(("Qwen3MoeExperts", INT4)), ["INT4 with a scale for each 32"] * 2),
+        (GPTQ, ["INT4 with a scale and a zero point for each 128"] * 2),
+        (GPTQ | {"dynamic": {"-:.*layers": {}}}, [FLOATS, FLOATS]),
+        (groups(("Linear", BY_ROW)), ["FP8 with a scale for each row"] * 2),
     ],
 )
 def test_which_modules_are_quantized(moekit, folder_of, scheme, stored):
@@ -125,25 +135,30 @@ def test_which_modules_are_quantized(moekit, folder_of, scheme, stored):
 @pytest.mark.parametrize(
     ("scheme", "saying"),
     [
-        (groups(("Linear", INT4)), ["3 of 3", "layers 0-2", "INT4"]),
-        (groups(("Linear", MXFP4 | {"group_size": 16})), ["NVFP4"]),
-        (groups(("Linear", MXFP4), (f"{EXPERTS}.7.up_proj", INT4)), ["1 of 3", "layer 1:", "INT4"]),
-        (groups(("re:.*gate_up_proj", INT4)), ["INT4"]),
-        (groups(("Qwen3MoeExperts", INT4)), ["INT4"]),
+        (groups(("Linear", INT8)), ["3 of 3", "layers 0-2", "INT8"]),
+        (groups(("Linear", MXFP4 | {"group_size": 16})), ['"group_size":16']),
+        (groups(("Linear", MXFP4), (f"{EXPERTS}.7.up_proj", INT8)), ["1 of 3", "layer 1:", "INT8"]),
+        (groups(("re:.*gate_up_proj", INT8)), ["INT8"]),
+        (groups(("Qwen3MoeExperts", INT8)), ["INT8"]),
+        (groups(("Linear", INT4 | {"group_size": 96})), ["groups of 96", "power of two"]),
+        (groups(("Linear", INT4 | {"actorder": "group"})), ["act-order"]),
+        (GPTQ | {"desc_act": True}, ["act-order"]),
+        (GPTQ | {"bits": 8}, ["INT8"]),
+        (GPTQ | {"checkpoint_format": "marlin"}, ["checkpoint_format", "marlin"]),
+        (GPTQ | {"dynamic": {"+:.*experts": {"bits": 8}}}, ["`dynamic`"]),
         (groups(("decoder.0.experts", INT4)), ["decoder.0.experts", "matches no expert"]),
         (groups(("re:(?!lm_head)", INT4)), ["(?!lm_head)", "cannot be read"]),
-        (groups(("Linear", BY_ROW)), ["FP8 with a scale for each row", "--weights"]),
         (groups(("Linear", MXFP4 | {"symmetric": False})), ["zero points"]),
         (groups(("Linear", BY_ROW | {"block_structure": [64, 64]})), ["[64,64]"]),
         (groups(("Linear", MXFP4), quantization_status="frozen"), ["frozen"]),
         (groups(("Linear", MXFP4), transform_config={"config_groups": {}}), ["transform_config"]),
         (groups(("Linear", MXFP4), ignore="lm_head"), ["`ignore` must be a list"]),
-        (BLOCK_FP8 | mixed({EXPERTS: "NVFP4"}), ["layer 1:", "NVFP4"]),
+        (BLOCK_FP8 | mixed({EXPERTS: "NVFP4_AWQ"}), ["layer 1:", "NVFP4_AWQ"]),
         (BLOCK_FP8 | mixed({EXPERTS: "FP8"}), ["layer 1:", "weight_block_size"]),
         (BLOCK_FP8 | {"fmt": "e5m2"}, ["e5m2"]),
         (BLOCK_FP8 | {"weight_block_size": [64, 64]}, ["64x64", "--weights"]),
         (QUARK | {"layer_quant_config": {"*.2.*": {"weight": {"dtype": "int4"}}}}, ["int4"]),
-        ({"quant_method": "awq"}, ["awq", "INT4"]),
+        ({"quant_method": "awq", "version": "GEMV"}, ["version", "gemv"]),
         ({"quant_method": "bitsandbytes"}, ["bitsandbytes"]),
         ({"bits": 4}, ["quant_method", "missing"]),
         ({"quant_algo": "W4A16_AWQ"}, ["W4A16_AWQ"]),
@@ -160,9 +175,12 @@ def test_scales_by_row_can_be_converted(moekit, folder_of):
 
 def test_the_file_of_modelopt(moekit, folder_of):
     nvfp4 = {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.0*"]}
-    moekit.fails("inspect", folder_of(qwen3(None), nvfp4), saying=["layers 1-2", "NVFP4"])
-    both = folder_of({"model_type": "phimoe"}, nvfp4)
-    moekit.fails("inspect", both, saying=["SparseMixer", "NVFP4"])
+    layers = inspect(moekit, folder_of(qwen3(None), nvfp4), "--device", "cpu").values()
+    assert [it["format"] for it in layers] == ["fp8, from floats", *["nvfp4, from NVFP4"] * 2]
+    both = folder_of({"model_type": "phimoe"}, {"quant_algo": "W4A16_AWQ"})
+    moekit.fails("inspect", both, saying=["SparseMixer", "W4A16_AWQ"])
+    twice = folder_of(qwen3(mixed({EXPERTS: "NVFP4"})), mixed({EXPERTS: "NVFP4"}))
+    assert inspect(moekit, twice)[1]["format"] == "nvfp4, from NVFP4"
     other = folder_of(qwen3({"quant_algo": "FP8"}), nvfp4)
     moekit.fails("inspect", other, saying=["hf_quant_config.json", "NVFP4", "FP8"])
     moekit.fails("inspect", folder_of(qwen3(None), {}), saying=["hf_quant_config", "quant_algo"])
@@ -175,12 +193,18 @@ def test_the_file_of_modelopt(moekit, folder_of):
         ({"hidden_size": 250}, ["hidden", "multiple of 16"]),
         ({"hidden_size": 48, "quantization_config": QUARK}, ["48", "multiple of 32"]),
         ({"num_experts": 2**20, "num_hidden_layers": 2**20}, ["too many"]),
-        (models.nemotron(moe_latent_size=64).config, ["moe_latent_size", "latent space"]),
+        (models.nemotron(moe_latent_size=0).config, ["moe_latent_size", "0"]),
         ({"quantization": {"bits": 4}}, ["`quantization`"]),
     ],
 )
 def test_models_that_would_not_load(moekit, folder_of, change, saying):
     moekit.fails("inspect", folder_of(qwen3(None) | change), saying=saying)
+
+
+def test_a_quantized_model_whose_config_does_not_say_so(moekit, folder_of, tmp_path):
+    for scheme, name in [(None, "a-NVFP4"), (None, "b"), ({"quant_algo": "NVFP4"}, "c-NVFP4")]:
+        report = moekit.succeeds("inspect", folder_of(qwen3(scheme)).rename(tmp_path / name))
+        assert ("hf_quant_config.json missing" in report) == (name == "a-NVFP4")
 
 
 def test_a_folder_without_a_config(moekit, tmp_path):

@@ -8,27 +8,28 @@ import models
 import pytest
 import torch
 from quantizers import fp8, mxfp4
-from reference import errors, load_twin, run_block
 from safetensors.torch import load_file, save_file
-from test_families import WHOLE, WORST_TOKEN
+from test_families import UNROUNDED, WHOLE, WORST_TOKEN
 from test_inspect import agrees_with_a_load, inspect
+from twins import errors, load_twin, run_block
 
 
-def agree(output, expected):
+def agree(output, expected, limits=(WHOLE, WORST_TOKEN)):
     whole, worst = errors(output, expected)
     print(f"relative L2 error {whole:.4f}, worst token {worst:.4f}")
-    assert whole < WHOLE
-    assert worst < WORST_TOKEN
+    assert whole < limits[0]
+    assert worst < limits[1]
 
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_as_transformers_saves_it(moekit, tokens, tmp_path, name):
-    tiny, inputs = models.MODELS[name], tokens()
+    tiny = models.MODELS[name]
     model = tiny.build()
-    expected = run_block(models.block(model), inputs)
+    inputs, expected = tiny.case(model, tokens())
     released = tiny.save(model, tmp_path / "released")
     output = moekit.moe(released, inputs, "--weights", "fp8")
     agree(output, expected)
+    agree(moekit.moe(released, inputs, "--weights", "bf16"), expected, UNROUNDED)
     # Neither transformers' own layout nor moekit's changes a bit.
     own = tiny.save(model, tmp_path / "own", original_format=False)
     assert torch.equal(moekit.moe(own, inputs, "--weights", "fp8"), output)
@@ -70,11 +71,21 @@ def test_stacks_of_inputs_by_outputs(moekit, tokens, tmp_path, width, stored):
     agree(moekit.moe(folder, tokens()), run_block(models.block(model), tokens()))
 
 
-def test_a_layer_with_a_limit_after_the_silu_is_refused(moekit, tmp_path):
-    tiny = models.step(swiglu_limits=[0, 0, 7])
+def test_a_router_with_an_input_of_its_own(moekit, tokens, tmp_path):
+    tiny = models.MODELS["nemotron-3-super"]
     folder = tiny.save(tiny.build(), tmp_path / "model")
-    moekit.succeeds("moe", "--model", folder, "--layer", 1, "--tokens", 1)
-    moekit.fails("moe", "--model", folder, "--layer", 2, saying=["`swiglu_limits` is 7", "SiLU"])
+    layer = inspect(moekit, folder)[1]
+    assert "256 wide" in layer["router"]
+    assert layer["without"] == "the latent projections and the shared expert"
+    inputs = tokens(128)
+    moekit.fails(*moekit.moe_arguments(folder, inputs), saying=["`router_states`", "its own"])
+    inputs["router_states"] = inputs["hidden_states"].clone()
+    moekit.fails(*moekit.moe_arguments(folder, inputs), saying=["[37, 256]", "[37, 128]"])
+
+
+def test_a_shared_expert_beside_the_block_is_checked_too(moekit, tmp_path):
+    tiny = models.step()
+    folder = tiny.save(tiny.build(), tmp_path / "model")
     extra = "model.layers.1.share_expert.up_proj.bias"
     edit_tensors(folder, lambda tensors: tensors.update({extra: torch.ones(96)}))
     moekit.fails("moe", "--model", folder, "--layer", 1, saying=[extra, "no place"])
@@ -84,7 +95,10 @@ def test_a_layer_with_a_limit_after_the_silu_is_refused(moekit, tmp_path):
     ("tiny", "saying"),
     [
         (models.Model({"model_type": "phimoe"}), ["phimoe", "SparseMixer"]),
-        (models.Model({"model_type": "gemma4_text"}), ["gemma4_text", "GELU"]),
+        (models.Model(models.GEMMA | {"hidden_activation": "gelu"}), ["hidden_activation", "gelu"]),
+        (models.Model(models.GEMMA | {"enable_moe_block": False}), ["enable_moe_block", "dense"]),
+        (models.Model(models.KIMI_LINEAR | {"hidden_act": "situ"}), ["situ_beta", "missing"]),
+        (models.step(swiglu_limits=[0, -7, 0]), ["swiglu_limits", "-7"]),
         (models.nemotron(mlp_hidden_act="silu"), ["mlp_hidden_act", "silu"]),
         (models.ernie(use_bias=True), ["`use_bias` is true", "biases"]),
         (models.hunyuan(num_shared_expert=[1, 2, 1]), ["`num_shared_expert` is 2"]),
@@ -97,24 +111,6 @@ def test_what_the_layer_cannot_compute_is_named(moekit, tmp_path, tiny, saying):
     folder = families.qwen3().save(tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(tiny.config))
     moekit.fails("moe", "--model", folder, "--layer", 1, saying=["config.json", *saying])
-
-
-@pytest.mark.parametrize(
-    ("codes", "scales", "saying"),
-    [
-        (torch.uint8, torch.float8_e4m3fn, "NVFP4"),
-        (torch.int32, torch.bfloat16, "INT4"),
-        (torch.int8, torch.float32, "INT8"),
-    ],
-)
-def test_other_weight_formats_are_named(moekit, tmp_path, codes, scales, saying):
-    tiny = families.qwen3(None, quantization_config={"quant_method": "compressed-tensors"})
-    name = f"{tiny.prefix}experts.3.up_proj.weight"
-    del tiny.tensors[name]
-    tiny.tensors[f"{name}_packed"] = torch.zeros(192, 128, dtype=codes)
-    tiny.tensors[f"{name}_scale"] = torch.ones(192, 16).to(scales)
-    place = "--model", tiny.save(tmp_path / "model"), "--layer", 1
-    moekit.fails("moe", *place, saying=[name, "does not support", saying])
 
 
 def test_each_layer_has_its_own_format(moekit, tokens, tmp_path):

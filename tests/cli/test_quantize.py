@@ -18,7 +18,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("weights", LAYOUTS)
+@pytest.mark.parametrize("weights", [*LAYOUTS, "bf16", "fp8_row", "nvfp4", "int4"])
 @pytest.mark.parametrize("family", ["granite", "deepseek-v3", "deepseek-v4-hashed", "gpt-oss"])
 def test_saved_layer_gives_the_same_bits(moekit, tokens, tmp_path, family, weights):
     tiny = families.RELEASED[family]()

@@ -43,6 +43,13 @@ pub fn activation(limit: Option<f32>, alpha: Option<f32>) -> Activation {
         (None, None) => Activation::SwiGlu,
         (Some(limit), None) => Activation::Clamped { limit },
         (None, Some(f32::INFINITY)) => Activation::ReGlu,
+        (None, Some(f32::NEG_INFINITY)) => Activation::GeGlu,
+        (Some(gate), Some(up)) if gate < 0.0 && up < 0.0 => {
+            Activation::Situ { gate_limit: -gate, up_limit: -up }
+        }
+        (Some(limit), Some(shared)) if shared < 0.0 => {
+            Activation::ClampedSilu { limit, shared_limit: -shared }
+        }
         (limit, Some(alpha)) => Activation::GptOss { limit: limit.unwrap_or(f32::INFINITY), alpha },
     }
 }

@@ -3,8 +3,8 @@
 use super::Workers;
 use super::simd::vectorized;
 use crate::Result;
-use crate::ops::swiglu::{BoundSwiGlu, Coefficients};
-use crate::ops::{GateLayout, SwiGlu};
+use crate::ops::swiglu::{BoundSwiGlu, Coefficients, GELU};
+use crate::ops::{Activation, GateLayout, SwiGlu};
 
 /// # Safety
 /// See [`Function`](super::Function).
@@ -59,16 +59,57 @@ unsafe fn activate_row(
             }
         }
     }
-    let Coefficients { limit, alpha, up_offset } = op.activation.coefficients();
-    // The exponentials are calls, so they have a loop of their own and the other is vectorized.
-    let powers = &mut spare[..width];
-    let cut = |gate: f32| if gate > limit { limit } else { gate };
-    for (power, &gate) in powers.iter_mut().zip(&*gate) {
-        *power = (-alpha * cut(gate)).exp();
-    }
-    for ((gate, up), power) in gate.iter_mut().zip(up).zip(powers) {
-        *gate = cut(*gate) / (1.0 + *power) * (up.clamp(-limit, limit) + up_offset);
-    }
+    activate(op.activation, gate, up, &mut spare[..width]);
     // SAFETY: the caller's promise.
     unsafe { bound.out.store_floats(&start, gate) };
+}
+
+/// Leaves the result in `gates`.
+#[inline(always)]
+fn activate(activation: Activation, gates: &mut [f32], ups: &[f32], powers: &mut [f32]) {
+    // Unlike `min`, this lets a NaN through.
+    let cut = |value: f32, limit: f32| if value > limit { limit } else { value };
+    let soft = |value: f32, limit: f32| limit * (value / limit).tanh();
+    let rows = Rows { gates, ups, powers };
+    match activation {
+        Activation::GeGlu => {
+            rows.apply(|g| g * (GELU[0] + GELU[1] * g * g), |g, u, divisor| g / divisor * u);
+        }
+        Activation::Situ { gate_limit, up_limit } => {
+            rows.apply(|g| g, |g, u, divisor| soft(g, gate_limit) / divisor * soft(u, up_limit));
+        }
+        Activation::ClampedSilu { limit, .. } => {
+            rows.apply(|g| g, |g, u, divisor| cut(g / divisor, limit) * u.clamp(-limit, limit));
+        }
+        Activation::SwiGlu
+        | Activation::Clamped { .. }
+        | Activation::GptOss { .. }
+        | Activation::ReGlu => {
+            let Coefficients { limit, alpha, up_offset } = activation.coefficients();
+            rows.apply(
+                |g| alpha * cut(g, limit),
+                |g, u, divisor| cut(g, limit) / divisor * (u.clamp(-limit, limit) + up_offset),
+            );
+        }
+    }
+}
+
+struct Rows<'a> {
+    gates: &'a mut [f32],
+    ups: &'a [f32],
+    powers: &'a mut [f32],
+}
+
+impl Rows<'_> {
+    /// Every activation has a factor `sigmoid(logit(g))`. `finish` gets `g`, `u` and its reciprocal.
+    #[inline(always)]
+    fn apply(self, logit: impl Fn(f32) -> f32, finish: impl Fn(f32, f32, f32) -> f32) {
+        // The exponentials are calls, so they have a loop of their own and the other is vectorized.
+        for (power, &gate) in self.powers.iter_mut().zip(&*self.gates) {
+            *power = (-logit(gate)).exp();
+        }
+        for ((gate, &up), power) in self.gates.iter_mut().zip(self.ups).zip(self.powers) {
+            *gate = finish(*gate, up, 1.0 + *power);
+        }
+    }
 }

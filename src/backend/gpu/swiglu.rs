@@ -7,13 +7,14 @@ use super::params::rows::Matrices;
 use super::params::swiglu::*;
 use super::rows::{TileShape, TiledKernel, pointer};
 use crate::backend::{Kernel, Planning};
-use crate::ops::swiglu::{BoundSwiGlu, Coefficients};
+use crate::ops::swiglu::{BoundSwiGlu, Coefficients, GELU};
 use crate::ops::{Activation, GateLayout, SwiGlu};
 use crate::{Result, Stream};
 
 pub(super) struct SwiGluKernel {
     op: SwiGlu,
     plain: TiledKernel<SwiGluParams>,
+    /// For biases, interleaved columns and every other activation.
     general: TiledKernel<SwiGluParams>,
 }
 
@@ -26,7 +27,8 @@ pub(super) fn plan(
     let load = |name| {
         TiledKernel::new::<SwiGlu>(driver, planning, ["swiglu", name], op.dtype, op.batch, shape)
     };
-    Ok(SwiGluKernel { op: *op, plain: load("swiglu_plain")?, general: load("swiglu_general")? })
+    let general = if op.activation.has_coefficients() { "swiglu_general" } else { "swiglu_other" };
+    Ok(SwiGluKernel { op: *op, plain: load("swiglu_plain")?, general: load(general)? })
 }
 
 impl Kernel<SwiGlu> for SwiGluKernel {
@@ -34,6 +36,15 @@ impl Kernel<SwiGlu> for SwiGluKernel {
         let (gate_up, out) = (Matrices::of(&args.gate_up), Matrices::of(&args.out));
         let bias = |index: usize| args.biases.as_ref().map(|both| &both[index]);
         let Coefficients { limit, alpha, up_offset } = self.op.activation.coefficients();
+        let (formula, [first, second]) = match self.op.activation {
+            Activation::GeGlu => (FORMULA_GEGLU, GELU),
+            it @ Activation::Situ { .. } => (FORMULA_SITU, it.numbers()),
+            it @ Activation::ClampedSilu { .. } => (FORMULA_CLAMPED_SILU, it.numbers()),
+            Activation::SwiGlu
+            | Activation::Clamped { .. }
+            | Activation::GptOss { .. }
+            | Activation::ReGlu => Default::default(),
+        };
         let interleaved = self.op.layout == GateLayout::Interleaved;
         let params = |tiling| SwiGluParams {
             tiling,
@@ -47,6 +58,9 @@ impl Kernel<SwiGlu> for SwiGluKernel {
             limit,
             alpha,
             up_offset,
+            formula,
+            first,
+            second,
         };
         let plain =
             self.op.activation == Activation::SwiGlu && !interleaved && args.biases.is_none();

@@ -55,6 +55,7 @@ impl ComposedExperts {
     fn plan(shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         let &ExpertsShape { layer, rows, intermediate, .. } = shape;
         let (hidden, activation) = (layer.config.hidden, layer.config.activation);
+        let activation = shape.groups.map_or(activation.of_shared_expert(), |_| activation);
         let sorting = shape.groups.map(|held| Sorting::plan(shape, held, parts)).transpose()?;
         let weights_input = sorting.is_some() && layer.config.weight_on_input;
         let project = |inputs, outputs| Shape { experts: *shape, inputs, outputs };

@@ -1,5 +1,6 @@
 //! The seeded layer that `moekit moe` runs when it is given no model, and its reference.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -21,8 +22,10 @@ const INTERMEDIATE: usize = 512;
 /// Seeded inputs repeat after this many tokens, so that a small reference covers any batch.
 const DISTINCT_TOKENS: usize = 128;
 
-/// Every weight format holds these exactly, so one tolerance serves them all.
+/// Every weight format holds these exactly, so one tolerance serves them all. INT4 does so only under
+/// a scale that quantizing would not choose, so it is stored with [`INT4_STEP`].
 const WEIGHT_LEVELS: [f32; 8] = [0.0, 0.0, 1.5, -1.5, 3.0, -3.0, 6.0, -6.0];
+const INT4_STEP: f32 = 1.5 / 128.0;
 
 /// Rounding an expert's two inputs to E4M3 costs about 0.045. Losing one expert of one token costs
 /// that token about 0.2.
@@ -71,6 +74,7 @@ pub fn seeded_input(tokens: usize, hidden: usize, vocabulary: Option<usize>) -> 
         dtype: DType::Bf16,
         shape: vec![tokens, hidden],
         token_ids: vocabulary.map(ids),
+        router_states: None,
     })
 }
 
@@ -91,7 +95,7 @@ impl Builtin {
     }
 
     /// Writes it as layer 0 of a checkpoint, so that it is loaded the way that a model is.
-    pub fn save(&self, folder: &Path) -> Result<()> {
+    pub fn save(&self, folder: &Path, as_int4: bool) -> Result<()> {
         let config = json!({
             "model_type": "granitemoe",
             "num_hidden_layers": 1,
@@ -107,9 +111,29 @@ impl Builtin {
             ("input_linear", &self.gate_up, vec![EXPERTS, 2 * INTERMEDIATE, HIDDEN]),
             ("output_linear", &self.down, vec![EXPERTS, HIDDEN, INTERMEDIATE]),
         ] {
-            let tensor = TensorView::new(Dtype::BF16, shape, bytemuck::cast_slice(values))?;
-            tensors.push((format!("model.layers.0.block_sparse_moe.{name}.weight"), tensor));
+            let name = format!("model.layers.0.block_sparse_moe.{name}.weight");
+            let rows = &shape[..shape.len() - 1];
+            if as_int4 && rows.len() > 1 {
+                let code = |value: bf16| (value.to_f32() / INT4_STEP + 8.0) as u8;
+                let pairs =
+                    values.as_chunks().0.iter().map(|&[low, high]| code(low) | code(high) << 4);
+                let words = [rows, &[shape[2] / 8]].concat();
+                tensors.push((format!("{name}_packed"), Dtype::I32, words, pairs.collect()));
+                let scales = INT4_STEP.to_le_bytes().repeat(rows.iter().product());
+                tensors.push((
+                    format!("{name}_scale"),
+                    Dtype::F32,
+                    [rows, &[1]].concat(),
+                    scales.into(),
+                ));
+            } else {
+                tensors.push((name, Dtype::BF16, shape, Cow::from(bytemuck::cast_slice(values))));
+            }
         }
+        let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
+            Ok((name, TensorView::new(*dtype, shape.clone(), bytes)?))
+        });
+        let tensors = views.collect::<Result<Vec<_>>>()?;
         Ok(safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?)
     }
 

@@ -14,6 +14,9 @@ use crate::report::print;
 /// A layer is planned for these batches, for which a device may have different kernels.
 const TOKENS: [usize; 2] = [1, 4096];
 
+/// How publishers mark a quantized model's name.
+const QUANTIZED_NAMES: [&str; 5] = ["-NVFP4", "-MXFP4", "-FP8", "-AWQ", "-GPTQ"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A Hugging Face model folder; only config.json and hf_quant_config.json are read
@@ -30,6 +33,9 @@ pub fn run(args: &Args) -> Result<()> {
     let device = args.device.open()?;
     let layers = inspect::layers(&args.model, args.weights, device)?;
     let count = layers.len();
+    let in_floats = layers.iter().all(|it| it.1.as_ref().is_ok_and(|it| it.stored[0] == "floats"));
+    let path = args.model.to_string_lossy();
+    let mark = QUANTIZED_NAMES.into_iter().find(|mark| in_floats && path.contains(mark));
     let mut groups: Vec<(Result<Layer, String>, Vec<usize>)> = Vec::new();
     for (index, layer) in layers {
         let layer = layer.map_err(|error| error.to_string().replace("a `format`", "`--weights`"));
@@ -50,6 +56,13 @@ pub fn run(args: &Args) -> Result<()> {
                 refused += indices.len();
             }
         }
+    }
+    if let Some(mark) = mark {
+        print(format_args!(
+            "\nwarning: the folder's name says {}, but its config files do not. Is \
+             hf_quant_config.json missing? A load goes by the tensors.",
+            &mark[1..]
+        ))?;
     }
     ensure!(refused == 0, "{refused} of {count} MoE layers would not run:{refusals}");
     Ok(())
@@ -82,6 +95,7 @@ fn describe(layer: &Layer, count: usize) -> String {
         (kept_groups < groups).then(|| format!("best {kept_groups} of {groups} groups")),
         renormalize.then(|| "renormalized".to_owned()),
         (scale != 1.0).then(|| format!("times {scale}")),
+        layer.split.map(|(hidden, _)| format!("from an input of its own, {hidden} wide")),
         layer.config.weight_on_input.then(|| "applied to the input".to_owned()),
     ];
     let [routed, stored] = &layer.stored;
@@ -104,6 +118,7 @@ fn describe(layer: &Layer, count: usize) -> String {
                 format!("{}, from {stored}, intermediate {}{gated}", it.format, it.intermediate)
             }),
         ),
+        ("without", layer.split.map(|(_, left)| left.to_owned())),
         ("memory", Some(format!("{each} for each layer, {all} in all"))),
     ];
     let line = |(name, text): (&str, Option<String>)| Some(format!("  {name:<12}{}", text?));

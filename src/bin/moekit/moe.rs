@@ -6,15 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use comfy_table::CellAlignment;
 use moekit::checkpoint::partial::Partial;
-use moekit::checkpoint::{LoadedLayer, StoredLayer};
-use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Stage, WeightFormat};
-use moekit::{BackendKind, Device, Tensor};
+use moekit::checkpoint::{LoadedLayer, SeparateRouter, StoredLayer};
+use moekit::ops::{MoeConfig, MoeLayer, MoeLayerArgs, Router, RouterArgs, Stage, WeightFormat};
+use moekit::{BackendKind, DType, Device, Stream, Tensor};
 
 use crate::builtin::{Builtin, Errors, TOLERANCE, seeded_input};
 use crate::memory;
 use crate::options::{DeviceOption, KernelOptions, open_layer, weight_format};
 use crate::report::{print, significant, table};
-use crate::tensor_files::{Input, Output};
+use crate::tensor_files::{Input, Needs, Output};
 
 /// The whole layer is run until it has had this many runs or this much time.
 const TIMING: (usize, Duration) = (20, Duration::from_millis(100));
@@ -70,9 +70,15 @@ fn run_model(args: &Args, device: Device, model: &Path, index: usize, tokens: us
         None => anyhow!("{error} (`--weights` chooses the format)"),
     })?;
     let table = stored.token_table();
+    let router_hidden = stored.separate_router_hidden();
+    let needs = Needs { hidden: config.hidden, token_ids: table.is_some(), router_hidden };
     let input = match &args.input {
-        Some(path) => Input::read(path, config.hidden, table.is_some())?,
-        None => seeded_input(tokens, config.hidden, table.map(|table| table.vocabulary()))?,
+        Some(path) => Input::read(path, needs)?,
+        None => {
+            let own = router_hidden.map(|hidden| seeded_input(tokens, hidden, None)).transpose()?;
+            let input = seeded_input(tokens, config.hidden, table.map(|table| table.vocabulary()))?;
+            Input { router_states: own.map(|own| own.bytes), ..input }
+        }
     };
     let output = args.prepare_output()?;
     let name = format!("{index} of {}", model.display());
@@ -87,7 +93,8 @@ fn run_builtin(args: &Args, device: Device, tokens: usize) -> Result<()> {
     let builtin = Builtin::new();
     let folder = Partial::new_in(&std::env::temp_dir())
         .context("the built-in layer needs a temporary folder")?;
-    builtin.save(folder.path()).with_context(|| folder.path().display().to_string())?;
+    let as_int4 = args.weights == Some(WeightFormat::Int4);
+    builtin.save(folder.path(), as_int4).with_context(|| folder.path().display().to_string())?;
     let stored = open_layer(folder.path(), 0)?.format(args.weights);
     let input = seeded_input(tokens, stored.config(device)?.hidden, None)?;
     let outcome = execute(device, &args.kernel, "built-in", stored, &input)?;
@@ -126,6 +133,9 @@ fn execute(
          intermediate {intermediate} ({format:?}){}",
         shared.unwrap_or_default()
     ))?;
+    if let Some(left) = stored.left_to_caller() {
+        print(format_args!("        without {left}; the router is not timed"))?;
+    }
     print(format_args!("input   {tokens} tokens ({:?})", input.dtype))?;
 
     // What can be refused is refused before the load, which may be long.
@@ -135,7 +145,7 @@ fn execute(
     let stream = device.stream()?;
     let lookup = stored.token_table().zip(input.token_ids.as_ref());
     let ids = lookup.map(|(table, ids)| stream.upload(&table.experts_of(ids)?, &[tokens, top_k]));
-    let ids = ids.transpose()?;
+    let mut routes = Routes { ids: ids.transpose()?, weights: None };
     memory::needed_for(format_args!("the workspace and the output of {tokens} tokens"));
     let mut workspace = stream.workspace(plan.workspace_bytes())?;
     let states = stream.upload_bytes(&input.bytes, input.dtype, &[tokens, hidden])?;
@@ -146,27 +156,64 @@ fn execute(
     drop(stored);
 
     memory::needed_for(format_args!("running the layer on {tokens} tokens"));
-    let args = operands(&layer, &states, ids.as_ref(), &mut out);
+    if let Some((router, own)) = layer.separate_router.as_ref().zip(input.router_states.as_ref()) {
+        let own = stream.upload_bytes(own, input.dtype, &[tokens, router.hidden])?;
+        routes = route(&stream, &config, router, &own)?;
+    }
+    let args = operands(&layer, &states, &routes, &mut out);
     let stages = plan.profile(&stream, args, workspace.view_mut())?;
     let mut times = Vec::new();
     while times.len() < TIMING.0 && times.iter().sum::<Duration>() < TIMING.1 {
-        let args = operands(&layer, &states, ids.as_ref(), &mut out);
+        let args = operands(&layer, &states, &routes, &mut out);
         times.push(stream.time(|| plan.run(&stream, args, workspace.view_mut()))?);
     }
     let time = times.into_iter().min().unwrap_or_default();
     Ok(Outcome { output: stream.download_bytes(out.view())?, stages, time })
 }
 
+/// What the layer is told of each token's experts.
+struct Routes {
+    ids: Option<Tensor>,
+    weights: Option<Tensor>,
+}
+
+fn route(
+    stream: &Stream,
+    config: &MoeConfig,
+    router: &SeparateRouter,
+    states: &Tensor,
+) -> Result<Routes> {
+    let shape @ [tokens, top_k] = [states.shape()[0], config.top_k];
+    let op = Router::new(tokens, top_k, config.experts, router.hidden);
+    let plan = stream.device().plan(op.routing(config.routing).dtype(states.dtype()))?;
+    let mut workspace = stream.workspace(plan.workspace_bytes())?;
+    let (mut ids, mut weights) =
+        (stream.zeros(DType::I32, &shape)?, stream.zeros(DType::F32, &shape)?);
+    let args =
+        RouterArgs::new(states.view(), router.weights.view(), ids.view_mut(), weights.view_mut());
+    plan.run(stream, args, workspace.view_mut())?;
+    if let Some(scales) = &router.expert_scales {
+        let (scales, plain): (Vec<f32>, Vec<f32>) =
+            (stream.download(scales.view())?, stream.download(weights.view())?);
+        let scale = |id: i32| scales.get(id as usize).copied().unwrap_or(1.0);
+        let pairs = stream.download(ids.view())?.into_iter().zip(plain);
+        let scaled: Vec<_> = pairs.map(|(id, weight)| weight * scale(id)).collect();
+        weights = stream.upload(&scaled, &shape)?;
+    }
+    Ok(Routes { ids: Some(ids), weights: Some(weights) })
+}
+
 fn operands<'a>(
     layer: &'a LoadedLayer,
     states: &'a Tensor,
-    ids: Option<&'a Tensor>,
+    routes: &'a Routes,
     out: &'a mut Tensor,
 ) -> MoeLayerArgs<'a> {
     let args = MoeLayerArgs::new(states.view(), layer.weights.view(), out.view_mut());
-    match ids {
-        Some(ids) => args.ids(ids.view()),
-        None => args,
+    match (&routes.ids, &routes.weights) {
+        (Some(ids), Some(weights)) => args.routes(ids.view(), weights.view()),
+        (Some(ids), None) => args.ids(ids.view()),
+        (None, _) => args,
     }
 }
 

@@ -23,20 +23,31 @@ pub struct Input {
     pub shape: Vec<usize>,
     /// Read only for a hash-routed layer.
     pub token_ids: Option<Vec<i64>>,
+    /// Read only for a router that takes an input of its own. They have the same `dtype`.
+    pub router_states: Option<Vec<u8>>,
+}
+
+/// What a layer needs of an input.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub hidden: usize,
+    pub token_ids: bool,
+    pub router_hidden: Option<usize>,
 }
 
 impl Input {
-    pub fn read(path: &Path, hidden: usize, hashed: bool) -> Result<Self> {
+    pub fn read(path: &Path, needs: Needs) -> Result<Self> {
         memory::needed_for(path.display());
         let parse = || {
             let file = fs::read(path)?;
             let tensors = SafeTensors::deserialize(&file).context("this is not safetensors")?;
-            Self::from_tensors(&tensors, hidden, hashed)
+            Self::from_tensors(&tensors, needs)
         };
         parse().with_context(|| path.display().to_string())
     }
 
-    fn from_tensors(tensors: &SafeTensors<'_>, hidden: usize, hashed: bool) -> Result<Self> {
+    fn from_tensors(tensors: &SafeTensors<'_>, needs: Needs) -> Result<Self> {
+        let hidden = needs.hidden;
         let named = |name| {
             let mut present = tensors.names();
             present.sort_unstable();
@@ -57,8 +68,21 @@ impl Input {
             ensure!(found == needed, "`input_ids` must have shape {needed:?}, but has {found:?}");
             integers(&ids)
         };
-        let token_ids = hashed.then(read_ids).transpose()?;
-        Ok(Self { bytes: states.data().to_vec(), dtype, shape: shape.to_vec(), token_ids })
+        let read_router_states = |width| {
+            let own =
+                named("router_states").context("this layer's router has an input of its own")?;
+            let needed = (stored, &[&shape[..shape.len() - 1], &[width]].concat()[..]);
+            let found = (own.dtype(), own.shape());
+            ensure!(found == needed, "`router_states` must be {needed:?}, but is {found:?}");
+            Ok(own.data().to_vec())
+        };
+        Ok(Self {
+            token_ids: needs.token_ids.then(read_ids).transpose()?,
+            router_states: needs.router_hidden.map(read_router_states).transpose()?,
+            bytes: states.data().to_vec(),
+            dtype,
+            shape: shape.to_vec(),
+        })
     }
 
     pub fn tokens(&self) -> usize {

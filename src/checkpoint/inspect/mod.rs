@@ -12,8 +12,9 @@ use self::{names::Names, rules::Rules, scheme::Scheme};
 use super::besides;
 use super::config::Config;
 use super::family::GateUp;
-use super::model::{FORMAT_VERSION, Model, scoring_name};
-use super::storage::Storage;
+use super::model::{Model, scoring_name};
+use super::storage::{Storage, check_int4_group, is_weight_only};
+use super::target::Target;
 use crate::ops::{MoeConfig, WeightFormat};
 use crate::{DType, Device, Result};
 
@@ -33,6 +34,8 @@ pub struct Layer {
     pub biases: bool,
     /// Whether experts are looked up by token id.
     pub hashed: bool,
+    /// If the router takes another input than the experts: its width, and what is not loaded.
+    pub split: Option<(usize, &'static str)>,
     /// How the routed experts are stored, and how the shared one is.
     pub stored: [String; 2],
     /// The codes and scales of all experts, on the device.
@@ -58,7 +61,8 @@ pub fn layers(
     };
     let model = Model::new(config).map_err(with_format)?;
     let rules = rules?;
-    let survey = Survey { names: Names::new(&rules.texts), model, rules, format, device };
+    let names = Names::new(&rules.texts, model.family.bare_block && !model.is_saved());
+    let survey = Survey { names, model, rules, format, device };
     let (model, mut layers, mut experts) = (&survey.model, Vec::new(), 0);
     for index in 0..model.decoder_layers()? {
         if model.dense_by(index)?.is_none() {
@@ -95,13 +99,13 @@ struct Survey {
 impl Survey {
     fn layer(&self, index: usize, config: MoeConfig) -> Result<Layer> {
         let Self { model, rules, names, .. } = self;
-        let MoeConfig { experts, hidden, intermediate, shared, .. } = config;
+        let MoeConfig { experts, hidden, intermediate, .. } = config;
         let hashed = model.is_hashed(index)?;
         if hashed {
             model.config.size(&["vocab_size"])?;
         }
 
-        let is_saved = model.config.raw(FORMAT_VERSION.0).is_some();
+        let is_saved = model.is_saved();
         let gate_up = if is_saved { GateUp::Separate } else { model.family.gate_up };
         let parents = [0, 1, 2].map(|which| names.parents(index, which));
         let own = || model.family.projections();
@@ -109,21 +113,25 @@ impl Survey {
         let routed = routed.map(|(expert, which)| {
             (which, rules.scheme(&names.routed(index, expert, which), &parents[which]))
         });
-        let expert_bytes = |format: WeightFormat, [width, hidden]: [usize; 2]| {
-            let inward = (own().len() - 1) * format.matrix_bytes(width, hidden);
-            (inward + format.matrix_bytes(hidden, width)) as u64
+        let expert_bytes = |target: Target, [width, hidden]: [usize; 2]| {
+            let inward = (own().len() - 1) * target.bytes([width, hidden]);
+            (inward + target.bytes([hidden, width])) as u64
         };
-        let (format, routed) =
-            self.choose("the experts", routed, [intermediate, hidden], gate_up)?;
-        let (mut config, mut stored) = (config.format(format), [routed, String::new()]);
-        let mut bytes = experts as u64 * expert_bytes(format, [intermediate, hidden]);
-        if let Some(shared) = shared {
+        let extent = [intermediate, hidden];
+        let (target, routed) = self.choose("the experts", routed, extent, gate_up, is_saved)?;
+        let (mut config, mut stored) = (config.format(target.format), [routed, String::new()]);
+        let mut bytes = experts as u64 * expert_bytes(target, extent);
+        if let Some(shared) = &mut config.shared {
             let schemes =
                 own().map(|which| (which, rules.scheme(&names.shared(index, which), &[])));
-            let (extent, format) = ([shared.intermediate, hidden], &mut config.shared);
-            let chosen = self.choose("the shared expert", schemes, extent, GateUp::Separate)?;
-            format.iter_mut().for_each(|shared| shared.format = chosen.0);
+            let (extent, keep) = ([shared.intermediate, hidden], is_weight_only(target.format));
+            let chosen =
+                self.choose("the shared expert", schemes, extent, GateUp::Separate, keep)?;
+            shared.format = chosen.0.format;
             (bytes, stored[1]) = (bytes + expert_bytes(chosen.0, extent), chosen.1);
+        } else {
+            // A shared expert that is left to the caller may still be a rule's target.
+            own().for_each(|which| _ = rules.scheme(&names.shared(index, which), &[]));
         }
         config.validate("the layer").map_err(|error| model.config.problem(error))?;
         Ok(Layer {
@@ -132,6 +140,7 @@ impl Survey {
             correction_bias: model.family.correction_bias && !hashed,
             biases: model.family.biases,
             hashed,
+            split: model.split(index)?.map(|(split, hidden)| (hidden, split.summary)),
             stored,
             bytes,
         })
@@ -145,7 +154,8 @@ impl Survey {
         schemes: impl Iterator<Item = (usize, &'a Scheme)>,
         extent @ [width, hidden]: [usize; 2],
         gate_up: GateUp,
-    ) -> Result<(WeightFormat, String)> {
+        keep_floats: bool,
+    ) -> Result<(Target, String)> {
         let config = &self.model.config;
         let mut all = Vec::new();
         for (which, scheme) in schemes {
@@ -171,22 +181,23 @@ impl Survey {
         }
         let format = match self.format {
             Some(format) => format,
-            None => Storage::common_format(all.iter().copied(), self.device)
+            None => Storage::common_format(&all, keep_floats, self.device)
                 .map_err(|(_, text)| config.problem(format!("a matrix of {owner} {text}")))?,
         };
         let mut names: Vec<_> = all.iter().map(Storage::to_string).collect();
         names.sort();
         names.dedup();
-        Ok((format, names.join(" and ")))
+        Ok((Target::of(format, all), names.join(" and ")))
     }
 
     /// The rules that the loader has for quantized tensors, whatever they are converted to.
     fn check(&self, storage: Storage) -> Result<(), String> {
         let (Some(scales), columns) = (storage.scales, storage.extent[1]) else { return Ok(()) };
-        match (storage.codes, self.model.scale_block) {
-            (DType::E2M1, _) if !columns.is_multiple_of(scales.block[1]) => {
+        match (storage.codes, self.model.declared.block) {
+            (DType::E2M1 | DType::I4, _) if !columns.is_multiple_of(32) => {
                 Err(format!("{columns} columns of {storage} are no multiple of 32"))
             }
+            (DType::I4, _) => check_int4_group(scales.block[1], columns),
             (DType::E4M3, Some(block)) if block != scales.block => {
                 Err(format!("{storage} contradicts `weight_block_size`, which is {block:?}"))
             }

@@ -7,7 +7,8 @@ use crate::checkpoint::layout::{
 
 pub(super) struct Names {
     root: &'static str,
-    block: &'static str,
+    /// With its dot, unless the block is bare.
+    block: String,
     /// Within the decoder layer.
     shared: String,
     routed: [&'static str; 3],
@@ -16,7 +17,7 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub fn new(patterns: &[String]) -> Self {
+    pub fn new(patterns: &[String], bare: bool) -> Self {
         let mentioned = |part: &str| patterns.iter().any(|text| text.contains(part));
         let starts = |root: &&str| {
             let start = format!("{root}layers.");
@@ -45,7 +46,7 @@ impl Names {
         let keep = |names: [_; 3]| names.into_iter().zip(present).filter(|it| it.1).map(|it| it.0);
         Self {
             root: ROOTS.into_iter().find(starts).unwrap_or(ROOTS[0]),
-            block,
+            block: if bare { String::new() } else { format!("{block}.") },
             shared,
             routed: if numbered { NUMBERED_PROJECTIONS } else { PROJECTIONS },
             stacks: stacks.map(|names| keep(names).collect()),
@@ -55,19 +56,19 @@ impl Names {
     /// `which` counts gate, up and down.
     pub fn routed(&self, layer: usize, expert: usize, which: usize) -> String {
         let Self { root, block, routed, .. } = self;
-        format!("{root}layers.{layer}.{block}.experts.{expert}.{}", routed[which])
+        format!("{root}layers.{layer}.{block}experts.{expert}.{}", routed[which])
     }
 
     /// The other modules that stand for projection `which` of every routed expert.
     pub fn parents(&self, layer: usize, which: usize) -> Vec<String> {
         let Self { root, block, .. } = self;
         let names = self.stacks[which].iter().chain(&["experts"]);
-        names.map(|name| format!("{root}layers.{layer}.{block}.{name}")).collect()
+        names.map(|name| format!("{root}layers.{layer}.{block}{name}")).collect()
     }
 
     pub fn shared(&self, layer: usize, which: usize) -> String {
         // Only DeepSeek-V4 numbers the projections of its shared expert.
-        let names = if self.block == "ffn" { self.routed } else { PROJECTIONS };
+        let names = if self.block == "ffn." { self.routed } else { PROJECTIONS };
         format!("{}layers.{layer}.{}.{}", self.root, self.shared, names[which])
     }
 }

@@ -9,8 +9,9 @@ use super::patterns::{Patterns, Syntax, is_class};
 use super::scheme::Scheme;
 use crate::checkpoint::config::Config;
 use crate::checkpoint::json::read_object;
+use crate::checkpoint::problem;
+use crate::checkpoint::quantization::Declared;
 use crate::checkpoint::storage::Scales;
-use crate::checkpoint::{problem, quantization};
 use crate::{DType, Result};
 
 const MODELOPT_FILE: &str = "hf_quant_config.json";
@@ -57,8 +58,7 @@ impl Rules {
         {
             return Err(config.problem(format!("`{key}` names a format that is not supported")));
         }
-        quantization::check_method(config)?;
-        let declared = quantization::scale_block(config)?;
+        let declared = Declared::read(config)?.block;
         let expert_dtype = match config.text("expert_dtype")? {
             None => config.text("quantization_config.expert_dtype")?,
             given => given,
@@ -81,6 +81,7 @@ impl Rules {
             Some("modelopt") | None if settings.get("quant_algo").is_some() => Ok(()),
             Some("modelopt" | "compressed-tensors") => self.compressed_tensors(settings),
             Some("quark") => self.quark(settings),
+            Some("awq" | "gptq") => self.awq_or_gptq(settings),
             Some(method) => {
                 let keys = ["modules_to_not_convert", "ignored_layers"];
                 self.except(settings, &keys, Syntax::Glob)?;
@@ -93,13 +94,14 @@ impl Rules {
                 }
                 // Before DeepSeek-V4, powers of two were stored as floats.
                 let exponents = expert_dtype.is_some() && settings["scale_fmt"] == "ue8m0";
+                let dtype = if exponents { DType::E8M0 } else { DType::F32 };
                 self.add_default(match (method, declared) {
                     ("mxfp4", _) => Scheme::MXFP4,
                     ("mxfp8", _) => Scheme::MXFP8,
                     _ if settings["fmt"].as_str().is_some_and(|fmt| !fmt.contains("e4m3")) => {
                         Scheme::Unsupported(format!("FP8 of the kind {}", settings["fmt"]))
                     }
-                    (_, Some(block)) => Scheme::Scaled(DType::E4M3, Scales { block, exponents }),
+                    (_, Some(block)) => Scheme::Scaled(DType::E4M3, Scales::new(block, dtype)),
                     (_, None) => Scheme::FP8_BY_TENSOR,
                 });
                 Ok(())
@@ -150,6 +152,7 @@ impl Rules {
         let Some(groups) = settings["config_groups"].as_object() else {
             self.add_default(match format.as_str() {
                 Some("mxfp4-pack-quantized") => Scheme::MXFP4,
+                Some("nvfp4-pack-quantized") => Scheme::NVFP4,
                 _ => return Err("`quantization_config.config_groups` is missing".into()),
             });
             return Ok(());
@@ -165,6 +168,25 @@ impl Rules {
                 self.add(&targets, Syntax::Regex, scheme)?;
             }
         }
+        Ok(())
+    }
+
+    fn awq_or_gptq(&mut self, settings: &Value) -> Reading {
+        if !settings["modules_in_block_to_quantize"].is_null() {
+            return Err("`modules_in_block_to_quantize` leaves the format in doubt".into());
+        }
+        // AWQ passes over any module whose name holds one of these.
+        let parts = texts(settings, "modules_to_not_convert")?.into_iter();
+        let mut skipped: Vec<_> =
+            parts.map(|it| format!("re:.*{}", regex_lite::escape(it))).collect();
+        for (rule, _) in settings["dynamic"].as_object().into_iter().flatten() {
+            let doubt = || format!("the `dynamic` rule {rule:?} leaves the format in doubt");
+            skipped.push(format!("re:{}", rule.strip_prefix("-:").ok_or_else(doubt)?));
+        }
+        let skipped: Vec<_> = skipped.iter().map(String::as_str).collect();
+        let patterns = self.patterns(&skipped, Syntax::Regex)?;
+        self.exceptions.push(patterns);
+        self.add_default(Scheme::of_awq_or_gptq(settings));
         Ok(())
     }
 
@@ -216,9 +238,13 @@ impl Rules {
     pub fn scheme(&self, name: &str, parents: &[String]) -> &Scheme {
         let matches =
             |it: &Patterns| it.matches(name) || parents.iter().any(|name| it.matches(name));
-        let targeted = self.rules.iter().filter(|rule| matches(&rule.targets));
-        let mut targeted = targeted.inspect(|rule| rule.unmatched.set(None));
-        let rule = targeted.find(|rule| !matches(&self.exceptions[rule.exceptions]));
+        // A rule has found its target even if an earlier one decides, as when two files agree.
+        for rule in &self.rules {
+            rule.unmatched.set(rule.unmatched.take().filter(|_| !matches(&rule.targets)));
+        }
+        let applies =
+            |it: &&Rule| matches(&it.targets) && !matches(&self.exceptions[it.exceptions]);
+        let rule = self.rules.iter().find(applies);
         rule.map_or(&Scheme::Floats, |rule| &rule.scheme)
     }
 

@@ -3,10 +3,7 @@
 use serde_json::Value;
 
 use crate::DType;
-use crate::checkpoint::storage::{MX_RUN, Scales, TILE};
-
-/// As a side of a block: all of the matrix's.
-const WHOLE: usize = usize::MAX;
+use crate::checkpoint::storage::{MX_RUN, NVFP4_RUN, ROW, Scales, TILE, WHOLE};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Scheme {
@@ -17,13 +14,36 @@ pub(super) enum Scheme {
 }
 
 impl Scheme {
-    pub const MXFP4: Self = Self::Scaled(DType::E2M1, Scales { block: MX_RUN, exponents: true });
-    pub const MXFP8: Self = Self::Scaled(DType::E4M3, Scales { block: MX_RUN, exponents: true });
+    pub const MXFP4: Self = Self::Scaled(DType::E2M1, Scales::new(MX_RUN, DType::E8M0));
+    pub const MXFP8: Self = Self::Scaled(DType::E4M3, Scales::new(MX_RUN, DType::E8M0));
+    pub const NVFP4: Self = Self::Scaled(DType::E2M1, Scales::new(NVFP4_RUN, DType::E4M3));
     pub const FP8_BY_TENSOR: Self = Self::fp8([WHOLE; 2]);
-    const FP8_BY_ROW: Self = Self::fp8([1, WHOLE]);
+    const FP8_BY_ROW: Self = Self::fp8(ROW);
 
     const fn fp8(block: [usize; 2]) -> Self {
-        Self::Scaled(DType::E4M3, Scales { block, exponents: false })
+        Self::Scaled(DType::E4M3, Scales::new(block, DType::F32))
+    }
+
+    /// A `group_size` that is not positive is a whole row. Scales are taken to have 16 bits.
+    fn int4(group_size: &Value, zero_points: bool) -> Self {
+        let group = group_size.as_u64().filter(|&size| size > 0).map_or(WHOLE, |it| it as usize);
+        Self::Scaled(DType::I4, Scales { block: [1, group], dtype: DType::Bf16, zero_points })
+    }
+
+    fn act_order() -> Self {
+        Self::Unsupported("INT4 with act-order".into())
+    }
+
+    /// From the settings of AWQ or GPTQ, whose packing has been checked.
+    pub fn of_awq_or_gptq(settings: &Value) -> Self {
+        let group = settings.get("group_size").unwrap_or(&Value::Null);
+        if settings["desc_act"] == true && settings["static_groups"] != true && *group != -1 {
+            Self::act_order()
+        } else if !group.is_i64() {
+            Self::Unsupported("INT4 without a `group_size`".into())
+        } else {
+            Self::int4(group, true)
+        }
     }
 
     /// From ModelOpt's `quant_algo`, and the `group_size` beside it.
@@ -36,7 +56,7 @@ impl Scheme {
             Some("FP8_PB_WO") if sized(TILE[0]) => Self::fp8(TILE),
             Some("MXFP8") if sized(MX_RUN[1]) => Self::MXFP8,
             Some("MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8") if sized(MX_RUN[1]) => Self::MXFP4,
-            Some(name) if name.contains("NVFP4") => Self::Unsupported("NVFP4".into()),
+            Some("NVFP4" | "W4A16_NVFP4") if sized(NVFP4_RUN[1]) => Self::NVFP4,
             _ => Self::Unsupported(format!("ModelOpt's {}", settings["quant_algo"])),
         }
     }
@@ -50,14 +70,22 @@ impl Scheme {
         let (kind, strategy) = (weights["type"].as_str(), weights["strategy"].as_str());
         let exponents = weights["scale_dtype"].is_null() || weights["scale_dtype"] == "torch.uint8";
         match (kind.unwrap_or("int"), bits.unwrap_or(8), strategy, group) {
+            ("int", 4, ..) if weights["actorder"] == true => Self::act_order(),
+            ("int", 4, ..) if ["group", "dynamic"].iter().any(|it| weights["actorder"] == *it) => {
+                Self::act_order()
+            }
+            ("int", 4, Some("group") | None, Some(_)) | ("int", 4, Some("channel"), _) => {
+                Self::int4(&weights["group_size"], weights["symmetric"] == false)
+            }
+            ("int", 4, ..) => Self::Unsupported(format!("the scheme {weights}")),
             ("int", bits, ..) => Self::Unsupported(format!("INT{bits}")),
             _ if weights["symmetric"] == false => Self::Unsupported("zero points".into()),
-            ("float", 4, _, Some(16)) => Self::Unsupported("NVFP4".into()),
+            ("float", 4, Some("tensor_group") | None, Some(16)) => Self::NVFP4,
             ("float", 4, Some("group") | None, Some(32)) if exponents => Self::MXFP4,
             ("float", 8, Some("group") | None, Some(32)) if exponents => Self::MXFP8,
             ("float", 8, Some("tensor") | None, None) => Self::FP8_BY_TENSOR,
             ("float", 8, Some("channel"), _) => Self::FP8_BY_ROW,
-            // `check_method` refused other blocks.
+            // `Declared::read` refused other blocks.
             ("float", 8, Some("block"), _) => Self::fp8(TILE),
             _ => Self::Unsupported(format!("the scheme {weights}")),
         }

@@ -150,6 +150,11 @@ impl ExactLayer {
         let (activation, up_offset) = match spec.activation {
             plain @ (Activation::SwiGlu | Activation::ReGlu) => (plain, 0),
             Activation::Clamped { .. } => (Activation::Clamped { limit: LIMIT }, 0),
+            other @ (Activation::GeGlu
+            | Activation::Situ { .. }
+            | Activation::ClampedSilu { .. }) => {
+                return Err(format!("no exact layer has {other:?}").into());
+            }
             Activation::GptOss { alpha, .. } => (Activation::GptOss { limit: LIMIT, alpha }, 1),
         };
         let mut model = Model::random(&Spec { activation, ..spec.clone() });

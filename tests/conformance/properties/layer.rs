@@ -15,7 +15,10 @@ pub fn cases() -> Vec<Case> {
     let layer_in = |format| {
         let check = move |rig: &Rig, spec: layer::Spec| {
             let spec = spec.in_format(format);
-            layer::check(rig, &spec).and_then(|()| layer::exact::check(rig, &spec))
+            layer::check(rig, &spec)?;
+            // Exact layers are built for the activations that fused kernels know.
+            let is_fused = swiglu::ACTIVATIONS[..4].contains(&spec.activation);
+            if is_fused { layer::exact::check(rig, &spec) } else { Ok(()) }
         };
         layer::with_weights(format, property("layer", 16, layers, check))
     };

@@ -1,27 +1,36 @@
 //! Writes one quantized layer as a checkpoint of its own. `docs/formats.md` defines the layout, which
 //! every later release has to open.
 
-use std::collections::HashMap;
+mod scheme;
+mod writer;
+
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 
 use safetensors::Dtype;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use self::scheme::quantization_config;
+use self::writer::{Entry, Writer};
 use super::config::CONFIG_FILE;
+use super::encode::Band;
+use super::floats::stored_type;
+use super::int4::{self, Packing};
+use super::layer::target;
 use super::layout::{self, Expert};
 use super::matrix::Matrix;
 use super::model::FORMAT_VERSION;
 use super::partial::Partial;
 use super::router::FloatRows;
 use super::shards::SINGLE_FILE;
-use super::storage::{grid, scale_block};
+use super::storage::{grid, is_weight_only};
+use super::target::Target;
 use super::{InFile, StoredLayer, problem};
 use crate::format::Fp8Scales;
 use crate::ops::{MoeConfig, WeightFormat};
-use crate::{Result, Stream};
+use crate::{DType, Result, Stream};
 
 impl StoredLayer {
     /// Writes the layer to `folder` as a checkpoint of its own, under the same index, with every
@@ -37,6 +46,7 @@ impl StoredLayer {
         folder: impl AsRef<Path>,
     ) -> Result<()> {
         let config = self.config_in(Some(format), stream.device())?;
+        let target = target(format, self.experts.iter().chain(&self.shared));
         let folder = &std::path::absolute(&folder).in_file(folder.as_ref())?;
         // A folder that exists is kept: it may be a mount point, or someone's working directory.
         let exists = exists_empty(folder)?;
@@ -44,10 +54,10 @@ impl StoredLayer {
         let partial = Partial::new_in(place).in_file(folder)?;
 
         let mut file = File::create(partial.path().join(CONFIG_FILE)).in_file(folder)?;
-        writeln!(file, "{:#}", self.saved_config(&config)).in_file(folder)?;
+        writeln!(file, "{:#}", self.saved_config(&config, target)).in_file(folder)?;
         file.sync_all().in_file(folder)?;
         let file = File::create(partial.path().join(SINGLE_FILE)).in_file(folder)?;
-        self.write_tensors(stream, &config, file, folder)?;
+        self.write_tensors(stream, &config, target, file, folder)?;
         let move_out = |from: &Path| match exists {
             true => move_files(from, folder),
             false => fs::rename(from, folder),
@@ -55,44 +65,22 @@ impl StoredLayer {
         partial.publish(move_out).in_file(folder)
     }
 
-    fn saved_config(&self, layer: &MoeConfig) -> Value {
+    fn saved_config(&self, layer: &MoeConfig, target: Target) -> Value {
         let mut root = Map::clone(&self.model.config.root);
         let forget_storage = |scope: &mut Map<String, Value>| {
             scope.retain(|key, _| key != "quantization_config" && key != "expert_dtype");
         };
         forget_storage(&mut root);
         root.get_mut("text_config").and_then(Value::as_object_mut).map(forget_storage);
-        let mut scheme = match layer.format {
-            // The encoder refuses these.
-            WeightFormat::Bf16
-            | WeightFormat::Fp8Row
-            | WeightFormat::Nvfp4
-            | WeightFormat::Int4 => json!({}),
-            WeightFormat::Mxfp4 => json!({
-                "quant_method": "quark",
-                "global_quant_config": {"weight": {
-                    "dtype": "fp4",
-                    "qscheme": "per_group",
-                    "ch_axis": -1,
-                    "group_size": scale_block(layer.format)[1],
-                    "is_dynamic": false,
-                    "scale_format": "e8m0",
-                }},
-                "layer_quant_config": {},
-                "exclude": ["*.mlp.gate"],
-            }),
-            WeightFormat::Fp8 | WeightFormat::Mxfp8 => json!({
-                "quant_method": layer.format.to_string(),
-                "fmt": "e4m3",
-                "activation_scheme": "dynamic",
-                "weight_block_size": scale_block(layer.format),
-            }),
-        };
-        if layer.input_scales == Fp8Scales::PowerOfTwo {
-            scheme["scale_fmt"] = "ue8m0".into();
+        if let Some(mut scheme) = quantization_config(target) {
+            if layer.input_scales == Fp8Scales::PowerOfTwo {
+                scheme["scale_fmt"] = "ue8m0".into();
+            }
+            root.insert("quantization_config".into(), scheme);
         }
-        root.insert("quantization_config".into(), scheme);
-        root.insert(FORMAT_VERSION.0.into(), FORMAT_VERSION.1.into());
+        // What the first version could hold is still marked so, for releases that know no other.
+        let version = if is_weight_only(target.format) { FORMAT_VERSION.1 } else { 1 };
+        root.insert(FORMAT_VERSION.0.into(), version.into());
         root.into()
     }
 
@@ -101,6 +89,7 @@ impl StoredLayer {
         &self,
         stream: &Stream,
         config: &MoeConfig,
+        target: Target,
         file: File,
         shown: &Path,
     ) -> Result<()> {
@@ -111,6 +100,10 @@ impl StoredLayer {
         };
         contents.rows(layout::ROUTER[0], &self.router);
         self.shared_gate.iter().for_each(|gate| contents.rows(layout::SHARED_GATE, gate));
+        if let Some(scales) = &self.router_scales {
+            contents.vector(layout::ROUTER_SCALES[0], &scales.inputs);
+            contents.vector(layout::ROUTER_SCALES[1], &scales.experts);
+        }
         contents.bias(layout::LOGIT_BIAS[0], &self.logit_bias);
         contents.bias(layout::CORRECTION_BIAS[0], &self.correction_bias);
         if let Some(ids) = self.token_table.as_ref().map(|table| table.as_slice()) {
@@ -118,10 +111,10 @@ impl StoredLayer {
             contents.small(layout::TOKEN_TABLE, Dtype::I32, &shape, bytemuck::cast_slice(ids));
         }
         for (index, expert) in self.experts.iter().enumerate() {
-            contents.expert(&format!("experts.{index}"), expert, config.format);
+            contents.expert(&format!("experts.{index}"), expert, target);
         }
         if let Some(expert) = &self.shared {
-            contents.expert(layout::SHARED[0], expert, config.format);
+            contents.expert(layout::SHARED[0], expert, target);
         }
 
         let mut writer = Writer::start(file, contents.tensors).in_file(shown)?;
@@ -129,14 +122,34 @@ impl StoredLayer {
             writer.append(&name, bytes).in_file(shown)?;
         }
         let mut encoder = self.encoder(stream, self.experts.iter().chain(&self.shared));
-        for Quantized { codes, scales, matrix } in contents.quantized {
-            encoder.encode(matrix, config.format, |band| {
-                writer.append(&codes, &stream.download_bytes(band.codes.view())?).in_file(shown)?;
-                writer.append(&scales, &stream.download_bytes(band.scales.view())?).in_file(shown)
+        for Quantized { names, matrix } in contents.quantized {
+            let mut write = |name: &Option<String>, bytes: &[u8]| {
+                name.iter().try_for_each(|name| writer.append(name, bytes)).in_file(shown)
+            };
+            let [codes, scales, zero_points, tensor_scale, shape] = &names;
+            let factor = encoder.encode(matrix, target, |band| {
+                let mut parts =
+                    [codes, scales, zero_points].into_iter().zip(download(stream, band)?);
+                parts.try_for_each(|(name, bytes)| write(name, &bytes))
             })?;
+            write(tensor_scale, &factor.to_le_bytes())?;
+            write(shape, bytemuck::cast_slice(&matrix.extent().map(|size| size as i64)))?;
         }
-        writer.file.sync_all().in_file(shown)
+        writer.finish().in_file(shown)
     }
+}
+
+/// The bytes of a band's codes, scales and zero points, as they are written.
+fn download(stream: &Stream, band: Band) -> Result<[Vec<u8>; 3]> {
+    let mut codes = stream.download_bytes(band.codes.view())?;
+    if band.codes.dtype() == DType::I4 {
+        int4::flip_signs(&mut codes);
+    }
+    let scales = band.scales.map(|scales| stream.download_bytes(scales.view())).transpose()?;
+    let zero_points = band.zero_points.map(|it| {
+        stream.download_bytes(it.view()).map(|all| int4::pack_zero_points(&all, it.shape()[1]))
+    });
+    Ok([codes, scales.unwrap_or_default(), zero_points.transpose()?.unwrap_or_default()])
 }
 
 /// False for a new folder, and an error for one that holds anything.
@@ -163,16 +176,9 @@ fn move_files(from: &Path, to: &Path) -> io::Result<()> {
     place(CONFIG_FILE).inspect_err(|_| drop(fs::remove_file(to.join(SINGLE_FILE))))
 }
 
-struct Entry {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-}
-
-/// A matrix, and the names of its two tensors.
+/// A matrix, and the names of whichever it has of codes, scales, zero points, a tensor scale and a shape.
 struct Quantized<'a> {
-    codes: String,
-    scales: String,
+    names: [Option<String>; 5],
     matrix: &'a Matrix,
 }
 
@@ -203,71 +209,47 @@ impl<'a> Contents<'a> {
         self.small(name, rows.dtype, &rows.shape, &rows.bytes);
     }
 
+    fn vector(&mut self, name: &str, values: &'a [f32]) {
+        self.small(name, Dtype::F32, &[values.len()], bytemuck::cast_slice(values));
+    }
+
     fn bias(&mut self, name: &str, bias: &'a Option<Vec<f32>>) {
-        if let Some(bias) = bias {
-            self.small(name, Dtype::F32, &[bias.len()], bytemuck::cast_slice(bias));
+        bias.iter().for_each(|bias| self.vector(name, bias));
+    }
+
+    fn expert(&mut self, name: &str, expert: &'a Expert, target: Target) {
+        for at in self.projections.clone() {
+            let (module, projection) = (format!("{name}.{}", layout::PROJECTIONS[at]), &expert[at]);
+            self.matrix(&module, &projection.weight, target);
+            self.bias(&format!("{module}.bias"), &projection.bias);
         }
     }
 
-    fn expert(&mut self, name: &str, expert: &'a Expert, format: WeightFormat) {
-        let (code_type, scale_name, scale_type) = match format {
-            WeightFormat::Fp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::F32),
-            WeightFormat::Mxfp8 => (Dtype::F8_E4M3, "weight_scale_inv", Dtype::U8),
-            WeightFormat::Mxfp4
-            | WeightFormat::Bf16
-            | WeightFormat::Fp8Row
-            | WeightFormat::Nvfp4
-            | WeightFormat::Int4 => (Dtype::U8, "weight_scale", Dtype::U8),
+    fn matrix(&mut self, module: &str, matrix: &'a Matrix, target: Target) {
+        let (extent @ [rows, columns], format) = (matrix.extent(), target.format);
+        let mut declare = |name: &str, dtype, shape: &[usize]| {
+            self.declare(&format!("{module}.weight{name}"), dtype, shape)
         };
-        for (module, projection) in
-            self.projections.clone().map(|at| (layout::PROJECTIONS[at], &expert[at]))
-        {
-            let matrix = &projection.weight;
-            let extent @ [rows, columns] = matrix.extent();
-            let code_shape = [rows, format.codes().bytes(columns)];
-            let codes = self.declare(&format!("{name}.{module}.weight"), code_type, &code_shape);
-            let scales = format!("{name}.{module}.{scale_name}");
-            let scales = self.declare(&scales, scale_type, &grid(extent, scale_block(format)));
-            self.quantized.push(Quantized { codes, scales, matrix });
-            self.bias(&format!("{name}.{module}.bias"), &projection.bias);
-        }
-    }
-}
-
-/// Writes safetensors piece by piece. The crate's own writer wants each tensor whole and in its own
-/// order, which would mean holding the layer in memory or quantizing it twice.
-struct Writer {
-    file: File,
-    /// Where the next bytes of each tensor go.
-    positions: HashMap<String, u64>,
-}
-
-impl Writer {
-    fn start(mut file: File, mut tensors: Vec<Entry>) -> io::Result<Self> {
-        // The widest types first, so that every tensor is aligned.
-        tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
-        let (mut header, mut positions) =
-            (json!({"__metadata__": {"format": "pt"}}), HashMap::new());
-        let mut start = 0;
-        for Entry { name, dtype, shape } in tensors {
-            let end = start + (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64;
-            header[&name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
-            positions.insert(name, start);
-            start = end;
-        }
-        let mut header = header.to_string().into_bytes();
-        header.resize(header.len().next_multiple_of(8), b' ');
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        let data_start = file.stream_position()?;
-        positions.values_mut().for_each(|position| *position += data_start);
-        Ok(Self { file, positions })
-    }
-
-    fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let position = self.positions.get_mut(name).expect("every tensor was declared");
-        self.file.seek(SeekFrom::Start(*position))?;
-        *position += bytes.len() as u64;
-        self.file.write_all(bytes)
+        let is_int4 = format == WeightFormat::Int4;
+        let codes = match format.codes() {
+            DType::I4 => declare("_packed", Dtype::I32, &Packing::Rows.code_shape(extent)),
+            DType::E2M1 => declare("", Dtype::U8, &[rows, columns / 2]),
+            codes => declare("", stored_type(codes), &extent),
+        };
+        let inverse = matches!(format, WeightFormat::Fp8 | WeightFormat::Mxfp8);
+        let scale_name = if inverse { "_scale_inv" } else { "_scale" };
+        let names = [
+            Some(codes),
+            target
+                .scales
+                .map(|it| declare(scale_name, stored_type(it.dtype), &grid(extent, it.block))),
+            target.scales.filter(|it| it.zero_points).map(|it| {
+                let shape = Packing::Rows.zero_point_shape(grid(extent, it.block));
+                declare("_zero_point", Dtype::I32, &shape)
+            }),
+            target.has_tensor_scale().then(|| declare("_scale_2", Dtype::F32, &[])),
+            is_int4.then(|| declare("_shape", Dtype::I64, &[2])),
+        ];
+        self.quantized.push(Quantized { names, matrix });
     }
 }
