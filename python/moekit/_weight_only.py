@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from . import _library, _native
-from ._autograd import refuse_backward
 from ._interop import empty, shape_of
 from ._types import (
     Groups,
@@ -23,6 +22,9 @@ if TYPE_CHECKING:
 
 def quantize_weight(x: Tensor, format: WeightOnlyFormat) -> WeightOnly:
     """BF16 values are used in place. The other formats are encoded on the host."""
+    # That module needs PyTorch, and the package does not.
+    from ._autograd import refuse_backward
+
     if format == "bf16":
         return WeightOnly(x.bfloat16().contiguous())
     (codes, scales), extra = _native.quantize_weight(x.detach(), format)
