@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::compile::{self, Compiler};
+use super::portable_params::rows::Matrices;
 use super::{Result, setting, write_header};
 
 #[path = "../src/backend/rocm/gfx1250/params.rs"]
@@ -14,7 +15,7 @@ mod variants;
 /// The first release with gfx1250's scaled WMMA and tensor DMA.
 const OLDEST_CLANG: u32 = 22;
 
-/// The count is of the arguments that every MX GEMM reads: those before its group strides. An
+/// The count is of the arguments that fit the registers for preloading. An
 /// array that does not fit registers is left in scratch, which the tests refuse, and not hidden in LDS.
 const FLAGS: &str = "-x hip --offload-device-only --no-gpu-bundle-output --offload-arch=gfx1250 \
     -nogpuinc -nogpulib -O3 -std=c++20 -fuse-cuid=none -mllvm -amdgpu-kernarg-preload-count=18 \
@@ -26,7 +27,7 @@ Install ROCm, or plain clang with its linker. On Debian and Ubuntu:
 MOEKIT_HIP_CLANG names the compiler; without it, the build looks in $ROCM_PATH, /opt/rocm and $PATH.";
 
 pub fn build(out: &Path) -> Result<()> {
-    write_header(out, "params/mx_gemm", &params::header())?;
+    write_header(out, "gfx1250/params", &params::header())?;
     let mut objects = Vec::new();
     if !compile::only_documenting() {
         let clang = find_clang()?;
@@ -41,16 +42,19 @@ pub fn build(out: &Path) -> Result<()> {
 
 /// A file of its own for each variant lets them compile in parallel, and load only when used.
 fn write_entry_point(out: &Path, variant: &variants::Variant) -> Result<PathBuf> {
-    let variants::Variant { weight_bits, tile_m, tile_n, waves_m, stages, cluster_side } = variant;
-    let symbol = variant.symbol();
+    let variants::Variant { weights, gated, tile_m, tile_n, waves_m, stages, cluster_side } =
+        variant;
+    let (symbol, bits, mx) =
+        (variant.symbol(), weights.bits(), *weights != variants::Weights::BlockFp8);
     let text = format!(
-        "#include \"gfx1250/mx_gemm.cuh\"
+        "#include \"gfx1250/gemm.cuh\"
 struct {symbol}_config {{
-  static constexpr Format WEIGHTS = Format::FP{weight_bits};
+  static constexpr Format WEIGHTS = Format::FP{bits};
+  static constexpr bool MX = {mx}, GATED = {gated};
   static constexpr u32 TILE_M = {tile_m}, TILE_N = {tile_n}, WAVES_M = {waves_m};
   static constexpr u32 STAGES = {stages}, CLUSTER_SIDE = {cluster_side};
 }};
-MX_GEMM_ENTRY({symbol}, {symbol}_config)
+GEMM_ENTRY({symbol}, {symbol}_config)
 "
     );
     let source = out.join(format!("{symbol}.cu"));

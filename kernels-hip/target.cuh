@@ -29,9 +29,34 @@ DEVICE void s_barrier_wait() { asm volatile("s_barrier_wait -1" ::: "memory"); }
 
 // Makes the compiler keep a value, as it is, in a vector register.
 template <class T> DEVICE void pin_to_vgpr(T& value) { asm("" : "+v"(value)); }
+template <class T> DEVICE void pin_to_sgpr(T& value) { asm("" : "+s"(value)); }
+
+// The constraint `{v[FIRST:LAST]}`, as a string that is a constant expression.
+template <int FIRST, int LAST> struct RegisterRange {
+  static constexpr char TEXT[] = {'{', 'v', '[', '0' + FIRST / 100, '0' + FIRST / 10 % 10, '0' + FIRST % 10,
+                                  ':', '0' + LAST / 100, '0' + LAST / 10 % 10, '0' + LAST % 10, ']', '}'};
+  constexpr const char* data() const { return TEXT; }
+  constexpr unsigned long size() const { return sizeof TEXT; }
+};
+
+// Needs a value in the registers from `FIRST` on, so that the compiler prefers to keep it there.
+template <int FIRST, class T> DEVICE void want_in_vgprs(const T& value) {
+  asm volatile("" ::(RegisterRange<FIRST, FIRST + sizeof(T) / 4 - 1>{})(value));
+}
 
 DEVICE unsigned lds_address(const void* shared) {
   return (__UINTPTR_TYPE__)(const __attribute__((address_space(3))) void*)shared;
+}
+
+// Each lane copies 4 or 16 bytes from its own place in global memory to its own place in LDS.
+template <int BYTES> DEVICE void start_async_load(const void* source, unsigned lds) {
+  using Words = int __attribute__((ext_vector_type(4)));
+  if constexpr (BYTES == 4)
+    __builtin_amdgcn_global_load_async_to_lds_b32((__attribute__((address_space(1))) int*)source,
+                                                  (__attribute__((address_space(3))) int*)(__UINTPTR_TYPE__)lds, 0, 0);
+  else
+    __builtin_amdgcn_global_load_async_to_lds_b128((__attribute__((address_space(1))) Words*)source,
+                                                   (__attribute__((address_space(3))) Words*)(__UINTPTR_TYPE__)lds, 0, 0);
 }
 
 // The runtime puts the size of the grid right behind a kernel's own arguments.

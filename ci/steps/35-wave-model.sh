@@ -7,10 +7,18 @@ MOEKIT_REQUIRE_HIP_RUNTIME=1 cargo_with "$FULL_FEATURES" test --test rocm
 export MOEKIT_HIP_LIBRARY=$TARGET/tmp/wave_model/libhip_stand_in.so MOEKIT_REQUIRE=rocm
 conformance() { cargo_with "$FULL_FEATURES" test --test conformance -- --quiet --test-threads 1 "$@"; }
 cargo_with "$FULL_FEATURES" test --test conformance --no-run
-# The model runs one kernel at a time, so the two halves are processes and not threads.
-MOEKIT_CASES=small conformance rocm:0::mx_gemm &
-MOEKIT_CASES=small conformance rocm:0 --skip rocm:0::mx_gemm || { wait; exit 1; }
-wait $!
+# The step `wave-model-all` runs these too.
+slow=(--skip bad_tokens --skip property::layer::mxfp8)
+[[ -z ${WAVE_MODEL_ALL:-} ]] || slow=()
+small() { MOEKIT_CASES=small conformance --skip cpu:: --skip cuda: "${slow[@]}" "$@"; }
+# The model runs one kernel at a time, so the three parts are processes and not threads.
+small gemm &
+gemms=$!
+small ::mxfp --skip gemm &
+mx_layers=$!
+small --skip gemm --skip ::mxfp || { wait; exit 1; }
+wait $gemms || { wait; exit 1; }
+wait $mx_layers
 # These are model-sized only in memory that they never touch.
 conformance rocm:0::mx_gemm::far_offsets
 

@@ -13,6 +13,7 @@ constexpr int STEP_ELEMENTS = 128;
 // Lane l holds row l % 16. Registers 4j to 4j + 3 are the 16 bytes at 32j + 16 (l / 16) of that
 // row, so FP4 fills the first eight.
 using Fragment = Vector<int, 16>;
+constexpr int PIECE_BYTES = 16;
 
 // Register v of lane l is row 8 (l / 16) + v of the first operand times row l % 16 of the second.
 using Accumulator = Vector<float, 8>;
@@ -43,8 +44,13 @@ struct TensorLoad {
   static constexpr int PAD_INTERVAL = 128;
   static constexpr int PAD_BYTES = 16;
 
-  // The part of the descriptor that stays the same as the source moves. The tile is the whole
-  // tensor, so nothing depends on how the hardware fills what lies outside it.
+  // The source with the descriptor's type above it, which no address carries into.
+  DEVICE u64 typed_source() const {
+    constexpr u64 IMAGE_TYPE = 2ull << 62;
+    return source | IMAGE_TYPE;
+  }
+
+  // The part of the descriptor that stays the same as the source moves. The tile is the whole tensor.
   DEVICE Vector<int, 8> shape() const {
     constexpr u32 WORD_ELEMENTS = 2 << 16;
     constexpr u32 PADDING =
@@ -60,11 +66,13 @@ struct TensorLoad {
             int(stride >> 32 & 0xFFFF),
             0};
   }
+
+  // Ends the tensor's rows after `bytes`. The rest of each row of the tile is then filled with zeros.
+  DEVICE static void cut_rows(Vector<int, 8>& shape, u32 bytes) { shape[1] = bytes / 4 << 16; }
 };
 
-DEVICE void start_tensor_load(u64 source, Vector<int, 8> shape, u32 lds) {
-  constexpr u32 IMAGE_TYPE = 2u << 30;
-  const Vector<u32, 4> place = {1, lds, u32(source), u32(source >> 32) | IMAGE_TYPE};
+DEVICE void start_tensor_load(u64 typed_source, Vector<int, 8> shape, u32 lds) {
+  const Vector<u32, 4> place = {1, lds, u32(typed_source), u32(typed_source >> 32)};
 #if __has_builtin(__builtin_amdgcn_tensor_load_to_lds_d2)
   __builtin_amdgcn_tensor_load_to_lds_d2(Vector<int, 4>(place), shape, 0);
 #else
@@ -80,9 +88,19 @@ DEVICE void wait_for_tensor_loads() {
   __builtin_amdgcn_s_wait_tensorcnt(PENDING);
 }
 
+// The same for `start_async_load`, whose counter has six bits.
+template <int PENDING>
+DEVICE void wait_for_async_loads() {
+  static_assert(PENDING < 63);
+  __builtin_amdgcn_s_wait_asynccnt(PENDING);
+}
+
+// Waits for this wave's own reads and writes of LDS.
+DEVICE void wait_for_lds() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local"); }
+
 // The two halves of a workgroup barrier, which order LDS accesses only.
 DEVICE void barrier_signal() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  wait_for_lds();
   s_barrier_signal();
 }
 

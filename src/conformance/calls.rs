@@ -186,7 +186,7 @@ struct List<'r> {
 }
 
 impl List<'_> {
-    fn has_fp8_gemm(&self) -> bool {
+    fn has_every_gemm(&self) -> bool {
         self.rig.device.id().backend != BackendKind::Rocm
     }
 
@@ -310,21 +310,21 @@ impl List<'_> {
                 let args = MxGemmArgs::new(inputs.mx_rows(axes)?, inputs.fp4_weights.view(), out);
                 Ok(args.rows(group_rows(grouping, indices)?))
             })?;
-            if !self.has_fp8_gemm() {
-                continue;
-            }
             let op = GroupedGemm::new(grouping, GROUPS, ROWS, WIDTH, WIDTH);
             self.add(op, indices, out, move |inputs, indices, [out]| {
                 let (a, b) = (inputs.fp8_rows(axes)?, inputs.fp8_weights.view());
                 Ok(GroupedGemmArgs::new(a, b, group_rows(grouping, indices)?, out))
             })?;
+            if !self.has_every_gemm() {
+                continue;
+            }
             let op = Fp8Fp4Gemm::new(ROWS, WIDTH, WIDTH).b_layout(MxLayout::ShuffledB);
             self.add(op.grouped(grouping, GROUPS), indices, out, move |inputs, indices, [out]| {
                 let (a, b) = (inputs.fp8_rows(axes)?, inputs.fp4_weights.view());
                 Ok(Fp8Fp4GemmArgs::new(a, b, out).rows(group_rows(grouping, indices)?))
             })?;
         }
-        if self.has_fp8_gemm() {
+        if self.has_every_gemm() {
             let op = KGroupedGemm::new(GROUPS, 32, 32, 512).layout(GemmLayout::Nt);
             let out = [(DType::F32, &[GROUPS, 32, 32][..])];
             self.add(op, &[128, 0, 256, 128], out, |inputs, parts, [out]| {
@@ -337,12 +337,11 @@ impl List<'_> {
 
     /// The portable sort takes several blocks for more than 16,384 slots. Most of those are dropped here.
     fn layers(&mut self) -> Outcome {
-        let mut kinds = vec![(WeightFormat::Mxfp4, TOKENS, GROUPS)];
-        if self.has_fp8_gemm() {
-            kinds.extend([
-                (WeightFormat::Fp8, TOKENS, GROUPS),
-                (WeightFormat::Fp8, MANY_TOKENS, 799),
-            ]);
+        let mut kinds =
+            vec![(WeightFormat::Mxfp4, TOKENS, GROUPS), (WeightFormat::Fp8, TOKENS, GROUPS)];
+        // The model of AMD's wave would take minutes over these.
+        if self.rig.device.id().backend != BackendKind::Rocm {
+            kinds.push((WeightFormat::Fp8, MANY_TOKENS, 799));
         }
         kinds.into_iter().try_for_each(|(format, tokens, id_bound)| {
             let op = MoeLayer::new(MoeConfig::new(GROUPS, 4, WIDTH, WIDTH).format(format), tokens);

@@ -1,11 +1,10 @@
 //! Rows that are not in use, through a whole chain of masked ops.
 
-use super::gemm::NOT_ON_ROCM;
 use super::gemm::operands::Quantized;
 use super::{Case, Guarded, Outcome, Rig};
 use crate::format::{Fp8, ScaleBlock};
 use crate::ops::*;
-use crate::{BackendKind, DType, Plan, View};
+use crate::{DType, Plan, View};
 
 const COUNTS: [i32; 4] = [5, 8, 0, 3];
 const GROUPS: usize = COUNTS.len();
@@ -13,10 +12,7 @@ const CAPACITY: usize = 128;
 const WIDTH: usize = 128;
 
 pub fn cases() -> Vec<Case> {
-    vec![
-        Case::small("padding::masked_chain", masked_chain)
-            .skipped_on(BackendKind::Rocm, NOT_ON_ROCM),
-    ]
+    vec![Case::small("padding::masked_chain", masked_chain)]
 }
 
 fn is_padding(row: usize) -> bool {

@@ -5,13 +5,17 @@ use std::env;
 use std::ffi::OsStr;
 use std::process::Command;
 
+use moekit::conformance::{self, Verdict};
 use moekit::format::{Mx, MxLayout};
-use moekit::ops::{Gemm, MxGemm, MxGemmArgs};
+use moekit::ops::{Gemm, GemmLayout, KGroupedGemm, MxGemm, MxGemmArgs, ScaleRecipe};
 use moekit::{BackendKind, DType, Device, DeviceId, PlanOptions, Result, Stream};
 
 use crate::{Outcome, ensure, output_of};
 
 const ARGUMENT: &str = "--act-as-client";
+
+/// This variable makes the client run a conformance case instead, and print how it fails.
+pub const CASE: &str = "CLIENT_CASE";
 
 /// The kernel that the client runs.
 pub const KERNEL: &str = "mx_gemm_a8w4_32x256";
@@ -46,9 +50,21 @@ fn report() -> Result<()> {
     if device.id().backend != BackendKind::Rocm {
         return Ok(());
     }
-    if let Err(refusal) = device.plan(Gemm::new(16, 16, 128)) {
-        println!("block FP8: {refusal}");
+    if let Ok(name) = env::var(CASE) {
+        for case in conformance::cases().into_iter().filter(|case| case.name == name) {
+            if let Verdict::Failed(how) = case.run(device) {
+                println!("{how}");
+            }
+        }
+        return Ok(());
     }
+    let gemm = Gemm::new(16, 16, 128);
+    let refusals = [
+        device.plan(gemm.layout(GemmLayout::Nn)).err(),
+        device.plan(gemm.recipe(ScaleRecipe::RowByRow)).err(),
+        device.plan(KGroupedGemm::new(2, 16, 16, 256)).err(),
+    ];
+    refusals.into_iter().flatten().for_each(|refusal| println!("block FP8: {refusal}"));
     let got = multiply(&device.stream()?, PlanOptions::new().kernel(KERNEL))?;
     let wanted = multiply(&Device::open(DeviceId::CPU)?.stream()?, PlanOptions::new())?;
     println!("{}", if got == wanted { PASSED } else { "gemm: wrong result" });

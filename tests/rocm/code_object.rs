@@ -34,7 +34,9 @@ impl CodeObject {
     }
 
     pub fn is_gemm(&self) -> bool {
-        self.stem.starts_with("mx_gemm")
+        ["mx_gemm", "mx_gated_gemm", "fp8_gemm", "fp8_gated_gemm"]
+            .iter()
+            .any(|name| self.stem.starts_with(name))
     }
 
     pub fn source(&self) -> PathBuf {

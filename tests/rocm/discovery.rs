@@ -58,10 +58,15 @@ pub fn trials() -> Vec<Trial> {
             &["chosen: rocm:1", PASSED, "multicast"],
         ),
         with_stand_in(
-            "block_fp8",
+            "refusals",
             "gfx1250",
             "71400000",
-            &["gemm is not supported on rocm:0", "`MxGemm`"],
+            &[
+                "gemm is not supported on rocm:0",
+                "layout Nt, not Nn",
+                "not RowByRow",
+                "groups divide k",
+            ],
         ),
         Trial::test("discovery::no_clusters", || without_multicast("STAND_IN_VERSION", "70051831")),
         Trial::test("discovery::a0_stepping", || without_multicast("STAND_IN_REVISION", "0")),

@@ -9,8 +9,10 @@ use crate::{Outcome, ensure};
 
 const LDS_LIMIT: usize = 327_680;
 const SCALED_WMMA: &str = "v_wmma_scale_f32_16x16x128_f8f6f4";
-const MOST_INSTRUCTIONS_PER_WMMA: f64 = 3.5;
-/// The arguments up to the group strides.
+/// For the large MX tiles. These are the counts of AITER's assembly kernels.
+const MOST_INSTRUCTIONS_PER_WMMA: [(&str, f64); 2] =
+    [("mx_gemm_a8w8_256x256", 2.6), ("mx_gemm_a8w4_256x256", 2.4)];
+/// The arguments up to the row strides.
 const PRELOADED_WORDS: &str = "28";
 
 pub fn trials() -> Vec<Trial> {
@@ -108,7 +110,8 @@ fn check_high_registers(code: &[Instruction], assembly: &str) -> Outcome {
 /// The values of the assertions that start with `subject` in the headers made from the Rust structs.
 fn rust_layout(subject: &str) -> Outcome<Vec<usize>> {
     let mut values = Vec::new();
-    for header in fs::read_dir(format!("{OUT_DIR}/include/params"))? {
+    let headers = |folder| fs::read_dir(format!("{OUT_DIR}/include/{folder}"));
+    for header in headers("params")?.chain(headers("gfx1250")?) {
         for line in fs::read_to_string(header?.path())?.lines() {
             if line.starts_with(&format!("static_assert({subject}")) {
                 values
@@ -128,8 +131,7 @@ fn check_struct_argument(kernel: &Kernel) -> Outcome {
 }
 
 fn check_field_arguments(kernel: &Kernel) -> Outcome {
-    let rust =
-        [rust_layout("__builtin_offsetof(MxGemmParams,")?, rust_layout("sizeof(MxGemmParams)")?];
+    let rust = [rust_layout("__builtin_offsetof(GemmParams,")?, rust_layout("sizeof(GemmParams)")?];
     let offsets = kernel.arguments().into_iter().map(|(offset, _)| offset).collect();
     let compiled = [offsets, vec![kernel.argument_bytes()]];
     ensure(compiled == rust, || format!("offsets and size are {compiled:?}, but {rust:?} in Rust"))
@@ -170,8 +172,16 @@ fn check_mainloop(code: &[Instruction], stem: &str) -> Outcome {
     for needed in ["tensor_load_to_lds", "s_wait_tensorcnt", "s_barrier_signal", "s_barrier_wait"] {
         ensure(count(body, needed) == 1, || format!("the mainloop lacks its one {needed}"))?;
     }
+    // Another wave may refill the stage as soon as this one signals, and the model's reads take no time.
+    let before_signal = body.iter().take_while(|one| one.name != "s_barrier_signal");
+    let last =
+        before_signal.filter(|one| one.name.starts_with("ds_") || one.name == "s_wait_dscnt");
+    let drained = last.last().is_some_and(|one| one.operands.trim() == "0x0");
+    ensure(drained, || "the mainloop signals its barrier with LDS reads pending".to_owned())?;
     let ratio = body.len() as f64 / wmmas as f64;
     println!("{stem}: {} instructions for {wmmas} WMMAs, {ratio:.2} each", body.len());
-    let lean = !stem.contains("256x256") || ratio <= MOST_INSTRUCTIONS_PER_WMMA;
+    let lean = MOST_INSTRUCTIONS_PER_WMMA
+        .iter()
+        .all(|&(name, most)| !stem.starts_with(name) || ratio <= most);
     ensure(lean, || format!("the mainloop has {ratio:.2} instructions per WMMA"))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use libtest_mimic::Trial;
 
-use crate::client::{self, KERNEL, PASSED};
+use crate::client::{self, CASE, KERNEL, PASSED};
 use crate::code_object::CodeObject;
 use crate::{Outcome, ensure, stand_in};
 
@@ -17,8 +17,15 @@ struct Mutant {
     symptom: &'static str,
 }
 
-const GEMM: &str = "gfx1250/mx_gemm.cuh";
-const WAIT: &str = "wait_for_tensor_loads<STAGES - 2>();";
+/// The kernel that has the faults of [`LAYER_MUTANTS`], and the conformance case that runs it.
+const GATED_KERNEL: &str = "fp8_gated_gemm_32x128";
+const LAYER_CASE: &str = "layer::strided::fp8";
+
+const GEMM: &str = "gfx1250/gemm.cuh";
+const PRODUCER: &str = "gfx1250/producer.cuh";
+const WAVE_TILE: &str = "gfx1250/wave_tile.cuh";
+const EPILOGUE: &str = "gfx1250/epilogue.cuh";
+const WAIT: &str = "Producer<Config>::template wait<STAGES - 2>();";
 const UNAWAITED: &str = "LDS accessed before its DMA was waited for";
 
 const MUTANTS: [Mutant; 10] = [
@@ -27,7 +34,7 @@ const MUTANTS: [Mutant; 10] = [
     Mutant {
         name: "wait_one_load_short",
         header: GEMM,
-        edits: &[(WAIT, "wait_for_tensor_loads<STAGES - 1>();")],
+        edits: &[(WAIT, "Producer<Config>::template wait<STAGES - 1>();")],
         symptom: UNAWAITED,
     },
     Mutant {
@@ -48,9 +55,9 @@ const MUTANTS: [Mutant; 10] = [
     // The layout of unscaled 8-bit WMMA, whose half-waves alternate every 8 bytes.
     Mutant {
         name: "wrong_fp8_interleave",
-        header: GEMM,
+        header: WAVE_TILE,
         edits: &[
-            ("lane / FRAGMENT_ROWS * PIECE", "lane / FRAGMENT_ROWS * 8"),
+            ("lane / FRAGMENT_ROWS * PIECE_BYTES", "lane / FRAGMENT_ROWS * 8"),
             (
                 "*reinterpret_cast<const Vector<int, 4>*>(bytes)",
                 "reinterpret_cast<const int*>(bytes)",
@@ -61,14 +68,14 @@ const MUTANTS: [Mutant; 10] = [
     },
     Mutant {
         name: "store_beyond_last_row",
-        header: GEMM,
-        edits: &[(">= tile.rows", "> tile.rows")],
+        header: EPILOGUE,
+        edits: &[("DOWN >= tile.rows", "DOWN > tile.rows")],
         symptom: "16 bytes at",
     },
     Mutant {
         name: "dma_beyond_last_column",
-        header: "gfx1250/mx_producer.cuh",
-        edits: &[("tile.columns / FRAGMENT_ROWS", "Config::TILE_N / FRAGMENT_ROWS")],
+        header: PRODUCER,
+        edits: &[("tile.columns / CODE_ROWS", "Config::TILE_N / CODE_ROWS")],
         symptom: "1024 bytes at",
     },
     Mutant {
@@ -79,27 +86,64 @@ const MUTANTS: [Mutant; 10] = [
     },
     Mutant {
         name: "misaligned_scales",
-        header: GEMM,
-        edits: &[("(top_ + lane) * sizeof(int)", "(top_ + lane) * sizeof(int) + 2")],
+        header: WAVE_TILE,
+        edits: &[("lane : row)) * sizeof(int)", "lane : row)) * sizeof(int) + 2")],
         symptom: "is not of aligned words",
     },
 ];
 
+const LAYER_MUTANTS: [Mutant; 3] = [
+    Mutant {
+        name: "gather_wait_one_load_short",
+        header: PRODUCER,
+        edits: &[("STEPS * Gather<Config>::LOADS", "STEPS * Gather<Config>::LOADS + (STEPS > 0)")],
+        symptom: UNAWAITED,
+    },
+    Mutant {
+        name: "last_step_not_cut",
+        header: PRODUCER,
+        edits: &[("if (loads_codes()) TensorLoad::cut_rows(shape_, tail_);", "")],
+        symptom: "128 bytes at",
+    },
+    Mutant {
+        name: "removed_epilogue_barrier",
+        header: EPILOGUE,
+        edits: &[("barrier_signal();\n  barrier_wait();", "")],
+        symptom: "LDS race",
+    },
+];
+
 pub fn trials() -> Vec<Trial> {
-    let trial =
-        |mutant: Mutant| Trial::test(format!("mutant::{}", mutant.name), move || run(&mutant));
-    MUTANTS.into_iter().map(trial).collect()
+    let trial = |mutant: Mutant, run: fn(&Mutant) -> Outcome| {
+        Trial::test(format!("mutant::{}", mutant.name), move || run(&mutant))
+    };
+    let in_layer = LAYER_MUTANTS.map(|mutant| trial(mutant, run_layer));
+    MUTANTS.map(|mutant| trial(mutant, run_gemm)).into_iter().chain(in_layer).collect()
 }
 
-fn run(mutant: &Mutant) -> Outcome {
+fn run_gemm(mutant: &Mutant) -> Outcome {
+    let library = stand_in::build(&plant(mutant)?, &[CodeObject { stem: KERNEL.to_owned() }])?;
+    client::expect(&[("MOEKIT_HIP_LIBRARY", library.as_os_str())], &[mutant.symptom]).map(drop)
+}
+
+fn run_layer(mutant: &Mutant) -> Outcome {
+    let object = CodeObject { stem: GATED_KERNEL.to_owned() };
+    let library = stand_in::library_with(&plant(mutant)?, object)?;
+    let variables = [("MOEKIT_HIP_LIBRARY", library.as_os_str()), (CASE, LAYER_CASE.as_ref())];
+    client::expect(&variables, &[GATED_KERNEL, mutant.symptom]).map(drop)
+}
+
+/// Returns the name of the folder that has the faulty header.
+fn plant(mutant: &Mutant) -> Outcome<String> {
     let mut text = fs::read_to_string(Path::new("kernels-hip").join(mutant.header))?;
     for (old, new) in mutant.edits {
         ensure(text.matches(old).count() == 1, || format!("{old:?} does not occur exactly once"))?;
         text = text.replace(old, new);
     }
     let name = format!("mutant_{}", mutant.name);
+    // An earlier run may have left another header here.
+    fs::remove_dir_all(stand_in::folder(&name)?)?;
     stand_in::folder(&format!("{name}/gfx1250"))?;
     fs::write(stand_in::folder(&name)?.join(mutant.header), text)?;
-    let library = stand_in::build(&name, &[CodeObject { stem: KERNEL.to_owned() }])?;
-    client::expect(&[("MOEKIT_HIP_LIBRARY", library.as_os_str())], &[mutant.symptom]).map(drop)
+    Ok(name)
 }

@@ -31,10 +31,22 @@ pub fn library() -> Outcome<PathBuf> {
 
 /// A library with the kernels of `objects`. Headers in [`folder`] take the place of the real ones.
 pub fn build(name: &str, objects: &[CodeObject]) -> Outcome<PathBuf> {
+    link(name, objects, Vec::new())
+}
+
+/// The same for one object, with all the others as [`library`] has them.
+pub fn library_with(name: &str, object: CodeObject) -> Outcome<PathBuf> {
+    let whole = library()?;
+    let others = CodeObject::all().into_iter().filter(|other| other.stem != object.stem);
+    let others = others.map(|other| whole.with_file_name(other.stem).with_extension("o")).collect();
+    link(name, &[object], others)
+}
+
+fn link(name: &str, objects: &[CodeObject], mut parts: Vec<PathBuf>) -> Outcome<PathBuf> {
     let folder = folder(name)?;
     let kernels: Vec<_> =
         objects.iter().map(|object| wrap(object, &folder)).collect::<Outcome<_>>()?;
-    let mut parts = compile_all(&kernels, KERNEL_FLAGS, &folder)?;
+    parts.extend(compile_all(&kernels, KERNEL_FLAGS, &folder)?);
     parts.extend(model_objects()?);
     let library = folder.join("libhip_stand_in.so");
     output_of(clang().args(["-shared", "-Wl,-z,defs,-Bsymbolic", "-o"]).arg(&library).args(parts))?;

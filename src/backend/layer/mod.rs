@@ -13,7 +13,7 @@ mod shared_gate;
 mod sorting;
 mod timeline;
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "rocm"))]
 pub(super) use {combine::*, experts::*, route::*, timeline::Cost};
 pub(super) use {parts::*, run::*};
 

@@ -14,7 +14,7 @@ pub(super) use probe::probe;
 
 use super::Registry;
 use super::gpu::{self, CodeObject, GpuDriver};
-use crate::{Op, ops};
+use crate::ops;
 
 static CODE_OBJECTS: &[(&str, &CodeObject)] = include!(concat!(env!("OUT_DIR"), "/hip_modules.rs"));
 
@@ -22,19 +22,11 @@ fn register(rocm: Arc<Rocm>, kernels: &mut Registry) {
     let multicast = rocm.has_multicast;
     let driver: Arc<dyn GpuDriver> = rocm;
     gpu::register(&driver, kernels);
-    kernels.add(move |op, planning| gfx1250::MxGemmKernel::plan(&driver, multicast, op, planning));
-    refuse_block_fp8::<ops::Gemm>(kernels);
-    refuse_block_fp8::<ops::GroupedGemm>(kernels);
-    refuse_block_fp8::<ops::KGroupedGemm>(kernels);
+    gfx1250::Gfx1250 { driver, multicast }.register(kernels);
     kernels.refuse::<ops::WeightOnlyGemm>(
-        "gfx1250 has no GEMM for bf16, fp8_row, nvfp4 or int4 weights; use mxfp8 or mxfp4",
+        "gfx1250 has no GEMM for bf16, fp8_row, nvfp4 or int4 weights; use fp8, mxfp8 or mxfp4",
     );
     kernels.refuse::<ops::Fp8Fp4Gemm>(
-        "gfx1250 has no GEMM with 1x128 scales; `MxGemm` takes MXFP4 weights and MXFP8 activations",
+        "gfx1250 has no GEMM that mixes 1x128 scales with MXFP4; `MxGemm` takes MXFP4 weights and MXFP8 activations",
     );
-}
-
-fn refuse_block_fp8<O: Op>(kernels: &mut Registry) {
-    let reason = "gfx1250 has no block-FP8 GEMM; use MXFP8 or MXFP4 weights, which `MxGemm` takes";
-    kernels.refuse::<O>(reason);
 }

@@ -1,5 +1,6 @@
 //! Products whose exact value is known, and requests that must be refused.
 
+use super::NOT_ON_ROCM;
 use crate::conformance::numbers::E4M3;
 use crate::conformance::{Case, Outcome, Rig, expect_invalid};
 use crate::format::{Fp8, ScaleBlock};
@@ -15,8 +16,10 @@ pub fn cases() -> Vec<Case> {
         Case::small("gemm::every_code", every_code),
         Case::small("gemm::scales_by_row_and_block", scales_by_row_and_block),
         Case::small("gemm::vanishing_blocks", vanishing_blocks),
-        Case::small("gemm::many_parts", |rig| many_parts(rig, 2)),
-        Case::model_sized("gemm::many_parts_200_times", |rig| many_parts(rig, 200)),
+        Case::small("gemm::many_parts", |rig| many_parts(rig, 2))
+            .skipped_on(BackendKind::Rocm, NOT_ON_ROCM),
+        Case::model_sized("gemm::many_parts_200_times", |rig| many_parts(rig, 200))
+            .skipped_on(BackendKind::Rocm, NOT_ON_ROCM),
         Case::model_sized("gemm::back_to_back", back_to_back)
             .skipped_on(BackendKind::Cpu, "its runs never overlap"),
         Case::small("gemm::bad_descriptors", bad_descriptors),

@@ -13,33 +13,38 @@ use rand::Rng;
 pub use run::{Kernels, check};
 pub use spec::{Addend, Spec};
 
-use super::Case;
 use super::numbers::rng;
 use super::split::Split;
+use super::{Case, Rig};
 use crate::ops::GemmLayout::{self, Nn, Nt, Tn, Tt};
 use crate::ops::ScaleRecipe;
 use crate::{BackendKind, DType, PlanOptions};
 
-pub const NOT_ON_ROCM: &str = "gfx1250 has no block-FP8 GEMM; it runs the MX GEMM";
+pub const NOT_ON_ROCM: &str =
+    "gfx1250 has only the forward GEMMs: the layout Nt, with 128x128 scales";
+
+fn where_supported(spec: &Spec, case: Case) -> Case {
+    if spec.is_forward() { case } else { case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM) }
+}
 
 pub fn cases() -> Vec<Case> {
     let small = [dense(), m_grouped(), k_grouped(), aligned_scales()].into_iter().flatten().map(
         |(name, spec)| {
-            Case::small(format!("gemm::{name}"), move |rig| check(rig, &spec, Kernels::Each))
+            let own = spec.clone();
+            let run = move |rig: &Rig| check(rig, &own, Kernels::Each);
+            where_supported(&spec, Case::small(format!("gemm::{name}"), run))
         },
     );
     let large = |specs: Named, kernels: Kernels| {
         specs.into_iter().map(move |(name, spec)| {
-            let kernels = kernels.clone();
-            Case::model_sized(format!("gemm::{name}"), move |rig| {
-                check(rig, &spec, kernels.clone())
-            })
+            let (own, kernels) = (spec.clone(), kernels.clone());
+            let run = move |rig: &Rig| check(rig, &own, kernels.clone());
+            where_supported(&spec, Case::model_sized(format!("gemm::{name}"), run))
         })
     };
     let all = small.chain(known::cases()).chain(invariance::cases());
     let all = all.chain(large(many_waves(), Kernels::Each));
-    let all = all.chain(large(models(), Kernels::Chosen(PlanOptions::new())));
-    all.map(|case| case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM)).collect()
+    all.chain(large(models(), Kernels::Chosen(PlanOptions::new()))).collect()
 }
 
 type Named = Vec<(String, Spec)>;

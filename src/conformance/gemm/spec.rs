@@ -53,6 +53,11 @@ impl Spec {
         Self::new(Split::Dense, m, n, k)
     }
 
+    /// Whether it multiplies activations by weights, each stored with `k` last.
+    pub fn is_forward(&self) -> bool {
+        self.layout == GemmLayout::Nt && self.recipe == ScaleRecipe::RowByTile
+    }
+
     pub fn depth_of(&self, group: usize) -> Range<usize> {
         let Split::Depth { parts } = &self.split else { return 0..self.k };
         let through = |count: usize| {

@@ -113,8 +113,7 @@ impl Spec {
 pub fn with_weights(format: WeightFormat, mut case: Case) -> Case {
     case.name = format!("{}::{format}", case.name);
     match format {
-        Fp8 => case.skipped_on(BackendKind::Rocm, "there is no block-FP8 GEMM for gfx1250"),
-        Mxfp8 | Mxfp4 => case,
+        Fp8 | Mxfp8 | Mxfp4 => case,
         Bf16 | Fp8Row | Nvfp4 | Int4 => {
             case.skipped_on(BackendKind::Rocm, super::weight_only::NOT_ON_ROCM)
         }

@@ -4,7 +4,7 @@ use moekit::conformance::gemm::{Addend, Kernels, NOT_ON_ROCM, Spec, check};
 use moekit::conformance::indices::wild;
 use moekit::conformance::numbers::rng;
 use moekit::conformance::split::Split;
-use moekit::conformance::{Case, Rig};
+use moekit::conformance::{Case, Outcome, Rig};
 use moekit::ops::{GemmLayout, ScaleRecipe};
 use moekit::{BackendKind, DType};
 use proptest::collection::vec;
@@ -15,14 +15,23 @@ use super::mx::routing;
 use super::property;
 
 pub fn cases() -> Vec<Case> {
-    let run = |rig: &Rig, spec: Spec| check(rig, &spec, Kernels::Each);
-    let cases = [
+    vec![
         property("gemm_dense", 24, dense, run),
         property("gemm_m_grouped", 32, m_grouped, run),
-        property("gemm_k_grouped", 12, k_grouped, run),
+        property("gemm_k_grouped", 12, k_grouped, run).skipped_on(BackendKind::Rocm, NOT_ON_ROCM),
         property("gemm_garbage", 32, garbage, run),
-    ];
-    cases.map(|case| case.skipped_on(BackendKind::Rocm, NOT_ON_ROCM)).into()
+    ]
+}
+
+/// gfx1250 gets the forward form of each problem that has one.
+fn run(rig: &Rig, mut spec: Spec) -> Outcome {
+    if rig.device.id().backend == BackendKind::Rocm {
+        if matches!(spec.split, Split::Depth { .. }) {
+            return Ok(());
+        }
+        (spec.layout, spec.recipe) = (GemmLayout::Nt, ScaleRecipe::RowByTile);
+    }
+    check(rig, &spec, Kernels::Each)
 }
 
 /// The sizes and choices that every form has.

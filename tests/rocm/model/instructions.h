@@ -15,6 +15,7 @@ int __builtin_amdgcn_readfirstlane(int value);
 void s_barrier_signal();
 void s_barrier_wait();
 void __builtin_amdgcn_s_wait_tensorcnt(int pending);
+void __builtin_amdgcn_s_wait_asynccnt(int pending);
 
 int __builtin_amdgcn_cvt_pk_fp8_f32(float first, float second, int old, bool high);
 
@@ -37,6 +38,7 @@ struct Wmma {
 void scaled_wmma(const Wmma& lane);
 void bf16_wmma(const Wmma& lane);
 void tensor_load(const void* group0, const void* group1);
+void async_load(const void* source, unsigned lds, unsigned bytes);
 
 struct Kernel {
   void (*run)(const char* packed_arguments);

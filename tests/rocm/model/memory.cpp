@@ -113,7 +113,7 @@ void land_lds_transfer(char* to, const char* from, size_t bytes) {
     byte->in_flight = false;
     byte->write = now;
   }
-  memcpy(to, from, bytes);
+  from ? memcpy(to, from, bytes) : memset(to, 0, bytes);
 }
 
 }  // namespace model

@@ -12,7 +12,7 @@ void check_global(uintptr_t address, size_t bytes);
 char* lds_pointer(uint32_t address);
 
 // From the start of a DMA until it lands, nothing may touch its destination. To other waves it then
-// counts as a write that this wave made as it landed.
+// counts as a write that this wave made as it landed. With no source, zeros land.
 void begin_lds_transfer(char* to, size_t bytes);
 void land_lds_transfer(char* to, const char* from, size_t bytes);
 

@@ -13,8 +13,14 @@
 
 inline void open_vector_memory() {}
 template <class T> void pin_to_vgpr(T&) {}
+template <class T> void pin_to_sgpr(T&) {}
+template <int FIRST, class T> void want_in_vgprs(const T&) {}
 inline void __builtin_amdgcn_sched_barrier(int) {}
 inline void __builtin_amdgcn_fence(int, const char*, const char* = nullptr) {}
+
+template <int BYTES> void start_async_load(const void* source, unsigned lds) {
+  model::async_load(source, lds, BYTES);
+}
 
 // The form of clang 23, since `__has_builtin` finds no other here.
 inline void __builtin_amdgcn_tensor_load_to_lds(model::Vector<unsigned, 4> place,

@@ -1,6 +1,7 @@
 //! Ranks the variants for a problem, by an estimate that has not been checked against hardware.
 
-use super::variants::{VARIANTS, Variant};
+use super::variants::{VARIANTS, Variant, Weights};
+use crate::DType;
 use crate::backend::ranking::{Estimate, Grounds};
 use crate::format::MX_STEP;
 use crate::ops::{Grouping, MxGemm};
@@ -11,29 +12,50 @@ const OUTPUTS_PER_CYCLE: usize = 4 * 16 * 16 / 8;
 const BYTES_PER_CYCLE: usize = 128;
 const CYCLES_PER_BARRIER: usize = 16;
 
-/// The variants that can run `op` on this many workgroup processors, the best first.
-pub(super) fn rank(op: &MxGemm, units: usize, multicast: bool) -> Vec<(Variant, Grounds)> {
-    let fits = |variant: &Variant| match variant.cluster_side {
-        1 => true,
-        side => multicast && side * side <= units,
-    };
-    let same_weights = |variant: &Variant| variant.weight_bits == op.b.codes.bits();
-    let rate = |variant| (variant, estimate(op, &variant, units));
-    let mut rated: Vec<_> =
-        VARIANTS.into_iter().filter(same_weights).filter(fits).map(rate).collect();
-    rated.sort_by(|(a, of_a), (b, of_b)| {
-        a.cluster_side.cmp(&b.cluster_side).then(of_a.clocks.total_cmp(&of_b.clocks))
-    });
-    let explain = |(variant, estimate): (Variant, _)| match variant.cluster_side {
-        1 => (variant, Grounds::Estimate(estimate)),
-        _ => (variant, Grounds::Rule("multicast is untested on hardware and in the emulator")),
-    };
-    rated.into_iter().map(explain).collect()
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub weights: Weights,
+    pub gated: bool,
+    pub grouping: Option<Grouping>,
+    pub groups: usize,
+    pub m: usize,
+    pub n: usize,
+    /// Padding included.
+    pub k: usize,
+    pub expected_rows: Option<usize>,
+}
+
+impl Shape {
+    pub fn of_mx(&MxGemm { a, b, grouping, expected_rows }: &MxGemm) -> Self {
+        let weights = if b.codes == DType::E2M1 { Weights::Mxfp4 } else { Weights::Mxfp8 };
+        let (groups, m, n, k) = (b.count(), a.rows, b.rows, a.k);
+        Self { weights, gated: false, grouping, groups, m, n, k, expected_rows }
+    }
+
+    fn variants(&self) -> impl Iterator<Item = Variant> {
+        VARIANTS.into_iter().filter(|it| (it.weights, it.gated) == (self.weights, self.gated))
+    }
+}
+
+/// The variants without multicast, on this many workgroup processors, the best first.
+pub(super) fn estimates(op: &Shape, units: usize) -> Vec<(Variant, Estimate)> {
+    let alone = op.variants().filter(|variant| variant.cluster_side == 1);
+    let mut rated: Vec<_> = alone.map(|variant| (variant, estimate(op, &variant, units))).collect();
+    rated.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
+    rated
+}
+
+/// Those, and then the variants with multicast if the device can run them.
+pub(super) fn rank(op: &Shape, units: usize, multicast: bool) -> Vec<(Variant, Grounds)> {
+    let fits = |it: &Variant| multicast && (2..=units).contains(&it.cluster_side.pow(2));
+    let untested = Grounds::Rule("multicast is untested on hardware and in the emulator");
+    let rated = estimates(op, units).into_iter().map(|(it, of)| (it, Grounds::Estimate(of)));
+    rated.chain(op.variants().filter(fits).map(|variant| (variant, untested))).collect()
 }
 
 /// The groups that are expected to have rows, and the rows of each.
-fn expected_work(op: &MxGemm) -> (usize, usize) {
-    let (m, groups) = (op.a.rows, op.b.count().max(1));
+fn expected_work(op: &Shape) -> (usize, usize) {
+    let (m, groups) = (op.m, op.groups.max(1));
     match op.grouping {
         None => (1, m),
         Some(Grouping::Masked) => (groups, op.expected_rows.unwrap_or(m).min(m)),
@@ -44,16 +66,18 @@ fn expected_work(op: &MxGemm) -> (usize, usize) {
     }
 }
 
-fn estimate(op: &MxGemm, variant: &Variant, units: usize) -> Estimate {
-    let (&Variant { tile_m, tile_n, weight_bits, .. }, n) = (variant, op.b.rows);
+fn estimate(op: &Shape, variant: &Variant, units: usize) -> Estimate {
+    let (&Variant { tile_m, tile_n, weights, .. }, n) = (variant, op.n);
+    let matrices = if op.gated { 2 } else { 1 };
     let (groups, rows) = expected_work(op);
     let tiles = groups.saturating_mul(rows.div_ceil(tile_m) * n.div_ceil(tile_n));
-    let bytes = (rows.min(tile_m) + n.min(tile_n) * weight_bits / 8) * MX_STEP;
-    let (multiplying, loading) = (tile_m * tile_n / OUTPUTS_PER_CYCLE, bytes / BYTES_PER_CYCLE);
+    let bytes = (rows.min(tile_m) + matrices * n.min(tile_n) * weights.bits() / 8) * MX_STEP;
+    let (multiplying, loading) =
+        (matrices * tile_m * tile_n / OUTPUTS_PER_CYCLE, bytes / BYTES_PER_CYCLE);
     let (step, waves) = (multiplying.max(loading) + CYCLES_PER_BARRIER, tiles.div_ceil(units));
     let limit = if loading > multiplying { "its loads" } else { "the matrix units" };
     Estimate {
-        clocks: waves as f64 * (step * (op.a.k / MX_STEP).max(1)) as f64,
+        clocks: waves as f64 * (step * op.k.div_ceil(MX_STEP).max(1)) as f64,
         tiles,
         waves,
         limit,
@@ -63,13 +87,13 @@ fn estimate(op: &MxGemm, variant: &Variant, units: usize) -> Estimate {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType;
 
     #[test]
     fn large_problems_get_the_large_tile_and_decode_the_skinny_one() {
         for weights in [DType::E4M3, DType::E2M1] {
             let best = |op: MxGemm| {
-                let Variant { tile_m, tile_n, cluster_side, .. } = rank(&op, 256, true)[0].0;
+                let Variant { tile_m, tile_n, cluster_side, .. } =
+                    rank(&Shape::of_mx(&op), 256, true)[0].0;
                 (tile_m, tile_n, cluster_side)
             };
             assert_eq!(best(MxGemm::new(weights, 32768, 16384, 8192)), (256, 256, 1));

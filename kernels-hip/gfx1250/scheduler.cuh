@@ -3,7 +3,9 @@
 
 #include "gfx1250/isa.cuh"
 #include "groups.cuh"
-#include "params/mx_gemm.h"
+#include "params/rows.h"
+
+#include "gfx1250/params.h"
 
 // Rows `row..row + rows` of A times rows `column..column + columns` of one group's B.
 struct Tile {
@@ -19,7 +21,7 @@ struct Tile {
 
 // A cluster of workgroups takes a square block of tiles, and a row of blocks is a strip. Blocks are
 // numbered span by span, and cluster c takes blocks c, c + clusters and so on. Whole waves call it.
-template <class Config> class MxScheduler {
+template <class Config> class Scheduler {
   static constexpr u32 SIDE = Config::CLUSTER_SIDE;
   static constexpr u32 CLUSTER_SIZE = SIDE * SIDE;
   static constexpr u32 BLOCK_ROWS = Config::TILE_M * SIDE;
@@ -28,7 +30,7 @@ template <class Config> class MxScheduler {
   static constexpr u32 BAND = 16 / SIDE;
 
  public:
-  DEVICE explicit MxScheduler(const MxGemmParams& p) : p_(p), block_(block_index() / CLUSTER_SIZE) {}
+  DEVICE explicit Scheduler(const GemmParams& p) : p_(p), block_(block_index() / CLUSTER_SIZE) {}
 
   // Returns false once there are no more.
   DEVICE bool next(Tile& tile) {
@@ -51,7 +53,7 @@ template <class Config> class MxScheduler {
   // Finds the span that holds `strip_`, and the strip's place in it. Each lane looks at one span,
   // and the search resumes where the last one ended.
   DEVICE bool find_span(Span& span, u32& strip) {
-    if (p_.group_kind == MX_GEMM_DENSE) {
+    if (p_.group_kind == GEMM_DENSE) {
       span = {0, 0, p_.m};
       strip = strip_;
       return strip_ < ceil_div(u32(p_.m), BLOCK_ROWS);
@@ -94,7 +96,7 @@ template <class Config> class MxScheduler {
     return tile;
   }
 
-  const MxGemmParams& p_;
+  const GemmParams& p_;
   // The next block: strips are counted from the start of `first_span_`, so that nothing overflows.
   int first_span_ = 0;
   u32 strip_ = 0;
