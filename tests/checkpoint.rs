@@ -12,8 +12,20 @@ use safetensors::{Dtype, SafeTensors};
 
 const LAYER: usize = 1;
 const EXPERTS: usize = 3;
-const FIXTURES: [(&str, WeightFormat); 3] =
-    [("fp8", WeightFormat::Fp8), ("mxfp8", WeightFormat::Mxfp8), ("mxfp4", WeightFormat::Mxfp4)];
+const FIXTURES: [(&str, WeightFormat); 7] = [
+    ("fp8", WeightFormat::Fp8),
+    ("mxfp8", WeightFormat::Mxfp8),
+    ("mxfp4", WeightFormat::Mxfp4),
+    ("bf16", WeightFormat::Bf16),
+    ("fp8_row", WeightFormat::Fp8Row),
+    ("nvfp4", WeightFormat::Nvfp4),
+    ("int4", WeightFormat::Int4),
+];
+
+/// Of the stored format. The first three fixtures are in version 1.
+fn version(name: &str) -> usize {
+    if FIXTURES[..3].iter().any(|row| row.0 == name) { 1 } else { 2 }
+}
 
 struct Fixture {
     folder: PathBuf,
@@ -23,8 +35,9 @@ struct Fixture {
 
 impl Fixture {
     fn open(name: &str) -> Result<Self> {
-        let folder =
-            Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1").join(name);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("tests/fixtures/format-{}", version(name)))
+            .join(name);
         let stored = Checkpoint::open(&folder)?.layer(LAYER)?;
         Ok(Self { folder, stored, stream: Device::open(DeviceId::CPU)?.stream()? })
     }
@@ -69,7 +82,9 @@ fn saved_layers_still_open() -> Result<()> {
         let layer = fixture.stored.load(&fixture.stream)?;
         assert_eq!(layer.config.format, format);
         let error = relative_error(&fixture.run(&layer, 0..EXPERTS)?, &fixture.sample("output"));
-        assert!(error < 0.085, "{name}: {error}");
+        // The formats of version 2 do not quantize activations.
+        let limit = if version(name) == 1 { 0.085 } else { 0.008 };
+        assert!(error < limit, "{name}: {error}");
     }
     Ok(())
 }
@@ -197,8 +212,7 @@ fn a_file_that_shrinks_before_the_load_is_an_error() -> Result<()> {
 
 #[test]
 fn every_format_has_a_saved_layer_under_its_name() -> Result<()> {
-    let named: Vec<_> =
-        WeightFormat::all().take(3).map(|format| (format.to_string(), format)).collect();
+    let named: Vec<_> = WeightFormat::all().map(|format| (format.to_string(), format)).collect();
     assert_eq!(named, FIXTURES.map(|(name, format)| (name.to_owned(), format)));
     for (name, format) in FIXTURES {
         assert_eq!(name.parse::<WeightFormat>()?, format);
