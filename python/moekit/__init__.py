@@ -26,8 +26,10 @@ from ._runtime import (
 )
 from ._types import (
     Clamped,
+    ClampedSilu,
     Experts,
     Fp8,
+    GeGlu,
     GptOss,
     Masked,
     Mx,
@@ -37,6 +39,7 @@ from ._types import (
     Router,
     Routes,
     RowIds,
+    Situ,
     Spans,
     WeightOnly,
 )
@@ -45,9 +48,11 @@ from ._write_slice import write_slice
 
 __all__ = [
     "Clamped",
+    "ClampedSilu",
     "DeviceInfo",
     "Experts",
     "Fp8",
+    "GeGlu",
     "GptOss",
     "Masked",
     "Mx",
@@ -58,6 +63,7 @@ __all__ = [
     "Router",
     "Routes",
     "RowIds",
+    "Situ",
     "Spans",
     "WeightOnly",
     "__version__",

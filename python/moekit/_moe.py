@@ -160,7 +160,7 @@ def swiglu(
         gate_up: `[rows, 2 * intermediate]`, or a batch of such matrices.
         valid_rows: Reads and writes only this many leading rows of each matrix: `int32` or
             `int64 [batch]`.
-        activation: `Clamped`, `GptOss` or `ReGlu`.
+        activation: `Clamped`, `GptOss`, `ReGlu`, `GeGlu`, `Situ` or `ClampedSilu`.
         interleaved: The gate is the even columns, instead of the first half.
         biases: For the gate and the up, `[experts, intermediate]` each. Matrix `i` is expert `i`'s.
         row_experts: The expert whose biases each row gets instead: `int32`.
@@ -241,7 +241,7 @@ def moe_layer(
         ids: Each token's experts, in place of the router's choice: `int32` or
             `int64 [tokens, top_k]`. Those of no expert here are dropped.
         weights: Their weights, in place of the router's scores: `float32 [tokens, top_k]`.
-        activation: `Clamped`, `GptOss` or `ReGlu`, in place of plain SwiGLU.
+        activation: As in `swiglu`.
         biases: Of the gate, the up and the down projection, each with a leading axis of experts.
         shared: An expert that every token passes through.
         shared_gate: `[1, hidden]`. The shared expert's weight is then the sigmoid of a token's

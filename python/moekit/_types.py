@@ -123,7 +123,29 @@ class ReGlu:
     """`relu(gate) * up`. With the same weights for both, it is a squared ReLU."""
 
 
-Activation: TypeAlias = Clamped | GptOss | ReGlu | None
+@dataclass(frozen=True)
+class GeGlu:
+    """`gelu(gate) * up`, with GELU's tanh approximation."""
+
+
+@dataclass(frozen=True)
+class Situ:
+    """`soft(gate) * sigmoid(gate) * soft(up)`, where `soft(x) = limit * tanh(x / limit)`."""
+
+    gate_limit: float = 4.0
+    up_limit: float = 25.0
+
+
+@dataclass(frozen=True)
+class ClampedSilu:
+    """`min(silu(gate), limit) * clamp(up, -limit, limit)`."""
+
+    limit: float
+    shared_limit: float | None = None
+    """That of a layer's shared expert, if it has another."""
+
+
+Activation: TypeAlias = Clamped | GptOss | ReGlu | GeGlu | Situ | ClampedSilu | None
 Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
@@ -258,20 +280,42 @@ def flatten_groups(op: str, groups: Groups) -> tuple[Tensor, Tensor | None, str,
 
 
 def flatten_activation(op: str, activation: Activation) -> tuple[float | None, float | None]:
+    """A limit and an alpha. No sigmoid has a negative alpha, so that marks the other formulas."""
     if activation is None:
         return None, None
     if isinstance(activation, Clamped):
         return activation.limit, None
     if isinstance(activation, GptOss):
+        if isinstance(activation.alpha, (int, float)) and activation.alpha < 0:
+            raise _refused(op, activation, "a positive limit and a finite, positive alpha")
         return activation.limit, activation.alpha
+    if isinstance(activation, GeGlu):
+        return None, -math.inf
+    if isinstance(activation, Situ):
+        if not (activation.gate_limit > 0 and activation.up_limit > 0):
+            raise _refused(op, activation, "finite, positive limits")
+        return -activation.gate_limit, -activation.up_limit
+    if isinstance(activation, ClampedSilu):
+        shared = activation.limit if activation.shared_limit is None else activation.shared_limit
+        if not (activation.limit > 0 and shared > 0):
+            raise _refused(op, activation, "positive limits")
+        return activation.limit, -shared
     if isinstance(activation, ReGlu):
         # A ReLU is a SiLU with an infinitely steep sigmoid.
         return None, math.inf
-    rule = "be Clamped, GptOss, ReGlu or None"
+    rule = "be Clamped, GptOss, ReGlu, GeGlu, Situ, ClampedSilu or None"
     raise TypeError(f"{op}: `activation` must {rule}, but got {activation!r}")
 
 
+def _refused(op: str, activation: Activation, needs: str) -> ValueError:
+    return ValueError(f"{op}: `activation` must have {needs}, but got {activation!r}")
+
+
 def unflatten_activation(limit: float | None, alpha: float | None) -> Activation:
+    if alpha is not None and alpha < 0:
+        if limit is None:
+            return GeGlu()
+        return Situ(-limit, -alpha) if limit < 0 else ClampedSilu(limit, -alpha)
     if limit is None:
         return None if alpha is None else ReGlu()
     return Clamped(limit) if alpha is None else GptOss(limit, alpha)

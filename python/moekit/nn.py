@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -13,11 +14,13 @@ from torch import Tensor
 from . import _library, _native
 from ._autograd import is_recording
 from ._interop import is_traced, shape_of
+from ._router import SeparateRouter
 from ._state import LoadsWhole, keeping_type
 from ._types import (
     NO_ROUTER,
     Activation,
     Experts,
+    ReGlu,
     Router,
     WeightFormat,
     check_router,
@@ -58,6 +61,8 @@ class MoeLayer(LoadsWhole):
 
     token_table: Tensor | None
     shared_gate: Tensor | None
+    separate_router: SeparateRouter | None
+    """In a loaded block whose router takes another input than its experts, such as Gemma 4's."""
     _format: WeightFormat
     _shared_format: WeightFormat | None
     # The buffers of tensor scales or zero points, which most formats lack.
@@ -92,7 +97,7 @@ class MoeLayer(LoadsWhole):
             total_experts = first_expert + held if router is None else len(router.weight)
         self.total_experts = total_experts
         self.activation, self.power_of_two = activation, power_of_two
-        self.weight_on_input = weight_on_input
+        self.weight_on_input, self.separate_router = weight_on_input, None
         self._rule = None if router is None else (router.top_k, *flatten_routing(router))
 
         self._extras = _extra_names("", self._format, routed)
@@ -139,9 +144,11 @@ class MoeLayer(LoadsWhole):
         router_biases = parts["logit_bias"], parts["correction_bias"]
         router = Router._make((parts["router_weight"], *parts["rule"], *router_biases))
         table = parts["token_table"]
-        return cls(
+        separate = parts["separate_router"]
+        loaded = cls(
             unflatten_experts(*parts["experts"]),
-            router,
+            None if separate else router,
+            total_experts=len(router.weight),
             activation=unflatten_activation(*parts["activation"]),
             biases=parts["biases"],
             shared=parts["shared"] and unflatten_experts(*parts["shared"]),
@@ -151,6 +158,9 @@ class MoeLayer(LoadsWhole):
             first_expert=0 if experts is None else experts.start,
             token_table=table and like.new_tensor(table, dtype=torch.int32).view(-1, router.top_k),
         )
+        if separate:
+            loaded.separate_router = SeparateRouter(router, parts["expert_scales"])
+        return loaded
 
     @property
     def experts(self) -> Experts:
@@ -219,6 +229,8 @@ class MoeLayer(LoadsWhole):
         # Release 0.1.0 had neither of these.
         self._buffers.setdefault("shared_gate", None)
         vars(self).setdefault("weight_on_input", False)
+        if "separate_router" not in self._modules:
+            self.separate_router = None
         # It pickled only whether the routed and the shared experts are MX.
         for name, codes, mx in zip(
             ("_format", "_shared_format"),
@@ -317,8 +329,10 @@ class MoeLayer(LoadsWhole):
         )
 
     def _hold(self, names: Sequence[str], tensors: Sequence[Tensor | None] | None) -> None:
+        # A tensor that is given twice stays one.
+        detach = cache(torch.detach)
         for name, tensor in zip(names, tensors or [None] * len(names), strict=True):
-            self.register_buffer(name, None if tensor is None else tensor.detach())
+            self.register_buffer(name, None if tensor is None else detach(tensor))
 
     def _run_without_tokens(self) -> None:
         """Has the op check the weights, and that their device can run them."""
@@ -331,7 +345,10 @@ class MoeLayer(LoadsWhole):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoeLayer:
         """`model.half()` would turn codes into floats, and round scales and the router's bias."""
-        super()._apply(keeping_type(fn), recurse)  # type: ignore[no-untyped-call]
+        move = keeping_type(fn)
+        # An ungated expert's gate is its up, which would otherwise be moved twice.
+        once = cache(move) if isinstance(self.activation, ReGlu) else move
+        super()._apply(once, recurse)  # type: ignore[no-untyped-call]
         return self
 
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use moekit::checkpoint::{Checkpoint, LoadedLayer};
 use moekit::format::Fp8Scales;
-use moekit::ops::{Activation, ExpertBiases, MoeConfig, Routing, WeightFormat};
+use moekit::ops::{Activation, ExpertBiases, ExpertWeights, MoeConfig, Routing, WeightFormat};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -36,19 +36,28 @@ pub fn load_layer<'py>(
         Some((first, end)) => Some(call.count("experts", first)?..call.count("experts", end)?),
         None => None,
     };
-    let LoadedLayer { config, weights, token_table, .. } = call.on_stream(|stream| {
-        let stored = Checkpoint::open(folder)?.layer(index)?.format(format);
-        match (listed, held) {
-            (Some(listed), _) => stored.load_listed_experts(stream, &listed),
-            (None, Some(held)) => stored.load_experts(stream, held),
-            (None, None) => stored.load(stream),
-        }
-    })?;
+    let LoadedLayer { config, weights, token_table, separate_router, .. } =
+        call.on_stream(|stream| {
+            let stored = Checkpoint::open(folder)?.layer(index)?.format(format);
+            match (listed, held) {
+                (Some(listed), _) => stored.load_listed_experts(stream, &listed),
+                (None, Some(held)) => stored.load_experts(stream, held),
+                (None, None) => stored.load(stream),
+            }
+        })?;
 
     let copier = Copier { call: &call, like };
     let copy = |tensor| copier.tensor(tensor);
-    let copy_experts = |experts, format: WeightFormat| -> Result<_> {
-        Ok((copier.experts(experts)?, format.to_string()))
+    let copy_experts = |experts: ExpertWeights, format: WeightFormat| -> Result<_> {
+        if config.activation != Activation::ReGlu {
+            return Ok((copier.experts(experts)?, format.to_string()));
+        }
+        // Only ungated experts load so. Their gate is their up, and is copied once.
+        let [(up, up_extra), (down, down_extra)] =
+            [copier.weight(experts.up)?, copier.weight(experts.down)?];
+        let extras = [up_extra.clone(), up_extra, down_extra].into_iter().flatten();
+        let flat = [up.clone(), up, down].into_iter().flatten().chain(extras).collect();
+        Ok((flat, format.to_string()))
     };
     let parts = settings(like.py(), &config)?;
     parts.set_item("experts", copy_experts(weights.experts, config.format)?)?;
@@ -60,7 +69,11 @@ pub fn load_layer<'py>(
         Ok((copy(gate)?, copy(up)?, copy(down)?))
     };
     parts.set_item("biases", weights.biases.map(copy_biases).transpose()?)?;
-    let router = weights.router.ok_or_else(|| unknown("a layer without a router"))?;
+    parts.set_item("separate_router", separate_router.is_some())?;
+    let (router, expert_scales) =
+        separate_router.map_or((weights.router, None), |it| (Some(it.weights), it.expert_scales));
+    parts.set_item("expert_scales", expert_scales.map(copy).transpose()?)?;
+    let router = router.ok_or_else(|| unknown("a layer without a router"))?;
     parts.set_item("router_weight", copy(router.weight)?)?;
     parts.set_item("logit_bias", router.logit_bias.map(copy).transpose()?)?;
     parts.set_item("correction_bias", router.correction_bias.map(copy).transpose()?)?;

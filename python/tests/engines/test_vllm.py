@@ -234,3 +234,12 @@ def test_granite_answers(calls):
     (result,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=12))
     assert result.outputs[0].text.startswith("The capital of France is Paris.")
     assert len({experts.gate.codes.data_ptr() for experts in calls}) == 24
+
+
+def test_situ_is_vllms():
+    from vllm.model_executor.layers.activation import SituAndMul
+
+    gate_up = torch.randn(9, 512) * 20
+    with asking_for("auto"):
+        expected = SituAndMul(4.0, 25.0, compile_native=False).forward_native(gate_up)
+    torch.testing.assert_close(moekit.swiglu(gate_up, activation=moekit.Situ(4, 25)), expected)
