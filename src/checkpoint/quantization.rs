@@ -19,6 +19,8 @@ pub(super) struct Declared {
     pub groups: Vec<usize>,
     /// Whether all INT4 has zero points, so that their absence is a fault.
     pub asymmetric: bool,
+    /// Whether some INT4 may be in act-order, so that all needs its `g_idx` to show that it is not.
+    pub act_order: bool,
     /// That of a `qweight`.
     pub packing: Option<Packing>,
 }
@@ -31,8 +33,19 @@ impl Declared {
         config.raw("quantization_config").inspect(|all| group_sizes(all, &mut groups));
         let mut integers = weight_schemes(config).filter(|it| it["type"] == "int").peekable();
         let asymmetric = integers.peek().is_some() && integers.all(|it| it["symmetric"] == false);
-        Ok(Self { block: scale_block(config)?, groups, asymmetric, packing: packing(config)? })
+        let mut schemes = weight_schemes(config).chain(config.raw("quantization_config"));
+        let (act_order, packing) = (schemes.any(is_act_order), packing(config)?);
+        Ok(Self { block: scale_block(config)?, groups, asymmetric, act_order, packing })
     }
+}
+
+/// Whether GPTQ's settings, or the `weights` of a group of compressed-tensors, scatter each group's columns.
+pub(super) fn is_act_order(settings: &Value) -> bool {
+    let order = &settings["actorder"];
+    let is_grouped = settings["static_groups"] != true && settings["group_size"] != -1;
+    (settings["desc_act"] == true && is_grouped)
+        || *order == true
+        || ["group", "dynamic"].iter().any(|name| order == name)
 }
 
 /// The `weights` of each of compressed-tensors' groups.

@@ -181,7 +181,7 @@ impl Module<'_, '_> {
     ) -> Result<Option<StoredTensor>> {
         let extent @ [_, columns] = self.extent;
         check_int4_group(group, columns).map_err(|text| scales.problem(format!("has {text}")))?;
-        if let Some(shape) = self.optional(&SHAPE)? {
+        if let Some(shape) = self.optional(&SHAPE, false)? {
             let (found, needed) = (shape.integers()?, [self.leading, &extent].concat());
             if !found.iter().copied().eq(needed.iter().map(|&size| size as i64)) {
                 return Err(
@@ -189,7 +189,7 @@ impl Module<'_, '_> {
                 );
             }
         }
-        if let Some(indices) = self.optional(&GROUP_INDICES)? {
+        if let Some(indices) = self.optional(&GROUP_INDICES, self.declared.act_order)? {
             self.expect_matrices(&indices, &[columns])?;
             let in_order = (0..columns).cycle().map(|column| (column / group) as i64);
             if indices.integers()?.into_iter().zip(in_order).any(|(found, needed)| found != needed)
@@ -198,10 +198,8 @@ impl Module<'_, '_> {
                 return Err(indices.problem(text));
             }
         }
-        let zero_points = match packing.is_transposed() || self.declared.asymmetric {
-            true => Some(self.take(&ZERO_POINTS)?),
-            false => self.optional(&ZERO_POINTS)?,
-        };
+        let zero_points =
+            self.optional(&ZERO_POINTS, packing.is_transposed() || self.declared.asymmetric)?;
         if let Some(zero_points) = &zero_points {
             zero_points.expect_dtype(&[Dtype::I32])?;
             self.expect_matrices(zero_points, &packing.zero_point_shape(grid(extent, block)))?;
@@ -250,9 +248,10 @@ impl Module<'_, '_> {
         self.block.take(&self.spellings(endings))
     }
 
-    fn optional(&mut self, endings: &[&str]) -> Result<Option<StoredTensor>> {
+    /// It is an error if it is `promised` and absent.
+    fn optional(&mut self, endings: &[&str], promised: bool) -> Result<Option<StoredTensor>> {
         let present = self.spellings(endings).iter().any(|name| self.block.has(name));
-        present.then(|| self.take(endings)).transpose()
+        (present || promised).then(|| self.take(endings)).transpose()
     }
 
     /// Whether the block has this module's values, in any format.

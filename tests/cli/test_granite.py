@@ -18,7 +18,10 @@ LIMITS = {
     "fp8": {0: (0.06, 0.10), 12: (0.06, 0.10)},
     "mxfp8": {0: (0.044, 0.063), 12: (0.065, 0.10)},
     "mxfp4": {0: (0.138, 0.179), 12: (0.20, 0.274)},
+    "bf16": dict.fromkeys(LAYERS, (0.008, 0.012)),
 }
+# With activations that are not quantized, these must do as well as the formats of their size.
+LIMITS |= {"fp8_row": LIMITS["fp8"], "nvfp4": LIMITS["mxfp4"], "int4": LIMITS["mxfp4"]}
 
 
 @pytest.fixture(scope="module")

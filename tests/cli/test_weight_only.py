@@ -169,3 +169,11 @@ def test_a_qweight_needs_its_method(moekit, tmp_path):
     del tiny.config["quantization_config"]
     place = "--model", tiny.save(tmp_path / "model"), "--layer", 1
     moekit.fails("moe", *place, saying=["qweight`", "quant_method"])
+
+
+def test_act_order_needs_its_indices(moekit, tmp_path):
+    tiny = stored("gptq")
+    tiny.config["quantization_config"] = gptq(128, desc_act=True)
+    del tiny.tensors[f"{EXPERT}.g_idx"]
+    place = "--model", tiny.save(tmp_path / "model"), "--layer", 1
+    moekit.fails("moe", *place, saying=[f"`{EXPERT}.g_idx`", "missing"])

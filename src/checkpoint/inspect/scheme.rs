@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::DType;
+use crate::checkpoint::quantization::is_act_order;
 use crate::checkpoint::storage::{MX_RUN, NVFP4_RUN, ROW, Scales, TILE, WHOLE};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ impl Scheme {
     /// From the settings of AWQ or GPTQ, whose packing has been checked.
     pub fn of_awq_or_gptq(settings: &Value) -> Self {
         let group = settings.get("group_size").unwrap_or(&Value::Null);
-        if settings["desc_act"] == true && settings["static_groups"] != true && *group != -1 {
+        if is_act_order(settings) {
             Self::act_order()
         } else if !group.is_i64() {
             Self::Unsupported("INT4 without a `group_size`".into())
@@ -70,10 +71,7 @@ impl Scheme {
         let (kind, strategy) = (weights["type"].as_str(), weights["strategy"].as_str());
         let exponents = weights["scale_dtype"].is_null() || weights["scale_dtype"] == "torch.uint8";
         match (kind.unwrap_or("int"), bits.unwrap_or(8), strategy, group) {
-            ("int", 4, ..) if weights["actorder"] == true => Self::act_order(),
-            ("int", 4, ..) if ["group", "dynamic"].iter().any(|it| weights["actorder"] == *it) => {
-                Self::act_order()
-            }
+            ("int", 4, ..) if is_act_order(weights) => Self::act_order(),
             ("int", 4, Some("group") | None, Some(_)) | ("int", 4, Some("channel"), _) => {
                 Self::int4(&weights["group_size"], weights["symmetric"] == false)
             }
