@@ -84,8 +84,13 @@ def clearly_routed(router: Any, count: int) -> Tensor:
     return torch.cat(kept)[None, :count]
 
 
-def microseconds(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
-    """The median over rounds of calls that are queued back to back. The host's time counts."""
+def microseconds(
+    calls: dict[str, Call], device: torch.device, seconds: float, count: int | None = None
+) -> dict[str, float]:
+    """The median over rounds of calls that are queued back to back. The host's time counts.
+
+    `count` fixes the calls of a round, which otherwise share `seconds`.
+    """
 
     def run(call: Call, count: int) -> float:
         began = time.perf_counter()
@@ -100,9 +105,9 @@ def microseconds(calls: dict[str, Call], device: torch.device, seconds: float) -
     for turn in range(ROUNDS):
         for name, probe in probes.items():
             # A call that outlasts the whole budget by itself gets only one round.
-            if probe < seconds or turn == 0:
-                count = max(1, round(seconds / ROUNDS / probe))
-                rounds[name].append(run(calls[name], count))
+            if count or probe < seconds or turn == 0:
+                repeats = count or max(1, round(seconds / ROUNDS / probe))
+                rounds[name].append(run(calls[name], repeats))
     return {name: statistics.median(times) * 1e6 for name, times in rounds.items()}
 
 

@@ -170,7 +170,7 @@ install_cpu_wheel() {
 # of transformers, ci/engines.txt, and the packages without their dependencies.
 test_engine() {
     need_python pytest torch
-    local engine wheel=$TARGET/engines/$1
+    local engine file wheel=$TARGET/engines/$1
     engine=$CACHE/$1-$({ echo "$*"; cat ci/engines.txt; } | cksum | cut --delimiter ' ' --fields 1)
     if [[ ! -d $engine ]]; then
         local install=(python -m pip install --quiet --no-compile --no-warn-conflicts --target "$engine.partial")
@@ -181,8 +181,11 @@ test_engine() {
     fi
     rm -rf "$wheel"
     install_cpu_wheel "$wheel"
-    PYTHONPATH=$wheel:$engine PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-        pytest --quiet --show-capture=no -p no:cacheprovider "python/tests/engines/test_$1.py"
+    # Each file sets up the engine in its own way, so each has a process.
+    for file in python/tests/engines/test_"$1"*.py; do
+        PYTHONPATH=$wheel:$engine PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+            pytest --quiet --show-capture=no -p no:cacheprovider "$file"
+    done
 }
 
 # Builds $TARGET/debug/moekit. With a test among its targets, this is the build that the step `tests`

@@ -8,7 +8,16 @@ The modules `nn`, `distributed` and `transformers` need PyTorch, and are importe
 """
 
 from ._gemm import gemm, grouped_gemm, k_grouped_gemm
-from ._moe import combine, moe_layer, permute, permute_capacity, quantize_experts, route, swiglu
+from ._moe import (
+    combine,
+    layer_workspace_bytes,
+    moe_layer,
+    permute,
+    permute_capacity,
+    quantize_experts,
+    route,
+    swiglu,
+)
 from ._mx import fp8_fp4_gemm, mx_dequantize, mx_gemm, mx_quantize, mx_shuffle
 from ._native import VERSION as __version__
 from ._quantize import dequantize, quantize
@@ -78,6 +87,7 @@ __all__ = [
     "grouped_gemm",
     "k_grouped_gemm",
     "last_plan",
+    "layer_workspace_bytes",
     "max_compute_units",
     "moe_layer",
     "mx_dequantize",

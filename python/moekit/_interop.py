@@ -37,14 +37,14 @@ def is_traced() -> bool:
     return is_compiling() or _len_torch_dispatch_stack() > 0
 
 
-def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
+def custom_op(native: Callable[_P, object], arguments: str) -> Callable[_P, None]:
     """Registers `native` as torch.ops.moekit.<its name>, and returns it to call by position.
 
     Only a call that PyTorch is tracing goes through the dispatcher, which nearly doubles the host's
     time for a call.
     """
     if not _HAS_TORCH:
-        return native
+        return cast("Callable[_P, None]", native)
     name = f"moekit::{native.__name__}"
     torch.library.define(name, f"({arguments}) -> ()")
     # Every op writes into outputs that it is given, so there is no result to describe.
@@ -56,12 +56,13 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
     ]
     # Settings come after the tensors, and would only slow the search for gradients.
     tensors = 1 + max(at for at, argument in enumerate(schema) if "Tensor" in str(argument.type))
-    function: Callable[..., None] = native
+    function: Callable[..., object] = native
 
     def run(args: tuple[Any, ...]) -> None:
         # So that a backward pass which saved an output's old values raises, even after Ctrl-C.
         for at in written:
-            if isinstance(args[at], Tensor):
+            # A call may leave out its last arguments.
+            if at < len(args) and isinstance(args[at], Tensor):
                 increment_version(args[at])
         function(*args)
 
@@ -74,7 +75,7 @@ def custom_op(native: Callable[_P, None], arguments: str) -> Callable[_P, None]:
             run(args)
             if not is_recording(args[:tensors]):
                 return
-        refuse_backward([args[at] for at in written], args[:tensors])
+        refuse_backward([args[at] for at in written if at < len(args)], args[:tensors])
 
     return cast("Callable[_P, None]", call)
 
@@ -99,9 +100,13 @@ def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | str) ->
     return like.new_empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
-def empty_like(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+def empty_like(
+    op: str, name: str, tensor: torch.Tensor, dtype: torch.dtype | str | None = None
+) -> torch.Tensor:
     """A new contiguous output like an argument that has to be PyTorch's."""
     _check_torch(op, name, tensor)
+    if dtype is not None:
+        return empty(tensor, tensor.shape, dtype)
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 

@@ -89,7 +89,14 @@ _LAYER = (
 layer = custom_op(
     _native.layer,
     f"{_LAYER}, str format, str? shared_format, SymInt first_expert, SymInt? total_experts, "
-    "bool weight_on_input=False",
+    "bool weight_on_input=False, Tensor? scales=None, Tensor? expert_map=None, "
+    "Tensor? counts=None, Tensor(b!)? workspace=None",
+)
+dispatch = custom_op(
+    _native.dispatch,
+    "Tensor hidden_states, Tensor ids, Tensor weights, Tensor owners, Tensor(a!) codes, "
+    "Tensor(b!) scales, Tensor(c!) row_ids, Tensor(d!) row_weights, Tensor(e!) slot_rows, "
+    "Tensor(f!) slot_weights, Tensor(g!) most_rows, SymInt capacity, bool power_of_two",
 )
 
 
@@ -103,7 +110,7 @@ def moe_layer(*arguments: Any) -> None:
             ("shared", common[5], mx_shared),
         )
     )
-    native: Callable[..., None] = _native.layer
+    native: Callable[..., object] = _native.layer
     native(*common, *formats, first_expert, total_experts)
 
 

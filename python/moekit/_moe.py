@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from . import _library
+from . import _library, _native
 from ._interop import empty, empty_like, shape_of
 from ._mx import mx_quantize
 from ._quantize import quantize
@@ -14,6 +14,7 @@ from ._types import (
     Experts,
     Fp8,
     Mx,
+    Pair,
     Permuted,
     Router,
     Routes,
@@ -27,6 +28,8 @@ from ._types import (
     flatten_routing,
     flatten_shared,
     unhandled_format,
+    unpack,
+    width_multiple,
 )
 from ._weight_only import quantize_weight
 
@@ -180,6 +183,10 @@ def quantize_experts(
 ) -> Experts:
     """Converts float projections to a layer's weights, as loading them from a checkpoint would.
 
+    The experts may have any width, as tensor-parallel shards do. It is filled out with zeros to a
+    multiple of 16, or of 32 for MX and 4-bit formats, which changes no result. Biases of the gate
+    and the up then need that width too.
+
     Args:
         gate: `[experts, intermediate, hidden]`, without the first axis for a shared expert.
             It may have any strides.
@@ -197,7 +204,12 @@ def quantize_experts(
         if list(shape_of(op, name, weight, 2, 3)) != shape:
             raise ValueError(f"{op}: `{name}` must have shape {shape}, but got {[*weight.shape]}")
 
-    def convert(weight: Tensor) -> Fp8 | Mx | WeightOnly:
+    def convert(weight: Tensor, axis: int) -> Fp8 | Mx | WeightOnly:
+        if missing := -intermediate % width_multiple(format):
+            shape = [*weight.shape]
+            shape[axis] += missing
+            narrow, weight = weight, weight.new_zeros(shape)
+            weight.narrow(axis, 0, intermediate).copy_(narrow)
         rows = weight if weight.stride(-1) == 1 else weight.contiguous()
         match format:
             case "fp8":
@@ -211,11 +223,11 @@ def quantize_experts(
             case _:
                 return unhandled_format(format)
 
-    return Experts(convert(gate), convert(up), convert(down))
+    return Experts(convert(gate, -2), convert(up, -2), convert(down, -1))
 
 
 def moe_layer(
-    hidden_states: Tensor,
+    hidden_states: Tensor | Pair,
     experts: Experts,
     router: Router | None = None,
     *,
@@ -229,18 +241,23 @@ def moe_layer(
     power_of_two: bool = False,
     first_expert: int = 0,
     total_experts: int | None = None,
+    expert_map: Tensor | None = None,
+    counts: Tensor | None = None,
+    workspace: Tensor | None = None,
+    dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """A whole layer: routing, each token's experts, and their weighted sum.
 
     Args:
         hidden_states: `[tokens, hidden]`, or contiguous `[..., hidden]`: `bfloat16`, `float16` or
-            `float32`.
+            `float32`. Or FP8 with 1x128 scales, whose codes block-FP8 experts multiply as they are.
         experts: The routed experts that are held here.
         router: Needed unless both `ids` and `weights` are given.
         ids: Each token's experts, in place of the router's choice: `int32` or
-            `int64 [tokens, top_k]`. Those of no expert here are dropped.
-        weights: Their weights, in place of the router's scores: `float32 [tokens, top_k]`.
+            `int64 [tokens, top_k]`, with any strides. Those of no expert here are dropped.
+        weights: Their weights, in place of the router's scores, with any strides: `bfloat16`,
+            `float16` or `float32 [tokens, top_k]`.
         activation: As in `swiglu`.
         biases: Of the gate, the up and the down projection, each with a leading axis of experts.
         shared: An expert that every token passes through.
@@ -250,14 +267,63 @@ def moe_layer(
         power_of_two: Quantizes the experts' inputs with such scales.
         first_expert: The id of the first expert held. The outputs of such shards add up to the
             layer's, if just one of them has `shared`.
-        total_experts: The experts of all shards. By default the router's, or those up to the last
-            one held.
-        out: Like `hidden_states`, and not the same memory.
+        total_experts: The experts of all shards. By default the router's, the map's, or those up to
+            the last one held.
+        expert_map: For a shard with any set of experts: each expert's index among those held, or
+            -1. `int32` or `int64 [total_experts]`.
+        counts: In place of routes, for `[experts, capacity, hidden]` tokens that are sorted: each
+            expert's leading rows in use, `int32` or `int64 [experts]`. The others give zeros.
+        workspace: Contiguous scratch memory of any type, with at least `layer_workspace_bytes`. By
+            default it comes from PyTorch's allocator.
+        dtype: For a new result from FP8 hidden states. By default `bfloat16`.
+        out: Like `hidden_states`. It may be that very tensor, but may not overlap it otherwise.
     """
+    out, arguments = _flatten_layer(
+        hidden_states, experts, router, ids=ids, weights=weights, activation=activation,
+        biases=biases, shared=shared, shared_gate=shared_gate, weight_on_input=weight_on_input,
+        power_of_two=power_of_two, first_expert=first_expert, total_experts=total_experts,
+        expert_map=expert_map, counts=counts, workspace=workspace, dtype=dtype, out=out,
+    )  # fmt: skip
+    _library.layer(*arguments)
+    return out
+
+
+def layer_workspace_bytes(tokens: int, *arguments: Any, **options: Any) -> int:
+    """The workspace that `moe_layer(*arguments, **options)` would need for this many tokens.
+
+    The hidden states and the routes may have any number of rows, such as none. With `counts`,
+    `tokens` is the capacity. Fewer tokens usually need less, but not always.
+    """
+    flat = (*_flatten_layer(*arguments, **options)[1], tokens)
+    return _native.layer(*flat) or 0
+
+
+def _flatten_layer(
+    hidden_states: Tensor | Pair,
+    experts: Experts,
+    router: Router | None = None,
+    *,
+    ids: Tensor | None = None,
+    weights: Tensor | None = None,
+    activation: Activation = None,
+    biases: tuple[Tensor, Tensor, Tensor] | None = None,
+    shared: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    weight_on_input: bool = False,
+    power_of_two: bool = False,
+    first_expert: int = 0,
+    total_experts: int | None = None,
+    expert_map: Tensor | None = None,
+    counts: Tensor | None = None,
+    workspace: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The output, and the arguments of the native function."""
     op = "moe_layer"
     routed, format = flatten_experts(op, "experts", experts)
     shared_parts, shared_format = flatten_shared(op, shared, shared_gate)
-    weight = logit_bias = correction_bias = None
+    weight = logit_bias = correction_bias = scales = None
     rule: tuple[int, str, bool, float, int, int] = NO_ROUTER
     if router is not None:
         check_router(op, router)
@@ -265,13 +331,17 @@ def moe_layer(
         logit_bias, correction_bias = router.logit_bias, router.correction_bias
     top_k, scoring, renormalize, scale, groups, kept_groups = rule
     limit, alpha = flatten_activation(op, activation)
+    if isinstance(hidden_states, tuple):
+        hidden_states, scales = unpack(op, "hidden_states", hidden_states)
     if out is None:
-        out = empty_like(op, "hidden_states", hidden_states)
-    _library.layer(
+        new_type = None if scales is None else dtype or "bfloat16"
+        out = empty_like(op, "hidden_states", hidden_states, new_type)
+    if dtype is not None and dtype != out.dtype:
+        raise ValueError(f"{op}: `dtype` must be that of the result, {out.dtype}, but got {dtype}")
+    return out, (
         hidden_states, ids, weights, routed, flatten_biases(op, biases, 3), shared_parts,
         weight, logit_bias, correction_bias, out,
         scoring, renormalize, scale, groups, kept_groups, top_k,
         limit, alpha, power_of_two, format, shared_format, first_expert, total_experts,
-        weight_on_input,
+        weight_on_input, scales, expert_map, counts, workspace,
     )  # fmt: skip
-    return out

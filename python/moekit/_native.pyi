@@ -17,7 +17,12 @@ def set_pdl(allowed: bool) -> None: ...
 def max_compute_units() -> int | None: ...
 def set_max_compute_units(units: int) -> None: ...
 def load_layer(
-    like: Tensor, folder: str, index: int, format: str | None, held: tuple[int, int] | None
+    like: Tensor,
+    folder: str,
+    index: int,
+    format: str | None,
+    held: tuple[int, int] | None,
+    listed: Sequence[int] | None = None,
 ) -> dict[str, Any]: ...
 def gemm(
     a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, c: Tensor | None, out: Tensor
@@ -186,4 +191,24 @@ def layer(
     first_expert: int,
     total_experts: int | None,
     weight_on_input: bool = False,
+    scales: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    counts: Tensor | None = None,
+    workspace: Tensor | None = None,
+    planned_tokens: int | None = None,
+) -> int | None: ...
+def dispatch(
+    hidden_states: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    owners: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    row_ids: Tensor,
+    row_weights: Tensor,
+    slot_rows: Tensor,
+    slot_weights: Tensor,
+    most_rows: Tensor,
+    capacity: int,
+    power_of_two: bool,
 ) -> None: ...

@@ -256,6 +256,17 @@ def unhandled_format(format: NoReturn) -> NoReturn:
     raise NotImplementedError(f"the Python package cannot hold weights in the format {format!r}")
 
 
+def width_multiple(format: WeightFormat) -> int:
+    """What a layer's hidden size and the width of its experts are multiples of."""
+    match format:
+        case "fp8" | "bf16" | "fp8_row":
+            return 16
+        case "mxfp8" | "mxfp4" | "nvfp4" | "int4":
+            return 32
+        case _:
+            return unhandled_format(format)
+
+
 def mx_format(op: str, name: str, codes: Tensor) -> Literal["mxfp8", "mxfp4"]:
     # Older releases of PyTorch cannot compile `getattr` of a tensor with a default.
     seen = str(codes.dtype if is_torch(codes) else getattr(codes, "dtype", type(codes).__name__))

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _library
 from ._autograd import refuse_backward
 from ._moe import combine, permute, permute_capacity, route
+from ._packets import Packets
 from ._state import LoadsWhole
 from ._types import Permuted, Routes, WeightFormat, flatten_shared, unflatten_experts
 from .nn import _FLOATS, MoeLayer, _rows
@@ -28,7 +30,7 @@ _REFUSED = -1
 class _Shard(NamedTuple):
     """What the ranks tell each other of their layers."""
 
-    held: range
+    held: Sequence[int]
     shared: tuple[tuple[torch.Size, torch.dtype], ...]
     """The shape and type of each tensor of the shared expert, if it has one."""
     shared_format: WeightFormat | None
@@ -49,24 +51,38 @@ class ExpertParallel(LoadsWhole):
 
     Building it and calling it are collective: every rank does so, in the same order. A rank may
     have any number of tokens and of experts, none included. If one rank's arguments are wrong,
-    every rank raises, and the layer can still be used.
+    every rank raises, or with a capacity only that one. The layer can still be used.
 
     Args:
         shard: This rank's experts, with the whole router. The ranks' shards must hold every expert
             once, in any order. If any has the shared expert, those without get a copy of it.
         group: By default all processes. Its backend must serve the shard's device.
+        capacity: The most tokens that one rank sends to another in a call. With it the host never
+            waits, so a call can be captured in a graph, and the tokens travel as FP8. A token that
+            does not fit gets an output of NaN, and `check_capacity` raises. With at most `capacity`
+            tokens on each rank, that cannot happen.
+        top_k: With `capacity`, the experts of each token. By default the router's.
 
     Attributes:
         shard: This rank's routed experts and the router, without the shared expert.
     """
 
     _owners: Tensor
+    _most_rows: Tensor
+    # Release 0.1.0 pickled none.
+    _packets: Packets | None = None
 
-    def __init__(self, shard: MoeLayer, *, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        shard: MoeLayer,
+        *,
+        group: dist.ProcessGroup | None = None,
+        capacity: int | None = None,
+        top_k: int | None = None,
+    ) -> None:
         super().__init__()
         self._group, self._ranks = group, _size_of(group)
-        wrong = TypeError(f"{_OP}: `shard` must be a MoeLayer, but got {type(shard).__name__}")
-        shards = _gather(_describe(shard) if isinstance(shard, MoeLayer) else wrong, group)
+        shards = _gather(_describe(shard, capacity, top_k), group)
         _check_shards(shards)
         self.shard = MoeLayer(
             shard.experts,
@@ -75,7 +91,7 @@ class ExpertParallel(LoadsWhole):
             biases=shard.biases,
             weight_on_input=shard.weight_on_input,
             power_of_two=shard.power_of_two,
-            first_expert=shard.held_experts.start,
+            held_experts=shard.held_experts,
             total_experts=shard.total_experts,
             token_table=shard.token_table,
         )
@@ -83,8 +99,13 @@ class ExpertParallel(LoadsWhole):
         # The entry after the last expert's is for the ids of no expert.
         owners = shard.experts.down[0].new_full((shard.total_experts + 1,), -1, dtype=torch.int32)
         for rank, other in enumerate(shards):
-            owners[other.held.start : other.held.stop] = rank
+            owners[list(other.held)] = rank
         self.register_buffer("_owners", owners, persistent=False)
+        if capacity is not None:
+            top_k = _top_k(shard) if top_k is None else top_k
+            self._packets = Packets(self._ranks, capacity, shard.hidden, top_k or 0)
+            with torch.inference_mode(False):
+                self.register_buffer("_most_rows", owners.new_zeros(self._ranks), persistent=False)
 
     @classmethod
     def from_checkpoint(
@@ -94,8 +115,9 @@ class ExpertParallel(LoadsWhole):
         format: WeightFormat | None = None,
         *,
         device: torch.device | str | None = None,
-        experts: range | None = None,
+        experts: Sequence[int] | None = None,
         group: dist.ProcessGroup | None = None,
+        capacity: int | None = None,
     ) -> ExpertParallel:
         """Has each rank read only its own experts, as `MoeLayer.from_checkpoint` does.
 
@@ -103,7 +125,7 @@ class ExpertParallel(LoadsWhole):
         """
         ranks, rank = _size_of(group), dist.get_rank(group)
 
-        def load(held: range) -> MoeLayer:
+        def load(held: Sequence[int]) -> MoeLayer:
             return MoeLayer.from_checkpoint(folder, layer, format, device=device, experts=held)
 
         failure = None
@@ -115,7 +137,7 @@ class ExpertParallel(LoadsWhole):
         except Exception as error:  # noqa: BLE001  `_gather` raises it.
             failure = error
         _gather(failure, group)
-        return cls(shard, group=group)
+        return cls(shard, group=group, capacity=capacity)
 
     def forward(
         self,
@@ -127,17 +149,82 @@ class ExpertParallel(LoadsWhole):
     ) -> Tensor:
         """The whole layer's output for this rank's tokens. The arguments are `MoeLayer`'s.
 
-        The host waits once, for the numbers of rows, so a call cannot be captured in a graph.
+        Without a capacity the host waits once, for the numbers of rows.
         """
         with torch.no_grad():
-            try:
-                outgoing = self._sort_by_rank(hidden_states, ids, weights, input_ids)
-            except Exception:
-                self._exchange(self._owners.new_full((self._ranks, 3), _REFUSED))
-                raise
-            out = self._run(outgoing)
+            if self._packets is not None:
+                out = self._run_fixed(self._packets, hidden_states, ids, weights, input_ids)
+            else:
+                try:
+                    outgoing = self._sort_by_rank(hidden_states, ids, weights, input_ids)
+                except Exception:
+                    self._exchange(self._owners.new_full((self._ranks, 3), _REFUSED))
+                    raise
+                out = self._run(outgoing)
         refuse_backward([out], [hidden_states, weights])
         return out.view(hidden_states.shape)
+
+    def check_capacity(self) -> int:
+        """Raises RuntimeError if any of this rank's tokens did not fit since the last check.
+
+        Otherwise it returns the most tokens that a call or a replay sent to one rank. It waits for
+        the device, and is not collective.
+        """
+        if self._packets is None:
+            raise ValueError(f"{_OP}: `check_capacity` must have a `capacity`, but got None")
+        most, capacity = self._most_rows.tolist(), self._packets.capacity
+        self._most_rows.zero_()
+        if full := {rank: rows for rank, rows in enumerate(most) if rows > capacity}:
+            raise RuntimeError(
+                f"{_OP}: `capacity` is {capacity}, but these ranks were due more tokens: {full}. "
+                "The outputs of those that did not fit are NaN"
+            )
+        return int(max(most))
+
+    def _run_fixed(
+        self,
+        packets: Packets,
+        hidden_states: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        input_ids: Tensor | None,
+    ) -> Tensor:
+        sent, shard, owners = packets.new(self._most_rows), self.shard, self._owners
+        try:
+            tokens = _rows("hidden_states", shard._checked_tokens(hidden_states))
+            ids, weights = self._route(tokens, *shard._routes(ids, weights, input_ids))
+            if ids.shape[1] != packets.top_k:
+                rule = f"have {packets.top_k} experts for each token"
+                raise ValueError(f"{_OP}: `ids` must {rule}, but got {ids.shape[1]}")
+            slot_rows, ones = owners.new_empty(ids.numel()), torch.empty_like(weights)
+            # MXFP8 keeps codes whose scales are powers of two, so they are not rounded twice.
+            power_of_two = shard.power_of_two or shard.format in ("mxfp8", "mxfp4")
+            _library.dispatch(
+                tokens, ids, weights, owners, *packets.fields(sent), slot_rows, ones,
+                self._most_rows, packets.capacity, power_of_two,
+            )  # fmt: skip
+        except Exception:
+            # Telling the others would need a wait. So this rank sends nothing, and serves them.
+            self._serve(packets, self._exchange(packets.empty(sent)))
+            raise
+        if self._shared is None:
+            returned, shared = self._serve(packets, self._exchange(sent)), None
+        else:
+            received = torch.empty_like(sent)
+            work = dist.all_to_all_single(received, sent, group=self._group, async_op=True)
+            shared = self._run_shared(self._shared, tokens).bfloat16()
+            work.wait()
+            returned = self._serve(packets, received)
+        return combine(returned, slot_rows, ones, addend=shared, dtype=tokens.dtype)
+
+    def _serve(self, packets: Packets, received: Tensor) -> Tensor:
+        """Runs the other ranks' tokens, and returns the BF16 sums that they made of this one's."""
+        codes, scales, ids, weights = packets.fields(received)
+        return self._exchange(self.shard._run(codes, ids, weights, scales=scales))
+
+    def _run_shared(self, shared: MoeLayer, tokens: Tensor) -> Tensor:
+        ids = self._owners.new_zeros(len(tokens), 1)
+        return shared._run(tokens, ids, tokens.new_ones(len(tokens), 1, dtype=torch.float32))
 
     def _route(self, tokens: Tensor, ids: Tensor | None, weights: Tensor | None) -> Routes:
         """Checks all that the experts' ranks would, while a refusal can still reach every rank."""
@@ -185,7 +272,7 @@ class ExpertParallel(LoadsWhole):
         # Each token's shared expert runs at home, while its copies travel.
         ones, shared = tokens.new_ones(len(tokens), top_k, dtype=torch.float32), None
         if self._shared is not None:
-            shared = self._shared(tokens, routes.new_zeros(len(tokens), 1), ones[:, :1])
+            shared = self._run_shared(self._shared, tokens)
         rows_work.wait()
         routes_work.wait()
 
@@ -209,9 +296,10 @@ class ExpertParallel(LoadsWhole):
             raise ValueError(f"{_OP}: all ranks must have one type and top-k, but got {kinds}")
         return [row[0] for row in ours], [row[0] for row in theirs]
 
-    def _exchange(self, header: Tensor) -> Tensor:
-        theirs = torch.empty_like(header)
-        dist.all_to_all_single(theirs, header, group=self._group)
+    def _exchange(self, ours: Tensor) -> Tensor:
+        """Sends each rank an equal share of the rows."""
+        theirs = torch.empty_like(ours)
+        dist.all_to_all_single(theirs, ours, group=self._group)
         return theirs
 
     def _start_exchange(
@@ -244,9 +332,23 @@ def _gather(value: _T | Exception, group: dist.ProcessGroup | None) -> list[_T]:
     return [value for _, value in values]
 
 
-def _describe(shard: MoeLayer) -> _Shard:
+def _top_k(shard: MoeLayer) -> int | None:
+    router = shard.router
+    return None if router is None else router.top_k
+
+
+def _describe(shard: MoeLayer, capacity: int | None, top_k: int | None) -> _Shard | Exception:
+    if not isinstance(shard, MoeLayer):
+        return TypeError(f"{_OP}: `shard` must be a MoeLayer, but got {type(shard).__name__}")
+    if capacity is not None:
+        top_k = _top_k(shard) if top_k is None else top_k
+        for name, value in ("capacity", capacity), ("top_k", top_k):
+            if not isinstance(value, int) or value < 1:
+                return ValueError(f"{_OP}: `{name}` must be a positive integer, but got {value}")
+    elif top_k is not None:
+        return ValueError(f"{_OP}: `top_k` must come with `capacity`, but got only {top_k}")
     names = "total_experts", "hidden", "activation", "power_of_two", "weight_on_input"
-    common = {name: getattr(shard, name) for name in names}
+    common = {name: getattr(shard, name) for name in names} | {"capacity": capacity, "top_k": top_k}
     kinds = tuple((part.shape, part.dtype) for part in _shared_parts(shard))
     return _Shard(shard.held_experts, kinds, shard._shared_format, common)
 

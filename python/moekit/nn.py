@@ -42,8 +42,12 @@ _EXPERTS = ("gate_codes", "gate_scales", "up_codes", "up_scales", "down_codes", 
 _SHARED = tuple(f"shared_{name}" for name in _EXPERTS)
 _BIASES = ("gate_bias", "up_bias", "down_bias")
 _ROUTER = ("router_weight", "router_logit_bias", "router_correction_bias")
-_TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table", "shared_gate"
+_TENSORS = *_EXPERTS, *_SHARED, *_BIASES, *_ROUTER, "token_table", "shared_gate", "expert_map"
 _ALL_BUFFERS = itemgetter(*_TENSORS)
+# It starts an extra state that lists the experts, which is otherwise the two ends of their range.
+_LISTED = -1
+# No model comes near, and a map has an entry for each expert.
+_MAX_MAPPED = 1 << 24
 
 
 class MoeLayer(LoadsWhole):
@@ -55,12 +59,15 @@ class MoeLayer(LoadsWhole):
     Args:
         experts: The routed experts that are held here, as `moekit.quantize_experts` makes them.
         router: Without it, every call has to give `ids` and `weights`.
-        activation: As in `moe_layer`, and so are the others but the last.
+        activation: As in `moe_layer`, and so are the others but the last two.
+        held_experts: The ids of `experts`, in place of `first_expert`. They may be any set.
         token_table: Each token id's experts, in a hash-routed layer: `[vocabulary, top_k]`.
     """
 
     token_table: Tensor | None
     shared_gate: Tensor | None
+    expert_map: Tensor | None
+    held_experts: Sequence[int]
     separate_router: SeparateRouter | None
     """In a loaded block whose router takes another input than its experts, such as Gemma 4's."""
     _format: WeightFormat
@@ -82,6 +89,7 @@ class MoeLayer(LoadsWhole):
         power_of_two: bool = False,
         first_expert: int = 0,
         total_experts: int | None = None,
+        held_experts: Sequence[int] | None = None,
         token_table: Tensor | None = None,
     ) -> None:
         super().__init__()
@@ -92,9 +100,16 @@ class MoeLayer(LoadsWhole):
             check_router(_OP, router)
         held, self.hidden, _ = shape_of(_OP, "experts.down", routed[4], 3)
         self.held_experts = range(first_expert, first_expert + held)
+        if held_experts is not None:
+            self.held_experts = _held_ids(_OP, "held_experts", held_experts)
+            if first_expert or len(held_experts) != held:
+                rule = f"name {held} experts, and come without `first_expert`"
+                raise ValueError(f"{_OP}: `held_experts` must {rule}, but got {held_experts}")
         self._knows_total = total_experts is not None or router is not None
         if total_experts is None:
-            total_experts = first_expert + held if router is None else len(router.weight)
+            ids = self.held_experts
+            end = ids.stop if isinstance(ids, range) else max(ids) + 1
+            total_experts = end if router is None else len(router.weight)
         self.total_experts = total_experts
         self.activation, self.power_of_two = activation, power_of_two
         self.weight_on_input, self.separate_router = weight_on_input, None
@@ -106,7 +121,10 @@ class MoeLayer(LoadsWhole):
         self._hold(_SHARED + self._shared_extras, shared_parts)
         self._hold(_BIASES, flatten_biases(_OP, biases, len(_BIASES)))
         self._hold(_ROUTER, router and (router.weight, router.logit_bias, router.correction_bias))
-        self._hold(["token_table", "shared_gate"], [token_table, shared_gate])
+        expert_map = _expert_map(self.held_experts, total_experts, routed[0])
+        self._hold(
+            ["token_table", "shared_gate", "expert_map"], [token_table, shared_gate, expert_map]
+        )
         # torch.export miscounts the buffers if one that is None comes before one that is not.
         self._buffers = dict(sorted(self._buffers.items(), key=lambda item: item[1] is None))
         self._run_without_tokens()
@@ -119,7 +137,7 @@ class MoeLayer(LoadsWhole):
         format: WeightFormat | None = None,
         *,
         device: torch.device | str | None = None,
-        experts: range | None = None,
+        experts: Sequence[int] | None = None,
     ) -> MoeLayer:
         """Loads one MoE layer. Whatever is wrong with the files raises ValueError.
 
@@ -129,18 +147,16 @@ class MoeLayer(LoadsWhole):
             format: Converts the experts. By default quantized ones are used as they are stored, and
                 others become "fp8", or "mxfp8" on ROCm.
             device: By default PyTorch's.
-            experts: Reads and holds only these. The shared expert goes with expert 0, so the
-                outputs of such shards add up to the layer's.
+            experts: Reads and holds only these, which may be any set. The shared expert goes with
+                expert 0, so the outputs of such shards add up to the layer's.
         """
-        if experts is not None and not (isinstance(experts, range) and experts.step == 1):
-            rule = "be a range with a step of 1"
-            raise ValueError(f"from_checkpoint: `experts` must {rule}, but got {experts!r}")
+        ids = None if experts is None else _held_ids("from_checkpoint", "experts", experts)
         like = torch.empty(1, device=device)
         if like.device.type not in ("cpu", "cuda"):
             rule = "be a CPU or a GPU"
             raise ValueError(f"from_checkpoint: `device` must {rule}, but got {like.device}")
-        held = None if experts is None else (experts.start, experts.stop)
-        parts = _native.load_layer(like, os.fspath(folder), layer, format, held)
+        held, listed = ((ids.start, ids.stop), None) if isinstance(ids, range) else (None, ids)
+        parts = _native.load_layer(like, os.fspath(folder), layer, format, held, listed)
         router_biases = parts["logit_bias"], parts["correction_bias"]
         router = Router._make((parts["router_weight"], *parts["rule"], *router_biases))
         table = parts["token_table"]
@@ -155,7 +171,7 @@ class MoeLayer(LoadsWhole):
             shared_gate=parts["shared_gate"],
             weight_on_input=parts["weight_on_input"],
             power_of_two=parts["power_of_two"],
-            first_expert=0 if experts is None else experts.start,
+            held_experts=ids,
             token_table=table and like.new_tensor(table, dtype=torch.int32).view(-1, router.top_k),
         )
         if separate:
@@ -211,22 +227,31 @@ class MoeLayer(LoadsWhole):
         return self._run(hidden_states, ids, weights, input_ids)
 
     def extra_repr(self) -> str:
-        held = f"experts {self.held_experts.start}..{self.held_experts.stop}"
+        ids = self.held_experts
+        held = (
+            f"experts {ids.start}..{ids.stop}" if isinstance(ids, range) else f"{len(ids)} experts"
+        )
         shared = "" if self.shared is None else ", shared"
         return f"{self.format}, {held} of {self.total_experts}{shared}, hidden={self.hidden}"
 
     def get_extra_state(self) -> Tensor:
         """Shards of one size differ in nothing else that `load_state_dict` would check."""
-        return torch.tensor([self.held_experts.start, self.held_experts.stop], device="cpu")
+        ids = self.held_experts
+        numbers = [ids.start, ids.stop] if isinstance(ids, range) else [_LISTED, *ids]
+        return torch.tensor(numbers, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if range(*state.tolist()) != self.held_experts:
+        first, *rest = state.tolist()
+        if (
+            theirs := tuple(rest) if first == _LISTED else range(first, *rest)
+        ) != self.held_experts:
             rule = f"be of the experts in {self.held_experts}"
-            raise ValueError(f"{_OP}: the state must {rule}, but got {range(*state.tolist())}")
+            raise ValueError(f"{_OP}: the state must {rule}, but got {theirs}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        # Release 0.1.0 had neither of these.
+        # Release 0.1.0 had none of these.
+        self._buffers.setdefault("expert_map", None)
         self._buffers.setdefault("shared_gate", None)
         vars(self).setdefault("weight_on_input", False)
         if "separate_router" not in self._modules:
@@ -254,21 +279,24 @@ class MoeLayer(LoadsWhole):
         weights: Tensor | None,
         input_ids: Tensor | None = None,
         router: Router | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
-        """`forward`, with `router` in place of the layer's own if it is given.
+        """`forward`, with `router` in place of the layer's own if it is given. With `scales`, the
+        hidden states are FP8, the result is BF16, and all inputs go to the op as they are.
 
         This runs between a GPU's kernels, so it builds no named tuple and no view. It keeps nothing
         from one call to the next either, so no change to the layer can go unseen.
         """
-        tokens, traced = self._checked_tokens(hidden_states), is_traced()
+        tokens = self._checked_tokens(hidden_states) if scales is None else hidden_states
+        traced, ids_held = is_traced(), self.held_experts
         # `Module.__getattr__` takes most of a microsecond for each buffer. One that has been made a
         # parameter, or given a parametrization, is no longer among them.
         try:
             held = self._named(_TENSORS) if traced else _ALL_BUFFERS(self._buffers)
         except KeyError:
             held = self._named(_TENSORS)
-        weight, logit_bias, correction_bias, token_table, shared_gate = held[15:]
-        if ids is not None or weights is not None or token_table is not None:
+        weight, logit_bias, correction_bias, token_table, shared_gate, expert_map = held[15:]
+        if scales is None and (ids is not None or weights is not None or token_table is not None):
             ids, weights = self._routes(ids, weights, input_ids)
         rule: tuple[int, str, bool, float, int, int] | None = self._rule
         if router is not None:
@@ -285,7 +313,10 @@ class MoeLayer(LoadsWhole):
         if shared_gate is not None:
             shared = [*shared, shared_gate]
         biases = [] if held[12] is None else held[12:15]
-        out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
+        if scales is None:
+            out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
+        else:
+            out = tokens.new_empty(tokens.shape, dtype=torch.bfloat16)
         # The wrapper only serves tracers and autograd, and no backward pass has saved a new `out`.
         layer = (
             _library.layer
@@ -297,8 +328,9 @@ class MoeLayer(LoadsWhole):
             weight, logit_bias, correction_bias, out,
             scoring, renormalize, scale, groups, kept_groups, top_k,
             limit, alpha, self.power_of_two, self._format, shared_format,
-            self.held_experts.start, self.total_experts if self._knows_total else None,
-            self.weight_on_input,
+            ids_held.start if isinstance(ids_held, range) else 0,
+            self.total_experts if self._knows_total else None,
+            self.weight_on_input, scales, expert_map,
         )  # fmt: skip
         return out
 
@@ -350,6 +382,30 @@ class MoeLayer(LoadsWhole):
         once = cache(move) if isinstance(self.activation, ReGlu) else move
         super()._apply(once, recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+def _held_ids(op: str, name: str, ids: Sequence[int]) -> range | tuple[int, ...]:
+    """A range with a step of 1 if they are one, since that needs no map."""
+    if isinstance(ids, range) and ids.step == 1:
+        return ids
+    rule = f"be a sequence of distinct ids in 0..{_MAX_MAPPED}"
+    if not (
+        isinstance(ids, Sequence)
+        and all(isinstance(id, int) and 0 <= id < _MAX_MAPPED for id in ids)
+        and len(set(ids)) == len(ids)
+    ):
+        raise ValueError(f"{op}: `{name}` must {rule}, but got {ids!r}")
+    run = range(ids[0], ids[0] + len(ids)) if ids else range(0)
+    return run if tuple(run) == tuple(ids) else tuple(ids)
+
+
+def _expert_map(held: Sequence[int], total: int, like: Tensor) -> Tensor | None:
+    if isinstance(held, range):
+        return None
+    if not max(held) < total <= _MAX_MAPPED:
+        raise ValueError(f"{_OP}: `held_experts` must lie within 0..{total}, but got {held}")
+    places = {id: place for place, id in enumerate(held)}
+    return like.new_tensor([places.get(id, -1) for id in range(total)], dtype=torch.int32)
 
 
 def _extra_names(prefix: str, format: str | None, parts: Sequence[Tensor]) -> tuple[str, ...]:

@@ -3,9 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::hash::Hash;
 use std::ptr;
+use std::sync::Arc;
 
 use dlpark::python::consumer::exchange::ExchangeApi;
-use moekit::{BackendKind, DType, Device, DeviceId, Op, Stream, View, ViewMut};
+use moekit::{BackendKind, DType, Device, DeviceId, Op, Plan, Stream, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -95,11 +96,23 @@ impl<'py> Call<'py> {
         self.write_as(name, tensor.dtype(), tensor)
     }
 
+    /// An op's input and its output. The input is `None` if it is the output itself.
+    pub fn read_and_write(
+        &self,
+        (input_name, input): (&'static str, &Object<'_>),
+        (out_name, out): (&'static str, &Object<'_>),
+    ) -> Result<(Option<View<'_>>, ViewMut<'_>)> {
+        let (input, out) = (self.borrow(input_name, input)?, self.borrow_mut(out_name, out)?);
+        let apart = identity(&input) != identity(&out);
+        let input = apart.then(|| self.read_as(input_name, input.dtype(), input)).transpose()?;
+        let name = if apart { out_name } else { input_name };
+        Ok((input, self.write_as(name, out.dtype(), out)?))
+    }
+
     /// Comes after the output's [`Call::write`].
     pub fn addend(&self, name: &'static str, object: Option<&Object<'_>>) -> Result<Addend<'_>> {
         let Some(object) = object else { return Ok(Addend::None) };
         let tensor = self.borrow(name, object)?;
-        let identity = |tensor: &Borrowed| (tensor.device, tensor.element, tensor.footprint);
         let is_it = |other: &Operand| other.written && identity(&other.tensor) == identity(&tensor);
         if self.operands.borrow().iter().any(is_it) {
             return Ok(Addend::InPlace);
@@ -259,10 +272,33 @@ impl<'py> Call<'py> {
         op: O,
         args: O::Args<'a>,
     ) -> Result {
+        self.run_in(op, args, None)
+    }
+
+    /// The size of a workspace for [`Call::run_in`], wherever it starts.
+    pub fn workspace_bytes<O: Op + Eq + Hash>(&self, op: O) -> Result<usize> {
+        Ok(self.plan(op)?.workspace_bytes().saturating_add(WORKSPACE_ALIGNMENT))
+    }
+
+    fn plan<O: Op + Eq + Hash>(&self, op: O) -> Result<Arc<Plan<O>>> {
         let id = self.operands.borrow()[0].tensor.device;
-        let plan = plans::find(self.open(id)?, op)?;
+        Ok(plans::find(self.open(id)?, op)?)
+    }
+
+    /// [`Call::run`] in the caller's workspace, if there is one.
+    pub fn run_in<'a, O: Op<Args<'a>: Send> + Eq + Hash>(
+        &'a self,
+        op: O,
+        args: O::Args<'a>,
+        workspace: Option<&Object<'_>>,
+    ) -> Result {
+        let plan = self.plan(op)?;
         let bytes = plan.workspace_bytes();
-        let lent = if bytes > 0 { self.lent_workspace(bytes)? } else { None };
+        let lent = match workspace {
+            Some(given) => Some(self.aligned_workspace(given, bytes)?),
+            None if bytes > 0 => self.lent_workspace(bytes)?,
+            None => None,
+        };
         self.on_stream(move |stream| match lent {
             None if bytes > 0 => plan.run(stream, args, stream.workspace(bytes)?.view_mut()),
             lent => plan.run(stream, args, lent),
@@ -298,14 +334,31 @@ impl<'py> Call<'py> {
         let allocate = ALLOCATE.import(self.anchor.py(), "moekit._interop", "workspace")?;
         // PyTorch aligns a CPU's memory to only 64 bytes.
         let tensor = allocate.call1((&self.anchor, bytes + WORKSPACE_ALIGNMENT))?;
-        if tensor.is_none() {
-            return Ok(None);
-        }
-        let whole = self.write("workspace", &tensor)?;
-        let address = whole.view().as_ptr().addr();
-        let skipped = address.next_multiple_of(WORKSPACE_ALIGNMENT) - address;
-        Ok(Some(whole.narrow(0, skipped..skipped + bytes)?))
+        (!tensor.is_none()).then(|| self.aligned_workspace(&tensor, bytes)).transpose()
     }
+
+    /// Whether a tensor is large enough does not depend on its address.
+    fn aligned_workspace(&self, tensor: &Object<'_>, bytes: usize) -> Result<ViewMut<'_>> {
+        const NAME: &str = "workspace";
+        let whole = self.write(NAME, tensor)?;
+        let (seen, needed) = (whole.view(), bytes.saturating_add(WORKSPACE_ALIGNMENT));
+        let size = seen.shape().iter().product::<usize>() * seen.dtype().bits() / 8;
+        if size < needed {
+            return Err(self.invalid(NAME, format_args!("hold {needed} bytes"), size));
+        }
+        let address = seen.as_ptr().addr();
+        let skipped = address.next_multiple_of(WORKSPACE_ALIGNMENT) - address;
+        let refuse = |_| self.invalid(NAME, "be contiguous", format_args!("other strides"));
+        Ok(whole
+            .reinterpret(DType::U8, &[size])
+            .map_err(refuse)?
+            .narrow(0, skipped..skipped + bytes)?)
+    }
+}
+
+/// Equal for two tensors that have the same elements in the same places.
+fn identity(tensor: &Borrowed) -> impl PartialEq + use<> {
+    (tensor.device, tensor.element, tensor.footprint)
 }
 
 /// A failure comes up again, with the operand's name, in [`Borrowed::new`].

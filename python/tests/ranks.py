@@ -3,16 +3,27 @@
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from moekit.distributed import ExpertParallel
 from moekit.nn import MoeLayer
 
 FAMILIES = ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss", "qwen2", "llama-4"]
 LAYER, VOCABULARY = 1, 64
+
+
+class NoReadsOnTheHost(TorchFunctionMode):
+    """On a GPU, these would wait for the device."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        reads = "item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__index__"
+        assert getattr(function, "__name__", "") not in reads, function
+        return function(*arguments, **options or {})
 
 
 class Rank:
@@ -23,14 +34,18 @@ class Rank:
     def load(self, kind, family="deepseek-v3", **options):
         return kind.from_checkpoint(self.folder / family, LAYER, **options)
 
-    def compare(self, parallel, whole, shape, dtype=torch.bfloat16, **routes):
+    def compare(self, parallel, whole, shape, dtype=torch.bfloat16, as_fp8=False, **routes):
         x = torch.randn(*shape, whole.hidden, dtype=dtype)
+        if as_fp8:
+            # Sending these changes nothing, whichever kind of scale they get.
+            x = (x * 64).clamp(-448, 448).to(torch.float8_e4m3fn).to(dtype) / 64
+            x[..., ::128] = 7
         routes["input_ids"] = torch.randint(VOCABULARY, shape)
         got, expected = parallel(x, **routes), whole(x, **routes)
         assert (got.shape, got.dtype) == (x.shape, dtype)
         # Each rank's sum is rounded, and then both results are. A GPU may also pick another kernel
         # for another number of rows, and so round the experts' BF16 results differently.
-        step = torch.finfo(torch.bfloat16 if x.is_cuda else dtype).eps
+        step = torch.finfo(torch.bfloat16 if x.is_cuda or as_fp8 else dtype).eps
         got, expected = got.double(), expected.double()
         assert ((got - expected).norm(dim=-1) <= 2 * step * expected.norm(dim=-1)).all()
 
@@ -103,6 +118,72 @@ class Rank:
         with pytest.raises(NotImplementedError, match="no backward pass"):
             parallel(x.requires_grad_()).sum().backward()
         self.compare(parallel, whole, (4,))
+
+    def check_any_set_of_experts(self):
+        held = range(self.rank, 16, self.ranks)
+        self.compare(self.load(ExpertParallel, experts=held), self.load(MoeLayer), (9,))
+
+    def check_a_fixed_capacity(self):
+        for family in FAMILIES:
+            whole = self.load(MoeLayer, family)
+            held = range(self.rank, whole.total_experts, self.ranks)
+            parallel = self.load(ExpertParallel, family, experts=held, capacity=12)
+            # The experts' rank would round a weighted input to BF16, and one device to FP32.
+            wide = torch.bfloat16 if whole.weight_on_input else torch.float32
+            for tokens, dtype in (12, wide), (3 * self.rank, torch.bfloat16):
+                self.compare(parallel, whole, (tokens,), dtype, as_fp8=True)
+            assert 1 <= parallel.check_capacity() <= 12
+
+    def check_a_fixed_capacity_sends_fp8_and_never_waits(self):
+        parallel = self.load(ExpertParallel, capacity=5)
+        x, sent, exchange = torch.randn(4, parallel.shard.hidden), [], dist.all_to_all_single
+
+        def watched(theirs, ours, **options):
+            sent.append(ours.nbytes / (5 * self.ranks * x.shape[1]))
+            return exchange(theirs, ours, **options)
+
+        with patch.object(dist, "all_to_all_single", watched), NoReadsOnTheHost():
+            got = parallel(x)
+        assert 1 < sent[0] < 1.25
+        assert sent[1:] == [2]
+        assert torch.equal(got, parallel(x))
+        if x.is_cuda:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                replayed = parallel(x)
+            x.normal_()
+            graph.replay()
+            assert torch.equal(replayed, parallel(x))
+
+    def check_overflow_is_reported(self):
+        tight, roomy = (self.load(ExpertParallel, capacity=rows) for rows in (3, 7))
+        x, weights = torch.randn(7, tight.shard.hidden), torch.rand(7, 4)
+        # The last rank has five tokens for rank 0, and the others have three.
+        ids = torch.tensor([[0, 1, 15, -1]] * 3 + [[-1] * 4] * 4)
+        ids[[4, 6], 1] = 2 if self.is_last else -1
+        got, expected = tight(x, ids, weights), roomy(x, ids, weights)
+        lost = torch.tensor([self.is_last and token in (4, 6) for token in range(7)])
+        assert got[lost].isnan().all()
+        torch.testing.assert_close(got[~lost], expected[~lost], rtol=2**-6, atol=2**-6)
+        # A later call that fits does not hide it.
+        assert not tight(x[:1], ids[:1], weights[:1]).isnan().any()
+        if self.is_last:
+            with pytest.raises(RuntimeError, match=r"`capacity` is 3.*\{0: 5\}"):
+                tight.check_capacity()
+        assert tight.check_capacity() == (0 if self.is_last else 3)
+
+    def check_a_wrong_call_with_a_capacity_spoils_no_other_rank(self):
+        parallel, whole = self.load(ExpertParallel, capacity=4), self.load(MoeLayer)
+        x, ids = torch.randn(3, whole.hidden), torch.zeros(3, 2, dtype=torch.int32)
+        for wrong in [(x[:, :128],), (x, ids, torch.ones(3, 2))]:
+            if self.is_last:
+                with pytest.raises(ValueError, match="must"):
+                    parallel(*wrong)
+            else:
+                self.compare(parallel, whole, (4,), as_fp8=True)
+        with pytest.raises(ValueError, match="the same `capacity`"):
+            self.load(ExpertParallel, capacity=4 + self.is_last)
+        with pytest.raises(ValueError if self.is_last else RuntimeError, match="positive integer"):
+            self.load(ExpertParallel, capacity=0 if self.is_last else 4)
 
     def check_wrong_shards_fail_everywhere(self):
         for held in (range(16), range(self.rank, self.rank + 1)):

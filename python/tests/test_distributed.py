@@ -9,6 +9,12 @@ import families
 import pytest
 import ranks
 import torch
+import torch.distributed as dist
+from reference import assert_same_tokens, randn, random_experts
+
+import moekit
+from moekit.distributed import ExpertParallel
+from moekit.nn import MoeLayer
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -45,3 +51,20 @@ def test_ranks_match_one_device(folder, tmp_path, device, count):
     assert codes == [0] * count
     for output in outputs:
         assert [line for line in output.splitlines() if line in ranks.CHECKS] == ranks.CHECKS
+
+
+def test_one_rank_with_a_capacity_replays_the_local_layer(gpu, tmp_path):
+    dist.init_process_group("nccl", (tmp_path / "rendezvous").as_uri(), rank=0, world_size=1)
+    try:
+        local = MoeLayer(random_experts(8), moekit.Router(randn(8, 256) / 16, 2))
+        parallel, x = ExpertParallel(local, capacity=16), randn(16, 256)
+        parallel(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = parallel(x)
+        x.normal_()
+        graph.replay()
+        assert_same_tokens(out, local(x).float())
+        assert parallel.check_capacity() == 16
+        del graph
+    finally:
+        dist.destroy_process_group()

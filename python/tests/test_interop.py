@@ -130,8 +130,9 @@ def test_outputs_that_overlap_are_refused(device):
     before = x.clone()
     with pytest.raises(ValueError, match="`out` must not overlap `gate_up`"):
         moekit.swiglu(x, out=x[:, :32])
+    experts, router = random_experts(2, hidden=64), moekit.Router(randn(2, 64), 1)
     with pytest.raises(ValueError, match="`out` must not overlap `hidden_states`"):
-        moekit.moe_layer(x, random_experts(2, hidden=64), moekit.Router(randn(2, 64), 1), out=x)
+        moekit.moe_layer(x[:3], experts, router, out=x[1:])
     a, b = quantize(randn(3, 128)), quantize(randn(64, 128), "tile")
     with pytest.raises(ValueError, match="`c` must not overlap `out`"):
         moekit.gemm(a, b, c=x[1:], out=x[:3])

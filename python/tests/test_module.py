@@ -104,8 +104,8 @@ def test_what_cannot_be_loaded(tmp_path):
         ("`format` must be one of", (folder, 1, "fp6"), {}),
         (r"lie within 0\.\.16", (folder, 1), {"experts": range(8, 17)}),
         ("`experts` must not be negative", (folder, 1), {"experts": range(-1, 2)}),
-        ("a step of 1", (folder, 1), {"experts": range(0, 8, 2)}),
-        ("a step of 1", (folder, 1), {"experts": [0, 1]}),
+        (r"distinct and in 0\.\.16", (folder, 1), {"experts": range(0, 18, 2)}),
+        ("distinct ids", (folder, 1), {"experts": [0, 1, 0]}),
         ("`device` must be a CPU or a GPU", (folder, 1), {"device": "meta"}),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -317,7 +317,8 @@ REFUSED = {
     ),
     "has hooks": last_experts(lambda experts: experts.register_forward_hook(lambda *_: None)),
     "sharded": last_experts(lambda experts: setattr(experts, "_is_expert_parallel", True)),
-    "multiple of 16, but got 40": lambda: tiny_model("mixtral", intermediate_size=40),
+    "multiple of 16, but got 40": lambda: tiny_model("mixtral", hidden_size=40),
+    "`biases.gate` must have shape": lambda: tiny_model("gpt_oss", intermediate_size=40),
     "Llama4TextExperts.*common interface": held("llama4", "Llama4TextMoe"),
     "no gate": held("nemotron_h", "NemotronHMoE", moe_latent_size=None, mlp_hidden_act="relu2"),
     # It clamps after the activation.

@@ -95,7 +95,7 @@ impl Layer {
         self.run(hidden_states, &[ids])
     }
 
-    /// Like [`Layer::forward_ids`], with these F32 weights of the same shape, and no router.
+    /// Like [`Layer::forward_ids`], with these float weights of the same shape, and no router.
     pub fn forward_routes(
         &self,
         hidden_states: &Tensor,

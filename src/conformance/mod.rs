@@ -17,6 +17,7 @@ macro_rules! ensure {
 
 mod calls;
 pub mod combine;
+mod dispatch;
 pub mod gemm;
 pub mod indices;
 mod large_offsets;
@@ -47,6 +48,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(router::cases());
     cases.extend(permute::cases());
     cases.extend(combine::cases());
+    cases.extend(dispatch::cases());
     cases.extend(swiglu::cases());
     cases.extend(large_offsets::cases());
     cases.extend(layer::cases());

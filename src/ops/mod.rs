@@ -13,6 +13,7 @@
 
 pub(crate) mod batch;
 pub(crate) mod combine;
+pub(crate) mod dispatch;
 pub(crate) mod gemm;
 pub(crate) mod grouping;
 pub(crate) mod layer;
@@ -25,6 +26,7 @@ pub(crate) mod weight_only;
 pub(crate) mod write_slice;
 
 pub use combine::{Combine, CombineArgs};
+pub use dispatch::{Dispatch, DispatchArgs, Dispatched};
 pub use gemm::dense::{Gemm, GemmArgs};
 pub use gemm::k_grouped::{KGroupedGemm, KGroupedGemmArgs};
 pub use gemm::m_grouped::{GroupedGemm, GroupedGemmArgs};

@@ -248,8 +248,8 @@ fn bad_batches_are_refused() -> Result<()> {
     let (x, ids) = (ones(&[2, 3, HIDDEN], DType::BF16)?, ones(&[2, 3, 2], DType::U32)?);
     assert_refused(layer.forward_ids(&x, &ids.transpose(0, 1)?), "`ids` must have shape [2, 3, 2]");
     assert_refused(layer.forward_ids(&x, &ones(&[2, 3, 2], DType::F32)?), "`ids` must be one of");
-    let halves = ones(&[2, 3, 2], DType::BF16)?;
-    assert_refused(layer.forward_routes(&x, &ids, &halves), "`weights` must have type F32");
+    let doubles = ones(&[2, 3, 2], DType::F64)?;
+    assert_refused(layer.forward_routes(&x, &ids, &doubles), "`weights` must be one of");
     let unrouted = Layer::new(*layer.config(), model.weights(WeightFormat::Fp8)?.router(None))?;
     assert_refused(unrouted.forward(&x), "`router` must be given");
     Ok(())

@@ -4,6 +4,7 @@
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
 mod driver;
+mod engines;
 mod layer;
 mod ops;
 mod rig;

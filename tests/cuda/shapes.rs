@@ -65,6 +65,7 @@ fn small_problems(rig: &Rig) -> Result<()> {
     for columns in [1, 2, 4, 8, 144, 1027] {
         row_ops(rig, 3, 1000, columns)?;
     }
+    rig.engine_operands()?;
     layers(rig, MoeConfig::new(1, 1, 32, 32), 1)?;
     layers(rig, MoeConfig::new(32, 4, 2880, 2880), 513)
 }

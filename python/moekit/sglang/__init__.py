@@ -24,6 +24,6 @@ def register() -> None:
 def _after_publish(context: Any, server_args: Any, **options: Any) -> None:
     """Importing SGLang's MoE layers queries the GPU, so it waits until someone asks for moekit."""
     if NAME in (server_args.moe_runner_backend, server_args.speculative_moe_runner_backend):
-        from ._runner import register_runner
+        from ._methods import register_runner
 
         register_runner()

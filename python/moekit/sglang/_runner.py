@@ -1,71 +1,56 @@
-"""moekit's layer as a runner of SGLang's FP8 method, on SGLang's own tensors."""
+"""moekit's layer as a runner, for SGLang's FP8 method and for the plug-in's own."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore
-from sglang.srt.layers.moe.moe_runner.runner import MoeRunner, register_moe_runner_core
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import (
     get_moe_a2a_backend,
-    get_moe_runner_backend,
     resolve_moe_runner_backend,
 )
-from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.runtime_context import get_lora
 from sglang.srt.utils import is_cpu
+from torch import Tensor
 
-from .._engines import NAME, run_fused, why_not_on
-from .._types import BLOCK, Activation, Clamped, GptOss
-
-
-@functools.cache
-def register_runner() -> None:
-    """The FP8 method builds runners only from a fixed list, so registering one is not enough."""
-    _wrap(Fp8MoEMethod, "create_moe_runner", _create_moe_runner)
-    _wrap(Fp8MoEMethod, "apply", _apply)
-    _wrap(FusedMoE, "__init__", _build_layer)
-    register_moe_runner_core(NAME, MoekitRunnerCore)
+from .._engines import NAME, split_biases
+from .._moe import moe_layer
+from .._types import Activation, Clamped, Experts, GptOss
 
 
-def _wrap(kind: type, name: str, around: Callable[..., Any]) -> None:
-    """SGLang's own registry would only log a hook that it cannot place, and go on without it."""
-    theirs = getattr(kind, name)
+class Weights(NamedTuple):
+    """What a method hands to the runner: views of the layer's own tensors."""
 
-    @functools.wraps(theirs)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return around(theirs, *arguments, **options)
-
-    setattr(kind, name, wrapped)
+    experts: Experts
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
 
 class MoekitRunnerCore(DispatchMoeRunnerCore):  # type: ignore[misc]
-    """Computes what SGLang's Triton runner does, into a new tensor."""
+    """Computes what SGLang's Triton runner does, and in place if that would."""
 
     @property
     def runner_backend(self) -> Any:
         return resolve_moe_runner_backend(NAME)
 
     def run_from_dispatch(
-        self, dispatch_output: Any, quant_info: Any, runner_config: Any, hooks: Any = None
+        self, dispatch_output: Any, quant_info: Weights, runner_config: Any, hooks: Any = None
     ) -> Any:
-        routes = dispatch_output.topk_output
-        weights = routes.topk_weights.float()
+        hidden_states, routes = dispatch_output.hidden_states, dispatch_output.topk_output
+        weights, experts = routes.topk_weights, quant_info.experts
         if runner_config.routed_scaling_factor not in (None, 1):
-            weights = weights * runner_config.routed_scaling_factor
-        out = run_fused(
-            dispatch_output.hidden_states,
-            (quant_info.w13_weight, quant_info.w13_scale),
-            (quant_info.w2_weight, quant_info.w2_scale),
-            routes.topk_ids,
-            weights,
-            _activation(runner_config),
-            (quant_info.b13, quant_info.b2),
+            weights = weights.float() * runner_config.routed_scaling_factor
+        out = moe_layer(
+            hidden_states,
+            experts,
+            ids=routes.topk_ids,
+            weights=weights,
+            activation=_activation(runner_config),
+            biases=split_biases(quant_info.gate_up_bias, quant_info.down_bias, experts),
+            # Other ranks' experts are -1, but the total tells the planner how many those are.
+            total_experts=max(runner_config.num_experts, len(experts.gate[0]), weights.shape[1]),
+            out=hidden_states if runner_config.inplace else None,
         )
         return StandardCombineInput(hidden_states=out)
 
@@ -83,13 +68,9 @@ def _activation(config: Any) -> Activation:
     return GptOss(limit, alpha)
 
 
-def _check(method: Any, layer: Any, config: Any) -> None:
-    blocks = method.weight_block_size, method.w2_weight_block_size or method.weight_block_size
+def check_settings(config: Any) -> None:
+    """Raises NotImplementedError if the runner cannot serve a layer, whatever its weights."""
     faults = {
-        "its weights are not FP8 with 128x128 scales": method.is_fp4_expert
-        or method.use_mxfp8
-        or any(list(block or ()) != [BLOCK, BLOCK] for block in blocks),
-        f"its width on this rank is no multiple of {BLOCK}": layer.w2_weight.shape[-1] % BLOCK,
         "it uses an all-to-all backend": not get_moe_a2a_backend().is_none(),
         "it applies the routing weights to the input": config.apply_router_weight_on_input,
         "it wants each expert's output apart": config.no_combine or config.no_combine_rows,
@@ -101,43 +82,3 @@ def _check(method: Any, layer: Any, config: Any) -> None:
         if applies:
             raise NotImplementedError(fault)
     _activation(config)
-    dtype = config.params_dtype or torch.get_default_dtype()
-    if reason := why_not_on(layer.w2_weight.device, config.hidden_size, dtype):
-        raise NotImplementedError(reason)
-
-
-def _is_asked() -> bool:
-    return bool(get_moe_runner_backend().value == NAME)
-
-
-def _is_ours(method: Any) -> bool:
-    core = getattr(getattr(method, "runner", None), "runner_core", None)
-    return isinstance(core, MoekitRunnerCore)
-
-
-def _create_moe_runner(
-    theirs: Callable[..., None], method: Any, layer: Any, moe_runner_config: Any
-) -> None:
-    theirs(method, layer, moe_runner_config)
-    if _is_asked():
-        try:
-            _check(method, layer, moe_runner_config)
-        except NotImplementedError as error:
-            raise NotImplementedError(f"moekit cannot run this MoE layer: {error}") from None
-        method.runner = MoeRunner(get_moe_runner_backend(), moe_runner_config)
-
-
-def _apply(theirs: Callable[..., Any], method: Any, layer: Any, dispatch_output: Any) -> Any:
-    if not _is_ours(method):
-        return theirs(method, layer, dispatch_output)
-    return method.runner.run(dispatch_output, method.get_triton_quant_info(layer))
-
-
-def _build_layer(theirs: Callable[..., None], layer: Any, *arguments: Any, **options: Any) -> None:
-    """Any other method would fall back to Triton without a word."""
-    theirs(layer, *arguments, **options)
-    method = layer.quant_method
-    if _is_asked() and not (type(method) is Fp8MoEMethod and _is_ours(method)):
-        raise NotImplementedError(
-            f"moekit cannot run this MoE layer: it has {type(method).__name__}, not Fp8MoEMethod"
-        )

@@ -81,7 +81,10 @@ def _check(model: Module, name: str, format: WeightFormat) -> None:
     try:
         source = _read(model, name)
         gate, up, down = (projection[:1] for projection in source.routed.projections)
-        routed = source.routed._replace(projections=(gate, up, down), biases=None)
+        # A width that `quantize_experts` fills out no longer fits the biases.
+        biases = source.routed.biases
+        biases = biases and (biases[0][:1], biases[1][:1], biases[2][:1])
+        routed = source.routed._replace(projections=(gate, up, down), biases=biases)
         _build(source._replace(routed=routed), format)
     except (NotImplementedError, ValueError) as error:
         kind = type(model.get_submodule(name)).__name__

@@ -11,7 +11,8 @@ __all__ = ["register"]
 @cache
 def register() -> None:
     """vLLM calls this in each of its processes, some of them more than once."""
-    from ._registration import register_backend, register_quantization
+    from ._registration import register_backend, register_methods, register_quantization
 
     register_backend()
+    register_methods()
     register_quantization()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.platforms import current_platform
 
 from .._engines import NAME
+
+# The settings of the layer whose method is being chosen, which vLLM does not tell the platform.
+_LAYER: ContextVar[Any] = ContextVar("layer", default=None)
 
 
 def register_backend() -> None:
@@ -22,12 +27,38 @@ def register_backend() -> None:
     def get_moe_backends() -> dict[str, Any]:
         backends = dict(theirs())
         if _may_be_offered():
-            from ._experts import MoekitExperts
+            from ._experts import MoekitExperts, experts_for
 
-            backends[NAME] = MoekitExperts
+            moe = _LAYER.get()
+            backends[NAME] = MoekitExperts if moe is None else experts_for(moe)
         return backends
 
     type(platform).get_moe_backends = staticmethod(get_moe_backends)
+
+
+def register_methods() -> None:
+    """Only vLLM's FP8 methods ask the platform, so the others are replaced as a layer is built."""
+    try:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+        theirs = RoutedExperts._get_quant_method
+    except (ImportError, AttributeError):  # An older release has to go on working without moekit.
+        return
+
+    @wraps(theirs)
+    def get_quant_method(layer: Any, *arguments: Any, **options: Any) -> Any:
+        make, moe = partial(theirs, layer, *arguments, **options), layer.moe_config
+        before = _LAYER.set(moe)
+        try:
+            if moe.moe_backend != NAME:
+                return make()
+            from ._method import choose_method
+
+            return choose_method(make, moe)
+        finally:
+            _LAYER.reset(before)
+
+    RoutedExperts._get_quant_method = get_quant_method
 
 
 def _may_be_offered() -> bool:
@@ -67,7 +98,7 @@ class MoekitConfig(QuantizationConfig):  # type: ignore[misc]
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> MoekitConfig:
         raise ValueError(
-            f"`--quantization {NAME}` is for float checkpoints: for FP8, use `--moe-backend {NAME}`"
+            f"`--quantization {NAME}` is for float checkpoints: use `--moe-backend {NAME}`"
         )
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

@@ -1,4 +1,4 @@
-"""The installed plug-in in SGLang's own MoE layer and FP8 method, on the CPU: `ci/test sglang`."""
+"""The installed plug-in in SGLang's own MoE layer, on the CPU and on any GPU: `ci/test sglang`."""
 
 import argparse
 import subprocess
@@ -7,24 +7,31 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+import stored
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
+from stored import EXPERTS, HIDDEN, TOP_K, WIDTH, silu
 
 import moekit
 
-EXPERTS, HIDDEN, WIDTH, TOP_K = 6, 256, 128, 2
-# Two roundings to E4M3, of the hidden states and of the activations.
-WORST_TOKEN = 0.085
-BLOCKS = {"is_checkpoint_fp8_serialized": True, "weight_block_size": [128, 128]}
+BLOCKS = stored.CONFIGS["fp8"]
+NAMES = {"gptq": "gptq_marlin", "awq": "awq_marlin", "modelopt": "modelopt_fp4"}
 ONE_RANK = {"moe_ep_size": 1, "moe_ep_rank": 0, "moe_tp_size": 1, "moe_tp_rank": 0}
 
 load_plugins()
+
+
+@pytest.fixture(autouse=True)
+def any_device_for_awq(monkeypatch):
+    """Its config asks the GPU whether Marlin could run the dense layers, and there are none."""
+    name = "sglang.srt.layers.quantization.awq.awq.verify_marlin_supported"
+    monkeypatch.setattr(name, lambda *arguments, **options: None)
 
 
 @contextmanager
@@ -37,6 +44,7 @@ def server(backend="moekit", **arguments):
 
 
 def build(scheme=BLOCKS, **changes):
+    name = scheme and NAMES.get(scheme["quant_method"], scheme["quant_method"])
     settings = {
         "num_experts": EXPERTS,
         "hidden_size": HIDDEN,
@@ -44,13 +52,10 @@ def build(scheme=BLOCKS, **changes):
         "layer_id": 0,
         "top_k": TOP_K,
         "params_dtype": torch.bfloat16,
-        "quant_config": scheme and Fp8Config(**scheme),
+        "quant_config": scheme and get_quantization_config(name).from_config(dict(scheme)),
+        "prefix": "mlp.experts",
     }
     return FusedMoE(**settings | changes)
-
-
-def silu(gate, up):
-    return torch.nn.functional.silu(gate) * up
 
 
 def clamped(gate, up):
@@ -71,41 +76,64 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("case", LAYERS)
-def test_the_layer_runs_on_its_own_weights(case):
-    function, settings = LAYERS[case]
-    x = torch.randn(30, HIDDEN, dtype=torch.bfloat16)
-    weights, ids = torch.rand(30, EXPERTS).topk(TOP_K)
+def batch(tokens):
+    weights, ids = torch.rand(tokens, EXPERTS).topk(TOP_K)
     # Such are the ids of other ranks' experts.
-    ids[-5:, 0] = -1
-    expected = torch.zeros(30, HIDDEN)
+    ids[25:30, 0] = -1
+    return torch.randn(tokens, HIDDEN, dtype=torch.bfloat16), ids.int(), weights
+
+
+def loaded(kind, tensors, **settings):
+    """Returns SGLang's layer, and a function that runs it."""
+    layer = build(stored.CONFIGS[kind], **settings)
+    for (expert, projection, part), tensor in tensors.items():
+        name = f"{'w2' if projection == 'down_proj' else 'w13'}_{part}"
+        held, shard = getattr(layer, name), stored.SHARDS[projection]
+        held.weight_loader(held, tensor, f"experts.{name}", shard_id=shard, expert_id=expert)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer, lambda x, ids, weights: layer(x.clone(), StandardTopKOutput(weights, ids, None))
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [("fp8", case) for case in LAYERS] + [(kind, "scaled") for kind in list(stored.CONFIGS)[1:]],
+)
+def test_the_layer_runs_on_its_own_weights(device, kind, case):
+    (function, settings), (tensors, values) = LAYERS[case], stored.checkpoint(kind)
+    inputs = batch(30)
     with server():
-        layer = build(**settings)
-        for expert in range(EXPERTS):
-            gate, up, down = (load(layer, expert, shard) for shard in ("w1", "w3", "w2"))
-            out = function(x.float() @ gate.T, x.float() @ up.T) @ down.T
-            expected += out * (weights * (ids == expert)).sum(1, keepdim=True)
-        layer.quant_method.process_weights_after_loading(layer)
-        with patch("moekit._engines.moe_layer", wraps=moekit.moe_layer) as ours:
-            got = layer(x, StandardTopKOutput(weights, ids.int(), None))
-    expected *= settings.get("routed_scaling_factor", 1)
-    assert got.dtype == x.dtype
-    assert ((got - expected).norm(dim=1) < WORST_TOKEN * expected.norm(dim=1)).all()
-    assert ours.call_args.args[1].gate.codes.data_ptr() == layer.w13_weight.data_ptr()
+        layer, run = loaded(kind, tensors, **settings)
+        with patch("moekit.sglang._runner.moe_layer", wraps=moekit.moe_layer) as ours:
+            got = run(*inputs)
+    expected = stored.layer(values, *inputs, function) * settings.get("routed_scaling_factor", 1)
+    assert got.dtype == torch.bfloat16
+    stored.assert_close(kind, got, expected)
+    x, experts = ours.call_args.args
+    assert experts.gate[0].data_ptr() in [held.data_ptr() for held in layer.parameters()]
+    assert got.data_ptr() == x.data_ptr()
 
 
-def load(layer, expert, shard):
-    """Gives SGLang's loader a random projection, and returns its values."""
-    name, shape = ("w2", (HIDDEN, WIDTH)) if shard == "w2" else ("w13", (WIDTH, HIDDEN))
-    stored = moekit.quantize(torch.randn(shape) / 16, "tile")
-    for key, tensor in zip((f"{name}_weight", f"{name}_weight_scale_inv"), stored, strict=True):
-        layer.weight_loader(getattr(layer, key), tensor, f"experts.{key}", shard, expert)
-    return moekit.dequantize(stored, "tile", dtype=torch.float32)
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+def test_it_gives_the_triton_result_eagerly_and_in_a_graph(gpu, kind):
+    tensors, batches = stored.checkpoint(kind)[0], [batch(tokens) for tokens in (1, 16, 130, 2000)]
+    # Its Triton kernels skip an id of -1 only under expert parallelism.
+    batches = [(x, ids.abs(), weights) for x, ids, weights in batches]
+    with server("triton"):
+        run = loaded(kind, tensors)[1]
+        theirs = [run(*inputs) for inputs in batches]
+    with server():
+        run = loaded(kind, tensors)[1]
+        for inputs, expected in zip(batches, theirs, strict=True):
+            eager = run(*inputs)
+            stored.assert_close(kind, eager, expected)
+            assert torch.equal(stored.replayed(run, *inputs), eager)
 
 
 DECLINED = {
-    "has UnquantizedFusedMoEMethod": {"scheme": None},
-    "128x128 scales": {"scheme": {"is_checkpoint_fp8_serialized": True}},
+    **{reason: {"scheme": scheme} for reason, scheme in stored.DECLINED.items()},
+    "have to be bfloat16": {"scheme": None, "params_dtype": torch.float16},
+    "`intermediate` must be a multiple of 16": {"scheme": None, "intermediate_size": 360},
+    "128x128 scales": {"scheme": BLOCKS | {"weight_block_size": None}},
     "gelu, is not SwiGLU": {"activation": "gelu"},
     "interleaved": OAI,
     "clamped in another way": {"gemm1_clamp_limit": 7.0},

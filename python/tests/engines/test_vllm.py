@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import stored
 import torch
 from reference import same_bits
 from tiny_models import tiny_model
@@ -18,7 +19,12 @@ from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEParallelConfig,
     RoutingMethodType,
 )
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle import fp8
+from vllm.model_executor.layers.fused_moe.prepare_finalize import (
+    MoEPrepareAndFinalizeNoDPEPModular as NoExchange,
+)
+from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -26,6 +32,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import moekit
 import moekit.transformers
+from moekit.vllm._experts import experts_for
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERTS, HIDDEN, WIDTH, TOP_K = 6, 256, 128, 2
@@ -129,6 +136,37 @@ def check_layer(function=silu, config=None, biased=False, held=None, on_input=Fa
     assert ((got - expected).norm(dim=1) <= WORST_TOKEN * expected.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_fp8_tokens_as_an_all_to_all_backend_leaves_them(monkeypatch, calls, batched):
+    """vLLM's own steps round the experts run here, with moekit's quantization for its kernel."""
+    values = stored.checkpoint("fp8")[1]
+    w1 = moekit.quantize(torch.stack([torch.cat(three[:2]) for three in values]), "tile")
+    w2 = moekit.quantize(torch.stack([three[2] for three in values]), "tile")
+    for module in "batched", "no_dp_ep":
+        name = f"vllm.model_executor.layers.fused_moe.prepare_finalize.{module}"
+        monkeypatch.setattr(
+            f"{name}.moe_kernel_quantize_input", lambda x, *_, **__: moekit.quantize(x)
+        )
+    with asking_for("moekit"):
+        moe, backend, _ = select()
+        scheme = fp8.make_fp8_moe_quant_config(
+            backend, w1.scales, w2.scales, None, None, block_shape=[128, 128]
+        )
+        sending = "deepep_low_latency" if batched else "deepep_high_throughput"
+        moe = replace(moe, moe_parallel_config=replace(SPREAD, all2all_backend=sending))
+        kind = experts_for(moe)
+        assert kind.is_supported_config(kind, moe, *BLOCKS, moe.activation_format) == (True, None)
+        experts = kind(moe, scheme, *[32, 1] * batched)
+        assert not experts.expects_unquantized_inputs
+        steps = BatchedPrepareAndFinalize(32, EXPERTS, 1, 0) if batched else NoExchange()
+        x, (weights, ids) = torch.randn(30, HIDDEN).bfloat16(), torch.rand(30, EXPERTS).topk(TOP_K)
+        got = FusedMoEKernel(steps, experts).apply(
+            x, w1.codes, w2.codes, weights, ids, moe.activation, EXPERTS, None, False
+        )
+    stored.assert_close("fp8", got, stored.layer(values, x, ids, weights))
+    assert len(calls) == 1
+
+
 SPREAD = replace(ALONE, use_ep=True, dp_size=2, ep_size=2)
 DECLINED = {
     "GELU activation": {"activation": MoEActivation.GELU},
@@ -138,7 +176,7 @@ DECLINED = {
     "LoRA": {"is_lora_enabled": True},
     "multiple of 16": {"hidden_dim": 200},
     "parallel config": {
-        "moe_parallel_config": replace(SPREAD, all2all_backend="deepep_low_latency")
+        "moe_parallel_config": replace(SPREAD, all2all_backend="flashinfer_nvlink_one_sided")
     },
 }
 
@@ -180,13 +218,14 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def calls(monkeypatch):
     """The weights of each call of the layer."""
-    seen, layer = [], moekit._engines.moe_layer
+    seen = []
 
     def watched(hidden_states, experts, **options):
-        seen.extend([experts] if len(hidden_states) else [])
-        return layer(hidden_states, experts, **options)
+        seen.append(experts)
+        assert options["workspace"] is not None
+        return moekit.moe_layer(hidden_states, experts, **options)
 
-    monkeypatch.setattr(moekit._engines, "moe_layer", watched)
+    monkeypatch.setattr("moekit.vllm._experts.moe_layer", watched)
     return seen
 
 
@@ -212,7 +251,7 @@ def test_the_engine_serves_an_fp8_checkpoint_in_place(checkpoint, calls):
     ("scheme", "options", "reason"),
     [
         ({"weight_block_size": None}, {"moe_backend": "moekit"}, "quantization scheme"),
-        (None, {"moe_backend": "moekit"}, "not supported for unquantized"),
+        (None, {"moe_backend": "moekit"}, "have to be bfloat16"),
         (None, {"quantization": "moekit", "moe_backend": "triton"}, "cannot go with"),
         ({}, {"quantization": "moekit"}, "does not match"),
     ],
@@ -228,12 +267,16 @@ def test_the_engine_declines_before_it_reads_weights(checkpoint, tmp_path, schem
 
 
 @pytest.mark.network
-def test_granite_answers(calls):
-    llm = vllm_on_cpu.engine(GRANITE, quantization="moekit")
+@pytest.mark.parametrize(
+    ("flag", "dtype"), [("quantization", torch.float8_e4m3fn), ("moe_backend", torch.bfloat16)]
+)
+def test_granite_answers(calls, flag, dtype):
+    llm = vllm_on_cpu.engine(GRANITE, **{flag: "moekit"})
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (result,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=12))
     assert result.outputs[0].text.startswith("The capital of France is Paris.")
     assert len({experts.gate.codes.data_ptr() for experts in calls}) == 24
+    assert calls[-1].gate.codes.dtype == dtype
 
 
 def test_situ_is_vllms():

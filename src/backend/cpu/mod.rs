@@ -3,8 +3,10 @@
 mod access;
 mod combine;
 mod convert;
+mod dispatch;
 mod gemm;
 mod helpers;
+mod layer_inputs;
 mod mx;
 mod permute;
 mod pool;
@@ -25,6 +27,9 @@ use crate::{Op, Result, Stream, ops};
 fn register(kernels: &mut Registry) {
     add::<ops::Combine>(kernels, combine::run);
     add::<ops::Dequantize>(kernels, quantize::dequantize);
+    add::<ops::Dispatch>(kernels, dispatch::run);
+    add::<ops::layer::CopyFp8>(kernels, layer_inputs::copy_fp8);
+    add::<ops::layer::LocalRoutes>(kernels, layer_inputs::local_routes);
     add::<ops::Permute>(kernels, permute::run);
     add::<ops::Quantize>(kernels, quantize::quantize);
     add::<ops::Router>(kernels, router::run);

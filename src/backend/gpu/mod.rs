@@ -25,8 +25,10 @@ macro_rules! param_files {
 }
 
 mod combine;
+mod dispatch;
 pub(super) mod groups;
 mod launch;
+mod layer_inputs;
 mod mx_convert;
 pub(super) mod params;
 mod permute;
@@ -46,6 +48,9 @@ use super::Registry;
 /// Adds the planners of the portable kernels.
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
     kernels.add_with(driver, combine::plan);
+    kernels.add_with(driver, dispatch::plan);
+    kernels.add_with(driver, layer_inputs::plan_copy);
+    kernels.add_with(driver, layer_inputs::plan_routes);
     kernels.add_with(driver, mx_convert::plan_dequantize);
     kernels.add_with(driver, mx_convert::plan_quantize);
     kernels.add_with(driver, mx_convert::plan_shuffle);

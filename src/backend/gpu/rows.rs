@@ -60,6 +60,12 @@ pub(super) fn pointer<T>(operand: Option<&Operand>) -> *mut T {
     operand.map_or(ptr::null_mut(), Operand::as_ptr)
 }
 
+/// The grid of a kernel that uses `row_packs.cuh`.
+pub(super) fn row_packs(rows: usize, columns: usize) -> Launch {
+    let waves = rows.saturating_mul(columns.div_ceil(WAVE as usize * PACK as usize));
+    Launch::new(waves.div_ceil((ROW_THREADS / WAVE) as usize).min(MAX_BLOCKS) as u32, ROW_THREADS)
+}
+
 /// Who takes one tile, of these rows and columns.
 #[derive(Clone, Copy)]
 pub(crate) enum TileShape {

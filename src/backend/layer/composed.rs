@@ -2,6 +2,7 @@
 
 use super::combine::CombineStep;
 use super::experts::{ExpertRows, ExpertsArgs, ExpertsShape};
+use super::fp8_input::CodeCopy;
 use super::input_weights::InputWeights;
 use super::parts::{Buffer, Parts};
 use super::projection::{Projection, Shape};
@@ -43,6 +44,7 @@ struct ComposedExperts {
     shape: ExpertsShape,
     sorting: Option<Sorting>,
     input_weights: Option<InputWeights>,
+    copy: Option<CodeCopy>,
     inward: Projection,
     activation: Plan<SwiGlu>,
     outward: Projection,
@@ -67,6 +69,7 @@ impl ComposedExperts {
         Ok(Self {
             shape: *shape,
             input_weights: weights_input.then(|| InputWeights::plan(shape, parts)).transpose()?,
+            copy: CodeCopy::plan(shape, parts)?,
             inward: Projection::plan(project(hidden, intermediate), layer.dtype, parts)?,
             activation: parts.plan(SwiGlu::new(rows, intermediate).activation(activation))?,
             outward: Projection::plan(project(intermediate, hidden), DType::Bf16, parts)?,
@@ -98,7 +101,14 @@ impl ComposedExperts {
         let quantize = |name, projection: &Projection, rows| {
             projection.quantize(run, rows, sorted)?.map_or(Ok(()), |cost| end(name, cost))
         };
-        quantize("quantize input", &self.inward, input)?;
+        if let Some(copy) = &self.copy
+            && let Some(to) = self.inward.fp8_rows(run)
+        {
+            copy.to_rows(run, to, sorted.map(|_| run.at(&self.rows.slot_rows)))?;
+            end("copy codes", Cost::default().plus_row_bytes(2 * self.shape.layer.config.hidden))?;
+        } else {
+            quantize("quantize input", &self.inward, input)?;
+        }
         let width = self.shape.intermediate;
         for (name, weight, start) in [("gate", &weights.gate, 0), ("up", &weights.up, width)] {
             let half = run.write(&self.gate_up).narrow(1, start..start + width)?;

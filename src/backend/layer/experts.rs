@@ -44,6 +44,12 @@ impl ExpertsShape {
         self.rows.div_ceil(self.layer.config.experts.max(1))
     }
 
+    /// Whether these experts multiply the codes of the layer's FP8 input as they are.
+    pub fn takes_codes(&self) -> bool {
+        let is_weighted = self.groups.is_some() && self.layer.config.weight_on_input;
+        self.layer.fp8_input && self.format == WeightFormat::Fp8 && !is_weighted
+    }
+
     /// The load of the shared expert, which does not depend on the routing.
     pub fn shared_load(&self) -> Option<Load> {
         self.groups.is_none().then_some(Load { rows: self.rows, experts: 1 })

@@ -4,6 +4,7 @@
 mod combine;
 mod composed;
 mod experts;
+mod fp8_input;
 mod input_weights;
 mod parts;
 mod projection;
@@ -13,6 +14,8 @@ mod shared_gate;
 mod sorting;
 mod timeline;
 
+#[cfg(feature = "cuda")]
+pub(super) use fp8_input::CodeCopy;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 pub(super) use {combine::*, experts::*, route::*, timeline::Cost};
 pub(super) use {parts::*, run::*};
@@ -54,7 +57,10 @@ impl Layer {
         candidates.push(("composed".to_owned(), Grounds::Rule(COMPOSED_GROUNDS), composed));
         let (ranking, build) = Ranking::pick(candidates, planning);
         let mut parts = Parts::new(planning);
-        let kernel = build(&mut parts)?;
+        let mut kernel = build(&mut parts)?;
+        if op.fp8_input {
+            kernel = fp8_input::with_floats(op, kernel, &mut parts)?;
+        }
         let (parts_workspace, workspace_bytes) = parts.finish()?;
         Ok(Self { op: *op, ranking, kernel, parts_workspace, workspace_bytes })
     }
@@ -84,7 +90,10 @@ impl Kernel<MoeLayer> for Layer {
         // SAFETY: the caller's promise.
         let run = unsafe { Run::new(stream, args, workspace, self.parts_workspace) };
         // A GPU is busy with this run while the timed one is queued, which hides the host's work.
-        (self.kernel)(&run)?;
+        // In place, it would be the timed one's input.
+        if args.fp8.is_some() || args.hidden_states.address != args.out.address {
+            (self.kernel)(&run)?;
+        }
         run.timeline.start()?;
         let ids = (self.kernel)(&run)?;
         run.timeline.finish(ids, self.op.held())

@@ -116,6 +116,12 @@ impl Projection {
         Ok(Some(self.moving_rows(input).plus_row_bytes(input.dtype().bytes(self.shape.inputs))))
     }
 
+    /// Where [`Projection::quantize`] leaves the rows, if that is as block FP8.
+    pub fn fp8_rows(&self, run: &Run<'_>) -> Option<Fp8<Operand>> {
+        let Plans::Fp8(.., [codes, scales]) = &self.plans else { return None };
+        Some(Fp8::new(run.at(codes), run.at(scales), ScaleBlock::Row))
+    }
+
     /// Multiplies `input`, as [`Projection::quantize`] left it, into BF16.
     pub fn multiply(
         &self,

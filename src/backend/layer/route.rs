@@ -1,15 +1,15 @@
-//! Routing as a step of its own, by the standalone router.
+//! Routing as a step of its own, by the standalone router, and adapting the routes that a caller gives.
 
 use super::parts::{Buffer, Parts};
 use super::run::Run;
 use super::timeline::Cost;
-use crate::ops::layer::Routes;
+use crate::ops::layer::{LocalRoutes, LocalRoutesArgs, RouteSource, Routes};
 use crate::ops::router::BoundRouter;
 use crate::ops::{MoeConfig, MoeLayer, Router, RouterArgs};
 use crate::tensor::Operand;
 use crate::{DType, Plan, Result, ViewMut};
 
-/// Each slot's expert and its weight.
+/// Each slot's expert and its FP32 weight, both contiguous.
 pub(crate) struct Routed {
     pub ids: Operand,
     pub weights: Operand,
@@ -19,6 +19,7 @@ pub(crate) struct Routed {
 pub(crate) struct RouteBuffers {
     ids: Buffer,
     weights: Buffer,
+    local: Plan<LocalRoutes>,
 }
 
 impl RouteBuffers {
@@ -32,6 +33,7 @@ impl RouteBuffers {
         Ok(Self {
             ids: parts.buffer(DType::I32, &shape)?,
             weights: parts.buffer(DType::F32, &shape)?,
+            local: parts.plan(LocalRoutes(*op))?,
         })
     }
 
@@ -40,15 +42,26 @@ impl RouteBuffers {
         Routed { ids: run.at(&self.ids), weights: run.at(&self.weights) }
     }
 
-    /// Calls `route` with the router's operands, unless the caller gave both ids and weights.
+    /// Calls `route` with the router's operands, unless the caller gave both ids and weights. With an
+    /// expert map, the ids that this returns are not those that `route` wrote.
     pub fn fill(
         &self,
         run: &Run<'_>,
         route: impl FnOnce(&BoundRouter) -> Result<()>,
     ) -> Result<Routed> {
+        let (map, plain) = (run.args.expert_map, |of: Operand| of.is_dense());
         let given = match run.args.routes {
-            Routes::Given { ids, weights } => return Ok(Routed { ids, weights }),
-            Routes::Ids(ids) => Some(ids),
+            Routes::Given { ids, weights } => {
+                if map.is_none() && plain(ids) && plain(weights) && weights.dtype == DType::F32 {
+                    return Ok(Routed { ids, weights });
+                }
+                return self.adapt(run, RouteSource::Ids { ids, weights: Some(weights), map });
+            }
+            Routes::Counts(counts) => return self.adapt(run, RouteSource::Counts(counts)),
+            Routes::Ids(ids) if plain(ids) => Some(ids),
+            Routes::Ids(ids) => {
+                Some(self.adapt(run, RouteSource::Ids { ids, weights: None, map: None })?.ids)
+            }
             Routes::Router => None,
         };
         let router = run.args.weights.router.expect("`bind` requires it for these routes");
@@ -58,7 +71,17 @@ impl RouteBuffers {
         let flops = (2 * hidden_states.shape()[0]).saturating_mul(router.weight.len());
         let bytes = hidden_states.bytes() + router.weight.bytes();
         run.timeline.end("router", None, Cost { flops, bytes, ..Cost::default() })?;
-        Ok(Routed { ids, weights })
+        match map {
+            Some(_) => self.adapt(run, RouteSource::Ids { ids, weights: None, map }),
+            None => Ok(Routed { ids, weights }),
+        }
+    }
+
+    fn adapt(&self, run: &Run<'_>, source: RouteSource) -> Result<Routed> {
+        let Routed { ids, weights } = self.outputs(run);
+        run.part(&self.local, LocalRoutesArgs { source, ids, weights })?;
+        let cost = Cost::default().plus_bytes(2 * (ids.bytes() + weights.bytes()));
+        run.timeline.end("adapt routes", None, cost).map(|()| Routed { ids, weights })
     }
 }
 

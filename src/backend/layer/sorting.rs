@@ -16,14 +16,20 @@ pub(super) struct Sorting {
     row_counts: Buffer,
     offsets: Buffer,
     held: usize,
+    columns: usize,
 }
 
 impl Sorting {
     /// For a source of this many rows, each with this many choices.
     pub fn permute(shape: &ExpertsShape, [rows, top_k]: [usize; 2]) -> Permute {
         let (layer, held) = (shape.layer, shape.layer.held());
-        let permute = Permute::new(rows, top_k, held.len(), layer.config.hidden);
+        let permute = Permute::new(rows, top_k, held.len(), Self::columns(shape));
         permute.dtype(layer.dtype).first_expert(held.start).block_m(1)
+    }
+
+    /// Those that are copied. Experts that take codes need only the order.
+    fn columns(shape: &ExpertsShape) -> usize {
+        if shape.takes_codes() { 0 } else { shape.layer.config.hidden }
     }
 
     pub fn plan(shape: &ExpertsShape, held: usize, parts: &mut Parts<'_>) -> Result<Self> {
@@ -35,6 +41,7 @@ impl Sorting {
             row_counts: parts.buffer(DType::I32, &[held])?,
             offsets: parts.buffer(DType::I64, &[held + 1])?,
             held,
+            columns: Self::columns(shape),
         })
     }
 
@@ -48,13 +55,13 @@ impl Sorting {
         rows: &ExpertRows,
     ) -> Result<()> {
         let out = Permuted {
-            rows: run.write(&self.rows),
+            rows: run.write(&self.rows).narrow(1, 0..self.columns)?,
             padded_offsets: run.write(&self.first_rows),
             padded_sizes: run.write(&self.row_counts),
             offsets: run.write(&self.offsets),
             slot_rows: run.write(&rows.slot_rows),
         };
-        let args = PermuteArgs::new(source, run.view(ids), out);
+        let args = PermuteArgs::new(source.narrow(1, 0..self.columns)?, run.view(ids), out);
         run.part(plan, args.row_experts(run.write(&rows.row_experts)))
     }
 

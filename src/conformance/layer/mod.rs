@@ -1,6 +1,7 @@
 //! The whole layer, against an `f64` oracle.
 
 mod behaviour;
+mod engines;
 pub mod exact;
 mod mistakes;
 mod model;
@@ -129,7 +130,7 @@ pub fn cases() -> Vec<Case> {
     };
     let mixed = [[Mxfp4, Fp8], [Int4, Bf16], [Nvfp4, Fp8], [Fp8, Bf16], [Mxfp4, Bf16]].map(mixed);
     let of_format = |format| cases_in(format).map(move |case| with_weights(format, case));
-    WeightFormat::all().flat_map(of_format).chain(mixed).collect()
+    WeightFormat::all().flat_map(of_format).chain(mixed).chain(engines::cases()).collect()
 }
 
 fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {

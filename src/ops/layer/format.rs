@@ -152,18 +152,22 @@ impl WeightFormat {
         }
     }
 
+    /// What a layer's hidden size and the width of its experts are multiples of.
+    pub fn width_multiple(self) -> usize {
+        match self.scaling() {
+            Scaling::Tile => 16,
+            Scaling::Mx(_) => MX_BLOCK,
+            Scaling::WeightOnly(encoding) => encoding.k_multiple(),
+        }
+    }
+
     pub(super) fn check_width(
         self,
         op: &'static str,
         name: &'static str,
         width: usize,
     ) -> Result<()> {
-        let multiple = match self.scaling() {
-            Scaling::Tile => 16,
-            Scaling::Mx(_) => MX_BLOCK,
-            Scaling::WeightOnly(encoding) => encoding.k_multiple(),
-        };
-        let most = MAX_SIZE / 2;
+        let (multiple, most) = (self.width_multiple(), MAX_SIZE / 2);
         require!((1..=most).contains(&width), op, name, "be in 1..={most}", width);
         require!(width.is_multiple_of(multiple), op, name, "be a multiple of {multiple}", width);
         Ok(())

@@ -3,7 +3,9 @@
 
 param_files! {
     combine,
+    dispatch,
     groups,
+    layer_inputs,
     mx_convert,
     permute,
     quantize,

@@ -12,9 +12,8 @@ use crate::backend::cuda::sm90::{Boxes, Hopper};
 use crate::backend::gpu::params::router::ChoiceParams;
 use crate::backend::gpu::params::rows::{Integers, KIND_BF16, Matrices};
 use crate::backend::gpu::{Entry, Launch};
-use crate::backend::layer::{Buffer, Cost, ExpertsShape, Parts, RouteStep, Routed, Run};
+use crate::backend::layer::{Buffer, CodeCopy, Cost, ExpertsShape, Parts, RouteStep, Routed, Run};
 use crate::format::BLOCK;
-use crate::ops::layer::Routes;
 use crate::ops::{MoeLayer, RouterWeights, Weight};
 use crate::tensor::Operand;
 use crate::{DType, Result};
@@ -24,6 +23,8 @@ pub struct Decode {
     shape: ExpertsShape,
     grids: DecodeGrids,
     input: Entry<DecodeInputParams>,
+    /// It takes the place of `input`.
+    copy: Option<CodeCopy>,
     gated: Entry<DecodeGatedParams>,
     down: Entry<DecodeDownParams>,
     /// It routes where the kernels cannot, and always has the buffers for the result.
@@ -69,6 +70,7 @@ impl Decode {
             gated: load(hopper, "decode_gated", op, &grids)?,
             down: load(hopper, "decode_down", op, &grids)?,
             tiles: [tiles(hidden.div_ceil(BLOCK))?, tiles(passes * routed)?, tiles(shared)?],
+            copy: CodeCopy::plan(&ExpertsShape::routed(op), parts)?,
             route: RouteStep::plan(op, parts)?,
             logits: parts
                 .buffer(DType::F32, &[op.tokens, op.config.experts, LOGIT_PARTS as usize])?,
@@ -81,7 +83,7 @@ impl Decode {
         let choice = ChoiceParams::new(tokens, config.top_k, config.experts, config.routing);
         let suits = |of| matches!(Matrices::of(of), Matrices { kind: KIND_BF16, wide: 1, .. });
         let router = run.args.weights.router.as_ref().filter(|router| {
-            let chooses = matches!(run.args.routes, Routes::Router) && config.top_k > 0;
+            let chooses = run.args.routes_plainly() && config.top_k > 0;
             let fits = choice.experts_per_lane() * 32 <= DECODE_CHOSEN_EXPERTS;
             chooses && fits && suits(&router.weight) && suits(&run.args.hidden_states)
         });
@@ -94,8 +96,12 @@ impl Decode {
         // SAFETY: `bind` checked the operands against the layer that the grids and the buffers were
         // planned for, `DecodeGrids` and the router keep to the kernels' limits, and those bound the ids.
         self.cuda.with(|| unsafe {
-            let (input, launch) = self.input_params(run, router);
-            self.input.launch(run.stream, &launch, &input)?;
+            if let Some(copy) = &self.copy {
+                copy.to_tiles(run, run.at(&self.tiles[0].codes), run.at(&self.tiles[0].scales))?;
+            } else {
+                let (input, launch) = self.input_params(run, router);
+                self.input.launch(run.stream, &launch, &input)?;
+            }
             run.timeline.end("logits, quantize", None, costs[0])?;
             let gated = self.gated_params(run, experts, router, choice)?;
             self.gated.launch(run.stream, &self.grids.gated, &gated)?;

@@ -110,6 +110,10 @@ impl ExpertGemms for Fp8Gemms {
         Ok(Scales::of(&self.tokens.operand(run)?.scales))
     }
 
+    fn fp8_tokens(&self, run: &Run<'_>) -> Result<Option<Fp8Operand>> {
+        self.tokens.operand(run).map(Some)
+    }
+
     fn token_rows(&self, run: &Run<'_>) -> Result<Option<Fp8Operand>> {
         let by_token = self.shape.rows > 0 && (self.gathers() || self.shape.groups.is_none());
         by_token.then(|| self.tokens.operand(run)).transpose()

@@ -89,9 +89,11 @@ impl Front {
     pub fn run(&self, run: &Run<'_>, experts: Option<&GroupedExperts>) -> Result<Fronted<'_>> {
         let mut readers = experts.into_iter().chain(&self.grouped);
         let tokens = readers.find_map(|of| of.token_rows(run).transpose()).transpose()?;
+        // A map changes the ids after the router would have counted them.
+        let counts = self.counts.filter(|_| run.args.expert_map.is_none());
         let extras = Extras {
-            tokens: tokens.map(|tokens| (tokens, self.power_of_two)),
-            counts: self.counts.map(|counts| run.at(&counts).address),
+            tokens: tokens.filter(|_| run.args.fp8.is_none()).map(|to| (to, self.power_of_two)),
+            counts: counts.map(|counts| run.at(&counts).address),
         };
         let (workspace, mut done) = (run.at(&self.router_workspace).address, Done::default());
         let routed = self.routes.fill(run, |args| {

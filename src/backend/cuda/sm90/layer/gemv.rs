@@ -58,7 +58,9 @@ impl GemvExperts {
             | WeightFormat::Int4 => return None,
         };
         let fits = blocks(shape.rows, width.max(hidden)) <= i32::MAX as usize;
-        (fits && shape.layer.tokens <= MAX_ROWS && machine.may_use_gemv()).then(|| {
+        // The kernel quantizes its own input.
+        let suits = fits && shape.layer.tokens <= MAX_ROWS && !shape.takes_codes();
+        (suits && machine.may_use_gemv()).then(|| {
             let [slots, experts] = shape.expected_use();
             let bytes = 3.0 * shape.format.matrix_bytes(width, hidden) as f64;
             let reading = 1.1 * (experts + reread * (slots - experts)) * bytes / MEMORY_RATE;

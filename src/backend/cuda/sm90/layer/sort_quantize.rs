@@ -11,8 +11,8 @@ use crate::backend::gpu::params::groups::{GROUPS_SPANS, GroupTable};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::sort::SortPlan;
 use crate::backend::gpu::{Entry, Launch};
-use crate::backend::layer::{Buffer, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
-use crate::format::Fp8Operand;
+use crate::backend::layer::{Buffer, CodeCopy, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::format::{Fp8, Fp8Operand};
 use crate::ops::layer::Scaling;
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{MoeConfig, MoeLayer};
@@ -31,6 +31,11 @@ pub trait ExpertGemms: Send + Sync {
     fn inputs(&self) -> [&Buffer; 2];
 
     fn token_scales(&self, run: &Run<'_>) -> Result<Scales>;
+
+    /// The tokens, if they are plain block FP8.
+    fn fp8_tokens(&self, _: &Run<'_>) -> Result<Option<Fp8Operand>> {
+        Ok(None)
+    }
 
     /// The tokens, if they are plain block FP8 with a row for each token. The gated GEMM then reads
     /// [`Sorted::tokens`], which may be those of other experts.
@@ -82,6 +87,8 @@ pub struct SortQuantize {
     shape: ExpertsShape,
     entry: Entry<SortQuantizeParams>,
     place: Entry<PlaceParams>,
+    /// It follows the kernel, which then quantizes nothing.
+    copy: Option<CodeCopy>,
     first_rows: Buffer,
     row_counts: Buffer,
     row_slots: Buffer,
@@ -126,6 +133,7 @@ impl SortQuantize {
             sort: sort.transpose()?,
             entry: Entry::load(&hopper.driver, "sort_quantize", symbol)?,
             place: Entry::load(&hopper.driver, "place_slots", "sm90_place_slots")?,
+            copy: CodeCopy::plan(shape, parts)?,
             first_rows: parts.buffer(DType::I32, &[shape.all_groups()])?,
             row_counts: parts.buffer(DType::I32, &[shape.all_groups()])?,
             row_slots: parts.buffer(DType::I32, &[shape.all_rows()])?,
@@ -165,7 +173,8 @@ impl SortQuantize {
             Some(rows) => (rows.codes, Scales::of(&rows.scales)),
             None => (run.at(tokens), gemms.token_scales(run)?),
         };
-        let quantizes = !(token_rows.is_some() && prepared.quantized);
+        let writes_tokens = !(token_rows.is_some() && prepared.quantized);
+        let quantizes = writes_tokens && self.copy.is_none();
         // SAFETY: the caller's promise.
         let scans =
             unsafe { self.sort_first(run, ids, sorting, prepared.counts, quantizes, rows) }?;
@@ -191,6 +200,10 @@ impl SortQuantize {
         let launch = Launch::new(u32::try_from(blocks).unwrap_or(u32::MAX), SORT_QUANTIZE_THREADS);
         // SAFETY: the caller's promise; `plan` sized the vectors of the sort.
         unsafe { self.entry.launch(run.stream, &launch, &params) }?;
+        if let Some(copy) = self.copy.as_ref().filter(|_| writes_tokens) {
+            let to = token_rows.or(gemms.fp8_tokens(run)?).expect("these experts take codes");
+            self.copy_codes(run, copy, to, (params.copies != 0).then(|| run.at(&rows.slot_rows)))?;
+        }
 
         let gather = Gather {
             rows: params.out,
@@ -210,6 +223,22 @@ impl SortQuantize {
         let down = Work { tile_counter: counter(1), early: EARLY_WEIGHTS, ..down };
         let work = [Work { tile_counter: counter(0), ..gated }, down];
         Ok(Sorted { run, args, tokens: token_rows, gather, work })
+    }
+
+    /// Fills the rows that the kernel would have, which are sorted if there are `slot_rows`.
+    fn copy_codes(
+        &self,
+        run: &Run<'_>,
+        copy: &CodeCopy,
+        to: Fp8Operand,
+        slot_rows: Option<Operand>,
+    ) -> Result<()> {
+        copy.to_rows(run, to, slot_rows)?;
+        if slot_rows.is_none() || self.shape.shared_rows == 0 {
+            return Ok(());
+        }
+        let shared = |of: Operand| of.narrow(1, self.shape.rows..self.shape.all_rows());
+        copy.to_rows(run, Fp8::new(shared(to.codes)?, shared(to.scales)?, to.block), None)
     }
 
     /// Sorts the slots in launches of their own, or else returns true to leave that to the kernel's scan.
