@@ -1,5 +1,5 @@
 // Conversion to and from block-scaled E4M3. Each element is read once and kept in registers.
-#include "fp8_scale.cuh"
+#include "fp8_codes.cuh"
 #include "tiles.cuh"
 
 #include "params/quantize.h"
@@ -10,28 +10,10 @@ using Params = ConversionParams;
 
 static_assert(SCALE_BLOCK == HALF_WAVE * PACK);
 
-// As integers, magnitudes keep their order, and NaN is above infinity.
-DEVICE u32 magnitude_bits(float value) { return bits_of(value) & ~SIGN_BIT; }
-
 // The scale of one element.
 DEVICE float& scale_at(const Params& p, int matrix, int row, int column) {
   return p.scales[matrix * p.scale_strides[0] + (row >> p.block_shifts[0]) * p.scale_strides[1] +
                   (column >> p.block_shifts[1]) * p.scale_strides[2]];
-}
-
-// Where the inverse of the scale is NaN, the code is 0x7F, whatever the vendor makes of a NaN.
-template <int INVERSES> DEVICE Pack<1> encode(Floats values, const float (&inverses)[INVERSES]) {
-  Pack<1> codes = {};
-  u32 not_finite[2] = {};
-#pragma unroll
-  for (int i = 0; i < PACK; i += 2) {
-    const float first = inverses[i % INVERSES], second = inverses[(i + 1) % INVERSES];
-    codes.words[i / 4] |= u32(round_to_e4m3(values.of[i] * first, values.of[i + 1] * second)) << i % 4 * 8;
-    not_finite[i / 4] |= ((first != first ? 0xFFu : 0) | (second != second ? 0xFF00u : 0)) << i % 4 * 8;
-  }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) codes.words[i] = (codes.words[i] & ~not_finite[i]) | (0x7F7F7F7F & not_finite[i]);
-  return codes;
 }
 
 template <int KIND, bool WIDE> DEVICE Pack<BYTES_OF<KIND>> load_floats(const Params& p, const Tile& tile, int step) {

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Installs the package as a user does, but in the dev profile, and tests what was installed.
 need_cargo_tool clippy clippy
-need_python accelerate matplotlib maturin mypy numpy pytest torch safetensors transformers
+need_python accelerate matplotlib maturin mypy numpy peft pytest torch safetensors transformers
 backends=$(matrix wheel)
 cargo_with "$backends" clippy --package moekit-python --no-deps -- --deny warnings
 

@@ -4,7 +4,7 @@ An op runs on the device of its tensors, on the current stream, without copying 
 new tensor unless it is given `out`, which may not overlap its inputs. Wrong arguments raise
 ValueError or TypeError, and a problem that the device has no kernel for NotImplementedError.
 
-The modules `nn`, `distributed` and `transformers` need PyTorch, and are imported by name.
+The modules `nn`, `training`, `distributed` and `transformers` need PyTorch. Import them by name.
 """
 
 from ._gemm import gemm, grouped_gemm, k_grouped_gemm

@@ -15,6 +15,7 @@ if _HAS_TORCH:
     from torch.compiler import is_compiling
 
     from ._autograd import is_recording, refuse_backward
+    from ._backward import DIFFERENTIABLE
 
 _P = ParamSpec("_P")
 
@@ -57,6 +58,7 @@ def custom_op(native: Callable[_P, object], arguments: str) -> Callable[_P, None
     # Settings come after the tensors, and would only slow the search for gradients.
     tensors = 1 + max(at for at, argument in enumerate(schema) if "Tensor" in str(argument.type))
     function: Callable[..., object] = native
+    for_autograd = DIFFERENTIABLE.get(native.__name__)
 
     def run(args: tuple[Any, ...]) -> None:
         # So that a backward pass which saved an output's old values raises, even after Ctrl-C.
@@ -69,6 +71,8 @@ def custom_op(native: Callable[_P, object], arguments: str) -> Callable[_P, None
     torch.library.impl(name, "CompositeExplicitAutograd", lambda *args: run(args))
 
     def call(*args: Any) -> None:
+        if for_autograd is not None and torch.is_grad_enabled() and for_autograd(args):
+            return
         if is_traced():
             operator(*args)
         else:

@@ -51,10 +51,10 @@ _MAX_MAPPED = 1 << 24
 
 
 class MoeLayer(LoadsWhole):
-    """`moekit.moe_layer` with its weights, or a shard of them, for inference.
+    """`moekit.moe_layer` with its weights, or a shard of them.
 
     The weights are buffers, and are not copied. `to` moves them and never changes their types.
-    A backward pass through the layer raises NotImplementedError.
+    Gradients pass through the frozen experts, and reach a router or a bias that is a parameter.
 
     Args:
         experts: The routed experts that are held here, as `moekit.quantize_experts` makes them.

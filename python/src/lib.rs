@@ -24,6 +24,7 @@ mod _native {
     use crate::dlpack::any_requires_grad;
     #[pymodule_export]
     use crate::ops::{
+        backward::{layer_backward, route_backward},
         dispatch::dispatch,
         fp8_fp4::fp8_fp4_gemm,
         gemm::{gemm, grouped_gemm, k_grouped_gemm},

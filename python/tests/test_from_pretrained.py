@@ -35,8 +35,6 @@ FIRST = "model.layers.0.mlp.experts"
 IN_MEMORY = "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"
 ON_DISK = dict.fromkeys(IN_MEMORY, "cpu") | {"model.layers.1": "disk"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:moekit quantizes float experts again")
-
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moekit", **options)
@@ -330,10 +328,9 @@ def float_model(folder):
     return model
 
 
-def test_float_experts_warn_and_follow_every_change(floats):
+def test_float_experts_follow_every_change(floats):
     experts, arguments = float_model(floats).get_submodule(FIRST), routed(128)
-    with pytest.warns(UserWarning, match="on every call"):
-        before = experts(*arguments)
+    before = experts(*arguments)
     experts.down_proj.data *= 2
     assert same_bits(experts(*arguments), 2 * before)
     experts.act_fn.register_forward_hook(lambda *arguments: None)
@@ -355,21 +352,14 @@ def test_hooks_keep_their_effect(floats, make):
     torch.testing.assert_close(block(x), before * 4)
 
 
-@pytest.mark.parametrize(
-    ("make", "trained"),
-    [(load, "embed_tokens"), (load, "1.mlp.gate"), (float_model, "1.mlp.experts.down_proj")],
-)
-def test_gradients_are_right_or_raise(floats, make, trained):
-    model = make(floats)
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(trained in name or "lm_head" in name)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        model(TOKENS).logits.sum().backward()
-    model.zero_grad()
-    model.model.requires_grad_(False)
-    model(TOKENS).logits.sum().backward()
-    hidden = model.model(TOKENS).last_hidden_state.sum((0, 1))
-    torch.testing.assert_close(model.lm_head.weight.grad[0], hidden)
+def test_gradients_pass_through_an_fp8_checkpoint(published, tmp_path):
+    ours = load(published)
+    plain = rewrite(published, tmp_path, unpublish, quantization_config=None)
+    theirs = AutoModelForCausalLM.from_pretrained(plain)
+    for model in (ours, theirs):
+        model.float()(TOKENS, labels=TOKENS).loss.backward()
+    got, exact = (model.model.embed_tokens.weight.grad for model in (ours, theirs))
+    assert (got - exact).norm() < 0.2 * exact.norm()
 
 
 def test_copies_and_casts_keep_the_codes(published):

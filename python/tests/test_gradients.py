@@ -52,30 +52,11 @@ def aiter_gemm(x):
     return aiter.gemm_a8w8_mxfp8(a, b.codes, b.scales, b.scales)
 
 
-def layer_with_trained_router(x):
-    layer = MoeLayer(experts(4), router())
-    layer.router_weight = x[:4]
-    return layer(randn(N, N))
-
-
 # Each is a function of one `[N, N]` tensor, named after the op and the operand that it feeds.
 CALLS = {
-    "moe_layer": lambda x: moekit.moe_layer(x, experts(4), router()),
-    "moe_layer router": lambda x: moekit.moe_layer(
-        randn(2, N), experts(4), moekit.Router(x[:4], 2)
-    ),
-    "moe_layer weights": lambda x: moekit.moe_layer(
-        randn(N, N), experts(4), ids=ids(), weights=x[:, :2].float().contiguous()
-    ),
-    "moe_layer biases": lambda x: moekit.moe_layer(
-        randn(2, N), experts(4), router(), biases=(x[:4],) * 3
-    ),
     "quantize_experts": lambda x: moekit.moe_layer(
         randn(2, N), experts(4), router(), shared=moekit.quantize_experts(x.mT, x.mT, x.mT)
     ),
-    "MoeLayer": lambda x: MoeLayer(experts(4), router())(x),
-    "MoeLayer buffer": layer_with_trained_router,
-    "route": lambda x: moekit.route(x, router()).weights,
     "permute": lambda x: moekit.permute(x, ids(), 2).rows,
     "combine": lambda x: moekit.combine(x, ints([0, 1]), torch.ones(1, 2)),
     "swiglu": moekit.swiglu,
@@ -166,10 +147,11 @@ def test_a_compiled_backward_pass_raises_if_only_codes_lead_back():
 
 @pytest.mark.parametrize("name", ["swiglu", "MoeLayer"])
 def test_forward_mode_is_refused(name):
+    call = CALLS.get(name) or MoeLayer(experts(4), router())
     with forward_ad.dual_level():
-        assert forward_ad.unpack_dual(CALLS[name](randn(N, N))).tangent is None
+        assert forward_ad.unpack_dual(call(randn(N, N))).tangent is None
         with pytest.raises(NotImplementedError, match="no forward-mode gradient"):
-            CALLS[name](forward_ad.make_dual(randn(N, N), randn(N, N)))
+            call(forward_ad.make_dual(randn(N, N), randn(N, N)))
 
 
 def test_a_parameter_that_is_filled_with_constants_keeps_its_gradient():

@@ -63,10 +63,13 @@ def test_moves_between_devices(gpu):
     assert same_bits(module.to(gpu)(x), expected)
 
 
-def test_the_output_may_be_written_but_not_differentiated():
-    out = layer()(randn(2, 3, HIDDEN).requires_grad_()).add_(1)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
+def test_the_output_may_be_written_before_it_is_differentiated():
+    x, module = randn(2, 3, HIDDEN).requires_grad_(), layer()
+    plain, written = (
+        torch.autograd.grad(out.sum(), x)[0] for out in (module(x), module(x).add_(1))
+    )
+    assert plain.any()
+    assert same_bits(written, plain)
 
 
 @pytest.mark.parametrize("family", ["deepseek-v3", "deepseek-v4-hashed", "gpt-oss", "qwen2"])

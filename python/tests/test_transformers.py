@@ -267,19 +267,6 @@ def test_save_pretrained_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("trained", ["model.embed_tokens", "model.layers.1.mlp.gate"])
-@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe"])
-def test_a_gradient_through_a_block_is_an_error(model_type, trained):
-    model, input_ids = swapped(model_type).requires_grad_(False), tokens()
-    model.lm_head.requires_grad_(True)
-    model(input_ids, labels=input_ids).loss.backward()
-    assert model.lm_head.weight.grad.any()
-    model.get_submodule(trained).requires_grad_(True)
-    loss = model(input_ids, labels=input_ids).loss
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        loss.backward()
-
-
 @pytest.mark.parametrize(("model_type", "format"), [("mixtral", "fp8"), ("gpt_oss", "mxfp4")])
 def test_a_model_compiles_whole(device, model_type, format):
     torch.compiler.reset()

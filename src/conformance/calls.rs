@@ -72,9 +72,11 @@ pub enum Family {
     Routing,
     Gemms,
     Layers,
+    Backward,
 }
 
-pub const FAMILIES: [Family; 4] = [Family::RowWise, Family::Routing, Family::Gemms, Family::Layers];
+pub const FAMILIES: [Family; 5] =
+    [Family::RowWise, Family::Routing, Family::Gemms, Family::Layers, Family::Backward];
 
 pub fn all(rig: &Rig) -> Outcome<Vec<Call>> {
     of(rig, &FAMILIES)
@@ -89,6 +91,7 @@ pub fn of(rig: &Rig, families: &[Family]) -> Outcome<Vec<Call>> {
             Family::Routing => list.routing_ops()?,
             Family::Gemms => list.gemms()?,
             Family::Layers => list.layers()?,
+            Family::Backward => list.backward_passes()?,
         }
     }
     Ok(list.calls)
@@ -291,6 +294,33 @@ impl List<'_> {
         self.add(op, &cycle(ROWS, GROUPS), out, |inputs, row_experts, [out]| {
             let bias = inputs.floats(&[GROUPS, WIDTH])?;
             Ok(combine(inputs, inputs.slot_rows.view(), out)?.bias(bias, row_experts))
+        })
+    }
+
+    fn backward_passes(&mut self) -> Outcome {
+        const SLOTS: [usize; 2] = [TOKENS, TOP_K];
+        const STATES: [usize; 2] = [TOKENS, WIDTH];
+        let (ids, states) = (cycle(TOKENS * TOP_K, GROUPS), (DType::Bf16, &STATES[..]));
+        let op = RouterBackward::new(Router::new(TOKENS, TOP_K, GROUPS, WIDTH));
+        self.add(op, &ids, [states], |inputs, ids, [out]| {
+            let router = RouterWeights::new(inputs.floats(&[GROUPS, WIDTH])?);
+            let (ids, given) = (leading(ids, &SLOTS)?, leading(inputs.weights.view(), &SLOTS)?);
+            let args = RouterBackwardArgs::new(inputs.floats(&STATES)?, router, ids, given);
+            Ok(args.hidden_states_gradient(out))
+        })?;
+        if self.rig.device.id().backend == BackendKind::Rocm {
+            return Ok(());
+        }
+        let op = MoeLayerBackward::new(MoeConfig::new(GROUPS, TOP_K, WIDTH, WIDTH), TOKENS);
+        let each = (DType::F32, &[GROUPS, WIDTH, WIDTH][..]);
+        let outputs = [states, (DType::F32, &SLOTS), each, each, each];
+        self.add(op.trainable(DType::F32), &ids, outputs, |inputs, ids, outputs| {
+            let [states, by_slot, gate, up, down] = outputs;
+            let to = MoeGradients::new(states, by_slot).experts(gate, up, down);
+            let (x, each) = (inputs.floats(&STATES)?, inputs.fp8_weights.view());
+            let experts = MoeWeights::new(ExpertWeights::new(each, each, each));
+            let (ids, weights) = (leading(ids, &SLOTS)?, leading(inputs.weights.view(), &SLOTS)?);
+            Ok(MoeLayerBackwardArgs::new(x, experts, ids, weights, x, to))
         })
     }
 

@@ -52,6 +52,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(swiglu::cases());
     cases.extend(large_offsets::cases());
     cases.extend(layer::cases());
+    cases.extend(layer::backward::cases());
     cases.extend(mx::cases());
     cases.extend(weight_only::cases());
     cases.extend(write_slice::cases());

@@ -9,7 +9,7 @@ use crate::{DType, View};
 pub const SCORINGS: [Scoring; 3] = [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus];
 
 /// What FP32 accumulation may add to a logit of size 1. BF16 logits would be 100 times worse.
-const LOGIT_ERROR: f64 = 3e-5;
+pub const LOGIT_ERROR: f64 = 3e-5;
 
 /// A larger batch repeats these tokens, and has to repeat their bits.
 const DISTINCT_TOKENS: usize = 67;
@@ -53,7 +53,7 @@ impl Spec {
         Self { routing, correction: Some(DType::F32), ..Self::new(shape) }
     }
 
-    fn op(&self) -> Router {
+    pub fn op(&self) -> Router {
         Router::new(self.tokens, self.top_k, self.experts, self.hidden)
             .routing(self.routing)
             .dtype(self.dtype)
@@ -64,8 +64,8 @@ impl Spec {
 #[derive(Clone)]
 pub struct Parameters {
     pub spec: Spec,
-    weight: Vec<f64>,
-    logit_bias: Vec<f64>,
+    pub weight: Vec<f64>,
+    pub logit_bias: Vec<f64>,
     correction: Vec<f64>,
 }
 

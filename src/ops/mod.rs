@@ -11,6 +11,7 @@
 //! [`Combine`] and [`WriteSlice`]. Give every other op what
 //! [`Plan::workspace_bytes`](crate::Plan::workspace_bytes) asks for, even where that is now 0.
 
+pub(crate) mod backward;
 pub(crate) mod batch;
 pub(crate) mod combine;
 pub(crate) mod dispatch;
@@ -25,6 +26,8 @@ pub(crate) mod swiglu;
 pub(crate) mod weight_only;
 pub(crate) mod write_slice;
 
+pub use backward::layer::{MoeGradients, MoeLayerBackward, MoeLayerBackwardArgs};
+pub use backward::router::{RouterBackward, RouterBackwardArgs};
 pub use combine::{Combine, CombineArgs};
 pub use dispatch::{Dispatch, DispatchArgs, Dispatched};
 pub use gemm::dense::{Gemm, GemmArgs};

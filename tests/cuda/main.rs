@@ -3,6 +3,7 @@
 
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
+mod backward;
 mod driver;
 mod engines;
 mod layer;

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from .._moe import swiglu
+from .._training_weights import halves
 from .._types import Activation, Clamped, GptOss
 from ..nn import _FLOATS
 from ._hooks import has_patched_class, is_customized
@@ -58,14 +59,6 @@ def check_computation(module: Any) -> None:
         raise NotImplementedError("it is sharded by transformers")
     if getattr(module, "has_post_expert_norm", False):
         raise NotImplementedError("it normalizes each expert's output")
-
-
-def halves(fused: Tensor, is_concatenated: bool) -> tuple[Tensor, Tensor]:
-    """Views of the gate's and the up's part of the second axis."""
-    width = fused.shape[1] // 2
-    if is_concatenated:
-        return fused[:, :width], fused[:, width:]
-    return fused[:, 0::2], fused[:, 1::2]
 
 
 def projections_of(module: Any) -> Projections:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,9 +11,10 @@ from torch.nn import Module
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .._moe import quantize_experts
-from .._types import BLOCK, Activation
-from ._experts import check_computation, projections_of, read_activation
+from .._backward import float_experts
+from .._training_weights import may_keep
+from .._types import BLOCK, Activation, flatten_activation
+from ._experts import biases_of, check_computation, read_activation
 from ._hooks import is_watched
 from ._modules import NAME, run_experts, stored_experts
 
@@ -31,12 +31,19 @@ def register() -> None:
 def _float_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """It keeps no FP8 copy, since a write through `.data` would leave one stale without a trace."""
     activation = _checked_activation(module, is_fp8=False)
     if hidden_states.is_meta:
         return torch.empty_like(hidden_states)
-    experts = quantize_experts(*projections_of(module))
-    return run_experts(module, experts, activation, hidden_states, top_k_index, top_k_weights)
+    # An adapter computes these anew each time that they are read.
+    weights = [module.gate_up_proj, module.down_proj]
+    return float_experts(
+        (hidden_states, top_k_index, top_k_weights),
+        [weight.mT for weight in weights] if module.is_transposed else weights,
+        biases_of(module) or [],
+        flatten_activation(NAME, activation),
+        is_concatenated=module.is_concatenated,
+        keep=may_keep(module, weights),
+    )
 
 
 def _fp8_forward(
@@ -62,12 +69,6 @@ def _checked_activation(module: Any, is_fp8: bool) -> Activation:
             if is_fp8:
                 _check_fp8(module)
             known = _ACTIVATIONS[module] = state, read_activation(module)
-            if not is_fp8:
-                warnings.warn(
-                    "moekit quantizes float experts again on every call, which is slow. To do it "
-                    f'once, give `experts_implementation="{NAME}"` to `from_pretrained`.',
-                    stacklevel=1,
-                )
     except NotImplementedError as error:
         raise NotImplementedError(f"moekit cannot run {type(module).__name__}: {error}") from None
     return known[1]

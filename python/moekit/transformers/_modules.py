@@ -15,8 +15,9 @@ from .._interop import is_traced
 from .._moe import moe_layer
 from .._quantize import dequantize, quantize
 from .._state import keeping_type
+from .._training_weights import halves
 from .._types import BLOCK, Activation, Experts, Fp8
-from ._experts import biases_of, halves, projections_of, read_activation
+from ._experts import biases_of, projections_of, read_activation
 
 NAME = "moekit"
 PROJECTIONS = "gate_up_proj", "down_proj"
@@ -144,6 +145,26 @@ class Fp8Experts(Module):
         return self
 
 
+def _product(rows: Tensor, weight: Fp8, power_of_two: bool) -> Tensor:
+    dtype = torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32
+    return gemm(quantize(rows, power_of_two=power_of_two), weight, dtype=dtype)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, codes: Tensor, scales: Tensor, power_of_two: bool
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        ctx.power_of_two = power_of_two
+        return _product(rows, Fp8(codes, scales), power_of_two)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        transposed = Fp8(*ctx.saved_tensors).mT
+        return _product(gradients[0].contiguous(), transposed, ctx.power_of_two), None, None, None
+
+
 class Fp8Linear(FP8Linear):  # type: ignore[misc]
     """transformers' module on moekit's GEMM. Its own kernels are downloaded, and need a GPU."""
 
@@ -157,9 +178,10 @@ class Fp8Linear(FP8Linear):  # type: ignore[misc]
         weight = aligned(self.weight), float_scales(self.weight_scale_inv)
         if self.in_features % ALIGNMENT or self.out_features % ALIGNMENT:
             out = rows @ dequantize(weight, "tile", dtype=rows.dtype).T
+        elif rows.requires_grad and not (weight[0].requires_grad or weight[1].requires_grad):
+            out = _FrozenProduct.apply(rows, *weight, self.power_of_two)  # type: ignore[no-untyped-call]
         else:
-            dtype = torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32
-            out = gemm(quantize(rows, power_of_two=self.power_of_two), weight, dtype=dtype)
+            out = _product(rows, Fp8(*weight), self.power_of_two)
         return (out if self.bias is None else out + self.bias).to(input.dtype).view(shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Fp8Linear:

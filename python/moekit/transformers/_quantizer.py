@@ -115,7 +115,8 @@ class MoekitQuantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        """Adapters are, since gradients pass through the frozen FP8 weights."""
+        return True
 
     def validate_environment(self, *arguments: Any, **options: Any) -> None:
         config = self.quantization_config

@@ -29,12 +29,12 @@ def replace_moe_blocks(model: Module, format: WeightFormat = "fp8") -> list[str]
     """Quantizes every MoE block of a model in place, on its device, to run on moekit's layer.
 
     Where moekit has the block's router too, the whole block is replaced. Elsewhere only its routed
-    experts are. Their float weights are freed block by block. The model is then for inference
-    only, and `save_pretrained` refuses it.
+    experts are. Their float weights are freed block by block. The experts are then frozen,
+    though gradients pass through them, and `save_pretrained` refuses the model.
 
     Args:
         model: A transformers model, loaded in `bfloat16`, `float16` or `float32`.
-        format: gfx1250 runs only the MX formats.
+        format: gfx1250 runs only FP8 and the MX formats.
 
     Returns:
         The names of the modules that were replaced.

@@ -1,6 +1,7 @@
 //! The ops. Each takes its inputs, then its outputs, then its settings, all by position.
 #![expect(clippy::too_many_arguments, reason = "a PyTorch schema is a flat list")]
 
+pub mod backward;
 pub mod dispatch;
 pub mod fp8_fp4;
 pub mod gemm;

@@ -1,6 +1,7 @@
 //! The CPU backend. Work is shared with rayon's pool, and is done when the call returns.
 
 mod access;
+mod backward;
 mod combine;
 mod convert;
 mod dispatch;
@@ -42,6 +43,7 @@ fn register(kernels: &mut Registry) {
     add::<ops::WeightOnlyGemm>(kernels, gemm::weight_only);
     add::<ops::WriteSlice>(kernels, write_slice::run);
     mx::register(kernels);
+    backward::register(kernels);
 }
 
 /// # Safety

@@ -24,6 +24,7 @@ macro_rules! param_files {
     ($($name:ident),* $(,)?) => { $(pub(crate) mod $name;)* };
 }
 
+mod backward;
 mod combine;
 mod dispatch;
 pub(super) mod groups;
@@ -47,6 +48,7 @@ use super::Registry;
 
 /// Adds the planners of the portable kernels.
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
+    backward::register(driver, kernels);
     kernels.add_with(driver, combine::plan);
     kernels.add_with(driver, dispatch::plan);
     kernels.add_with(driver, layer_inputs::plan_copy);

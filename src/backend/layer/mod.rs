@@ -1,6 +1,7 @@
 //! The layer. A backend offers candidates for all of it, and the composed one runs on every device.
 //! The other modules are helpers that a candidate may use.
 
+mod backward;
 mod combine;
 mod composed;
 mod experts;
@@ -33,6 +34,7 @@ pub(crate) type Builder<'a> = Box<dyn FnOnce(&mut Parts<'_>) -> Result<LayerKern
 
 pub(crate) fn register(kernels: &mut Registry) {
     kernels.add(|op, planning| Layer::plan(op, planning, Vec::new()));
+    backward::register(kernels);
 }
 
 pub(crate) struct Layer {

@@ -1,5 +1,6 @@
 //! The whole layer, against an `f64` oracle.
 
+pub mod backward;
 mod behaviour;
 mod engines;
 pub mod exact;

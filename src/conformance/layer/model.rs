@@ -152,7 +152,7 @@ pub struct Model {
     pub router: router::Parameters,
     pub experts: [Matrices; 3],
     pub shared: Option<[Matrices; 3]>,
-    shared_gate: Option<Vec<f64>>,
+    pub shared_gate: Option<Vec<f64>>,
     pub biases: Option<[Vec<f64>; 3]>,
 }
 

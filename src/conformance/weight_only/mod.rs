@@ -20,7 +20,7 @@ pub const FORMATS: [WeightFormat; 4] = [Bf16, Fp8Row, Nvfp4, Int4];
 pub const NOT_ON_ROCM: &str = "there is no weight-only GEMM for gfx1250";
 
 /// Of [`Stored::zeros`].
-fn variants(format: WeightFormat) -> std::ops::Range<usize> {
+pub fn variants(format: WeightFormat) -> std::ops::Range<usize> {
     0..if format == Int4 { 24 } else { 1 }
 }
 

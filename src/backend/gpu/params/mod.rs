@@ -2,6 +2,7 @@
 //! build script compiles them too, so they may use nothing of the crate but each other.
 
 param_files! {
+    backward,
     combine,
     dispatch,
     groups,
