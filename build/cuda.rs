@@ -1,13 +1,17 @@
-//! Finds nvcc and builds the cubins.
+//! Finds nvcc and builds each target's modules.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::compile::{self, Compiler};
 use super::{Result, setting};
-use targets::{TARGETS, Target, TensorCores};
+use targets::{Capability, TARGETS, Target, TensorCores};
 
 #[path = "../src/backend/cuda/targets.rs"]
 mod targets;
+
+/// The cards that get cubins, unless MOEKIT_CUDA_ARCHS lists others.
+const CARDS: &str = "8.0,8.9,9.0,10.0,12.0";
 
 /// The first release that interleaves the scaling multiplies with the tensor-core work unaided.
 const OLDEST_NVCC: (u32, u32) = (12, 9);
@@ -30,21 +34,55 @@ pub fn build(out: &Path) -> Result<()> {
     // A cubin loads only on a driver of its compiler's major version or later.
     println!("cargo::rustc-env=MOEKIT_NVCC_MAJOR={}", major.unwrap_or(0));
     warn_of_old_bindings();
-    let mut modules = Vec::new();
-    for target in TARGETS {
-        let objects = nvcc.clone().map_or(Ok(Vec::new()), |nvcc| compile_for(target, nvcc, out))?;
-        modules.push(compile::embed(out, &target.architecture(), &objects)?);
+    super::nvidia::write_headers(out)?;
+    let (all, mut rows) = (cards()?, String::new());
+    for (index, target) in TARGETS.iter().enumerate() {
+        let cards = Vec::from_iter(all.iter().filter(|card| card.1 == index).map(|card| card.0));
+        if cards.is_empty() {
+            continue;
+        }
+        let compile = |nvcc| compile_for(target, &cards, nvcc, out);
+        let modules =
+            compile::embed(out, &target.name(), &nvcc.clone().map_or(Ok(Vec::new()), compile)?)?;
+        rows += &format!("Built {{ index: {index}, cards: &{cards:?}, modules: {modules} }},\n");
     }
-    Ok(std::fs::write(out.join("cuda_modules.rs"), format!("&[{}]\n", modules.join(",")))?)
+    Ok(std::fs::write(out.join("cuda_modules.rs"), format!("&[{rows}]\n"))?)
 }
 
-fn compile_for(target: &Target, mut nvcc: Compiler, out: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let Target { nvcc_name, tensor_cores, .. } = target;
-    nvcc.flags.push(format!("-gencode=arch=compute_{nvcc_name},code=sm_{nvcc_name}").into());
-    let own = match tensor_cores {
-        TensorCores::Wgmma => super::sm90::sources(out)?,
+/// The cards to build for, each with the place of its target.
+fn cards() -> Result<BTreeSet<(Capability, usize)>> {
+    let list = setting("MOEKIT_CUDA_ARCHS").map_or(CARDS.into(), |list| list.display().to_string());
+    let card = |text: &str| {
+        let card = text.trim().replace('.', "").parse().ok();
+        let target = card.and_then(|card| TARGETS.iter().rposition(|target| target.runs_on(card)));
+        card.zip(target).ok_or_else(|| {
+            format!("MOEKIT_CUDA_ARCHS must list compute capabilities from 8.0 up, as in {CARDS}, but has {text:?}").into()
+        })
     };
-    nvcc.compile_all(out, own)
+    list.split(',').map(card).collect()
+}
+
+/// A target that later cards run is a fatbin, from which the driver takes a cubin or else the PTX.
+fn compile_for(
+    target: &Target,
+    cards: &[Capability],
+    mut nvcc: Compiler,
+    out: &Path,
+) -> Result<Vec<(String, PathBuf)>> {
+    let own = target.capability;
+    let flags = match target.runs_on_later {
+        true => {
+            let cubins = String::from_iter(cards.iter().map(|card| format!("sm_{card},")));
+            ["-fatbin".into(), format!("-gencode=arch=compute_{own},code=[{cubins}compute_{own}]")]
+        }
+        false => ["-cubin".into(), format!("-gencode=arch=compute_{own}a,code=sm_{own}a")],
+    };
+    nvcc.flags.extend(flags.map(Into::into));
+    let fp8_mma = match target.tensor_cores {
+        TensorCores::Mma { fp8 } => Some(fp8),
+        TensorCores::Wgmma => None,
+    };
+    nvcc.compile_all(out, super::nvidia::sources(out, fp8_mma)?)
 }
 
 fn find_nvcc() -> Result<(Compiler, u32)> {
@@ -62,7 +100,7 @@ fn find_nvcc() -> Result<(Compiler, u32)> {
         let version = compile::version_of(&program).unwrap_or_default();
         match release_of(&version) {
             Some(release) if release >= OLDEST_NVCC => {
-                let flags = ["-cubin", "-O3", "-std=c++20"].map(Into::into).into();
+                let flags = ["-O3", "-std=c++20"].map(Into::into).into();
                 let version = version + &inherited_flags();
                 return Ok((
                     Compiler { program, version, flags, folder: "kernels-cuda" },

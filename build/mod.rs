@@ -8,7 +8,7 @@ mod cuda;
 #[cfg(feature = "rocm")]
 mod hip;
 #[cfg(feature = "cuda")]
-mod sm90;
+mod nvidia;
 
 #[path = "../src/backend/gpu/params/mod.rs"]
 mod portable_params;

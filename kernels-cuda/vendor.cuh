@@ -28,8 +28,10 @@ DEVICE void sync_block() { __syncthreads(); }
 // Every thread calls this before it touches global memory. Under programmatic dependent launch (PDL) a kernel
 // starts while the previous one is still running, so this waits for that one, and lets the next one start.
 DEVICE void pdl_launch_and_wait() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Every lane of the wave takes part in these.
@@ -60,18 +62,41 @@ DEVICE u32 round_to_f16(float first, float second) {
 }
 // The result is defined only for magnitudes below 464, so a vendor need not saturate.
 DEVICE u16 round_to_e4m3(float first, float second) {
+#if __CUDA_ARCH__ >= 890
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
   return pair;
+#else
+  // Adding a power of two whose last bit is one step of E4M3 does the rounding, and counts the steps.
+  const auto code = [](float value) -> u32 {
+    const float magnitude = fminf(fabsf(value), 448);
+    const u32 binade = __float_as_uint(fmaxf(magnitude, 0x1p-6f)) & 0x7F800000;
+    const u32 steps = __float_as_uint(magnitude + __uint_as_float(binade + (20 << 23))) & 0x1F;
+    return value != value ? 0x7F : (binade >> 20) - 8 * (127 - 6) + steps | __float_as_uint(value) >> 24 & 0x80;
+  };
+  return code(first) | code(second) << 8;
+#endif
 }
 DEVICE float widen_f16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-DEVICE void widen_e4m3(u16 pair, float& first, float& second) {
+// This one is NVIDIA's alone.
+DEVICE u32 e4m3_to_f16(u16 pair) {
   u32 halves;
+#if __CUDA_ARCH__ >= 890
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#else
+  // At the low end of F16's exponent a code is 2^-8 of its value. Adding 1 to a NaN's carries into the exponent's top.
+  const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = spread >> 1 & 0x3F803F80;
+  halves = spread & 0x80008000 | magnitudes | magnitudes + 0x00800080 & 0x40004000;
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5C005C00));
+#endif
+  return halves;
+}
+DEVICE void widen_e4m3(u16 pair, float& first, float& second) {
+  const u32 halves = e4m3_to_f16(pair);
   first = widen_f16(u16(halves));
   second = widen_f16(u16(halves >> 16));
 }

@@ -89,10 +89,22 @@ pub struct DeviceInfo {
     pub name: String,
     /// The instruction set, such as `sm_90`, `gfx1250` or `x86_64`.
     pub architecture: String,
+    /// The set of kernels that it runs, if its backend has several.
+    pub target: Option<DeviceTarget>,
     /// Its multiprocessors, workgroup processors or threads.
     pub compute_units: usize,
     /// Its memory, where that is known.
     pub memory_bytes: Option<usize>,
+}
+
+/// Which of a backend's sets of kernels a device runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceTarget {
+    /// `sm80`, `sm89` or `sm90`. The variable `MOEKIT_CUDA_TARGET` takes the same names.
+    pub name: String,
+    /// Why it was chosen, in words.
+    pub reason: String,
 }
 
 /// Why a device cannot be used.

@@ -63,7 +63,7 @@ mod tensor;
 pub use half::{bf16, f16};
 
 pub use crate::device::Device;
-pub use crate::discovery::{BackendKind, Candidate, DeviceId, DeviceInfo, Unusable};
+pub use crate::discovery::{BackendKind, Candidate, DeviceId, DeviceInfo, DeviceTarget, Unusable};
 pub use crate::dtype::{DType, Element};
 pub use crate::error::{Error, Result};
 pub use crate::graph::Graph;

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# ci/start chooses the compiler by the driver, and cudarc's build follows that choice. Every tool
-# that it calls is a stand-in here.
+# ci/start chooses the compiler by the driver and the targets by the cards, and cudarc's build follows
+# the first choice. Every tool that it calls is a stand-in here.
 work=$(mktemp --directory)
 trap 'rm -rf "$work"' EXIT
 pinned=$work/cuda-$(sed -n 's/^nvidia-cuda-nvcc==//p' ci/nvcc.txt)/nvidia/cu13/bin/nvcc
@@ -13,8 +13,9 @@ stand_in "$work/old/nvcc" 'echo release 11.8, V11.8.89'
 stand_in "$work/release/moekit" true
 # shellcheck disable=SC2016  # the stand-ins expand these
 {
-    stand_in "$work/bin/nvidia-smi" '[[ $1 == --list-gpus ]] && echo GPU 0 || printf "%s\n" "$DRIVER"{,}'
-    stand_in "$work/bin/cargo" 'echo "$MOEKIT_NVCC ${CUDARC_CUDA_VERSION:-unset}"'
+    stand_in "$work/bin/nvidia-smi" '[[ $1 == --list-gpus ]] && exec echo GPU 0
+[[ $1 == *compute_cap ]] && printf "%s\n" ${CARDS:-9.0} || printf "%s\n" "$DRIVER"{,}'
+    stand_in "$work/bin/cargo" 'echo "$MOEKIT_NVCC ${CUDARC_CUDA_VERSION:-unset}${CARDS:+ $MOEKIT_CUDA_ARCHS}"'
     stand_in "$work/bin/micromamba" 'mkdir -p "$5"'
 }
 
@@ -31,6 +32,9 @@ expect 580.65.06 "$pinned 13000" CUDARC_CUDA_VERSION=13000
 expect 580.65.06 "$pinned unset" PATH="$work/bin:$(dirname "$pinned"):$PATH"
 expect 575.57.08 "$work/toolkit/bin/nvcc 12080" CUDA_HOME="$work/toolkit"
 expect 570.86.15 "$pinned 12080" MOEKIT_NVCC="$pinned"
+expect 580.65.06 "$pinned 12080 12.0,8.6" CARDS="8.6 7.5 12.0 8.6"
+expect 580.65.06 "$pinned 12080 8.0" CARDS=7.5
+expect 580.65.06 "$pinned 12080 9.0" CARDS=8.6 MOEKIT_CUDA_ARCHS=9.0
 # A real toolkit of that release would be preferred to the download.
 grep -qs '"12\.9\.' /usr/local/cuda{,-12.9}/version.json ||
     expect 570.86.15 "$work/conda-nvcc-12.9/bin/nvcc 12080"

@@ -5,10 +5,16 @@
 
 namespace ptx {
 
+#if __CUDA_ARCH__ >= 900
 DEVICE int cluster_rank() { return __clusterRelativeBlockRank(); }
 DEVICE int cluster_size() { return __clusterSizeInBlocks(); }
 DEVICE int cluster_index() { return __clusterIdx().x; }
 DEVICE int cluster_count() { return __clusterGridDimInClusters().x; }
+#else
+DEVICE int cluster_rank() { return 0; }
+DEVICE int cluster_index() { return block_index(); }
+DEVICE int cluster_count() { return block_count(); }
+#endif
 
 // This barrier orders no memory access, and so does not wait for earlier stores to land.
 DEVICE void cluster_sync_relaxed() {

@@ -27,6 +27,8 @@ DEVICE void cp_async_zfill(u32 to, const u8* from, bool copy) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copy ? 16 : 0) : "memory");
 }
 
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads 16 bytes past L1, and asks memory for the next line too. Leaves `words` alone unless `wanted`.
@@ -36,8 +38,11 @@ DEVICE void load_streaming(uint4& words, const u8* from, bool wanted) {
 }
 
 // The address and the size are multiples of 16. L2 is coherent, so an earlier kernel may still be writing the bytes.
+// Older cards skip it.
 DEVICE void prefetch_l2_bulk(const u8* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
 }
 
 // Prefetches 64 bytes.

@@ -6,6 +6,7 @@
 
 namespace ptx {
 
+#if __CUDA_ARCH__ >= 900
 // The next kernel may start once every block of this one has called this or has exited.
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
@@ -22,5 +23,10 @@ DEVICE void pdl_release_dependents() {
   __threadfence();
   pdl_launch_dependents();
 }
+#else
+DEVICE void pdl_launch_dependents() {}
+DEVICE void pdl_wait() {}
+DEVICE void pdl_release_dependents() {}
+#endif
 
 }  // namespace ptx

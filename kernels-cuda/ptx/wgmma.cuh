@@ -5,7 +5,7 @@
 
 namespace ptx {
 
-// build/sm90.rs generates `wgmma_e4m3` and `wgmma_bf16` for each width that a variant uses.
+// build/nvidia.rs generates `wgmma_e4m3` and `wgmma_bf16` for each width that a variant uses.
 #include "params/wgmma.h"
 
 // Returns the low word of the shared memory descriptor of a matrix whose rows are 128 bytes, in TMA's

@@ -18,6 +18,9 @@ use moekit::{BackendKind, Device, DeviceId};
 /// and no memory pools.
 pub const SLICE: usize = 3;
 
+/// Each target, and a device that gets it.
+pub const TARGETS: [(&str, usize); 3] = [("sm80", 4), ("sm89", 5), ("sm90", 0)];
+
 static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
     // SAFETY: it was just built from the sources here. The loader answers a later request for
     // either name with what is loaded already, even on a machine with a real driver.
@@ -107,8 +110,8 @@ impl Driver {
         unsafe { LIBRARY.get::<extern "C" fn(c_int) -> c_int>("stand_in_fail_call") }.unwrap()(nth)
     }
 
-    pub fn embedded_kernels(&self) -> BTreeSet<String> {
-        cubins().flat_map(|(_, image)| lines("stand_in_kernels_of", image.as_ptr())).collect()
+    pub fn embedded_kernels(&self, target: &str) -> BTreeSet<String> {
+        cubins(target).flat_map(|(_, image)| lines("stand_in_kernels_of", image.as_ptr())).collect()
     }
 }
 
@@ -133,11 +136,12 @@ fn lines(function: &str, argument: *const u8) -> Vec<String> {
     text.to_string_lossy().lines().map(str::to_owned).collect()
 }
 
-/// The name and the bytes of each embedded module.
-pub fn cubins() -> impl Iterator<Item = (&'static str, Vec<u8>)> {
-    include_str!(concat!(env!("OUT_DIR"), "/cuda_modules.rs")).lines().filter_map(|row| {
+/// The name and the bytes of each embedded module of a target. There are none if it was not built.
+pub fn cubins(target: &str) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
+    include_str!(concat!(env!("OUT_DIR"), "/cuda_modules.rs")).lines().filter_map(move |row| {
         let mut quoted = row.split('"').skip(1).step_by(2);
-        Some((quoted.next()?, fs::read(quoted.next()?).unwrap()))
+        let (name, file) = (quoted.next()?, quoted.next()?);
+        file.ends_with(&format!("{target}.{name}.elf")).then(|| (name, fs::read(file).unwrap()))
     })
 }
 

@@ -9,7 +9,7 @@ use moekit::ops::ScaleRecipe::{RowByRow, RowByTile};
 use moekit::ops::*;
 use moekit::{DType, Device, Error, Op, PlanOptions, Result};
 
-use crate::driver::{Driver, SLICE};
+use crate::driver::{Driver, SLICE, TARGETS};
 use crate::rig::Rig;
 
 const MAX: usize = 1 << 30;
@@ -73,10 +73,17 @@ fn small_problems(rig: &Rig) -> Result<()> {
 #[test]
 fn small_problems_launch_every_kernel() -> Result<()> {
     let driver = Driver::take_turn();
-    let rig = Rig::new(&driver, 0)?;
-    small_problems(&rig)?;
-    let launched: BTreeSet<_> = rig.launches.take().into_iter().map(|one| one.kernel).collect();
-    assert_eq!(launched, driver.embedded_kernels());
+    for (target, ordinal) in TARGETS {
+        let embedded = driver.embedded_kernels(target);
+        // MOEKIT_CUDA_ARCHS may leave out the others.
+        if embedded.is_empty() && target != "sm90" {
+            continue;
+        }
+        let rig = Rig::new(&driver, ordinal)?;
+        small_problems(&rig)?;
+        let launched: BTreeSet<_> = rig.launches.take().into_iter().map(|one| one.kernel).collect();
+        assert_eq!(launched, embedded, "{target}");
+    }
     Ok(())
 }
 
@@ -117,7 +124,7 @@ fn gemms_keep_to_their_multiprocessors() -> Result<()> {
         rig.options = PlanOptions::new().max_compute_units(units);
         rig.gemm([4096; 3], Nt, RowByTile, DType::Bf16)?;
         rig.mx_gemm(None, [4096; 3], DType::E2M1, MxLayout::ShuffledScales)?;
-        let gemms = rig.launches.take().into_iter().filter(|one| one.kernel != "sm90_expand");
+        let gemms = rig.launches.take().into_iter().filter(|one| one.kernel != "nv_expand");
         assert_eq!(gemms.map(|one| one.blocks).max(), Some(units));
     }
     Ok(())

@@ -78,7 +78,7 @@ fn memory_that_is_short_foreign_unordered_or_kept() -> Result<()> {
 fn launches_beyond_a_limit() {
     const SHARED: u32 = 200 * 1024;
     let driver = Driver::take_turn();
-    let (_, cubin) = cubins().find(|(name, _)| *name == "sm90_128x256").unwrap();
+    let (_, cubin) = cubins("sm90").find(|(name, _)| *name == "sm90_128x256").unwrap();
     // SAFETY: see above. Zero is valid for these C structs.
     with_context(0, || unsafe {
         let (mut module, mut function) = (null_mut(), null_mut());

@@ -4,7 +4,7 @@
 #include "sm90/gemm/gather.cuh"
 #include "sm90/pipeline/warp_roles.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <class C> struct Fp8Shared;
 
@@ -99,4 +99,4 @@ template <class C> DEVICE void produce_gathered_a(const GemmParams& p, Fp8Shared
   });
 }
 
-}  // namespace sm90
+}  // namespace nv

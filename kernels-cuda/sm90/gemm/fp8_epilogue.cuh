@@ -4,11 +4,11 @@
 // next, and [2] and [3] eight rows further down.
 #pragma once
 
-#include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/epilogue.cuh"
+#include "common/block_scale.cuh"
+#include "common/epilogue.cuh"
 #include "sm90/pipeline/warp_roles.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <class C> struct Fp8Shared;
 
@@ -236,4 +236,4 @@ template <class C> class SplitKEpilogue {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

@@ -11,7 +11,7 @@
 #include "sm90/gemm/fp8_cp_async.cuh"
 #include "sm90/gemm/fp8_epilogue.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // ---- Shared memory ----
 
@@ -523,4 +523,4 @@ template <class C> DEVICE void fp8_gemm(const GemmParams& p) {
   run_warp_specialized(Fp8Gemm<C>{p, shared_memory<Fp8Shared<C>, C::SHARED_BYTES>()}, p.work);
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -3,12 +3,7 @@
 
 #include "sm90/prelude.cuh"
 
-namespace sm90 {
-
-DEVICE u32 token_of(const Gather& gather, int row) {
-  if (!gather.row_slots) return row;
-  return smaller<u32>(u32(gather.row_slots[row]) / gather.top_k, gather.tokens - 1);
-}
+namespace nv {
 
 // TMA cannot gather, so a warp copies up to ROWS sorted rows from their tokens, eight lanes to a row.
 template <int ROWS> struct GatheredRows {
@@ -48,4 +43,4 @@ template <int ROWS> struct GatheredRows {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

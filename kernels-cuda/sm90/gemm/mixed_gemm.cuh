@@ -6,9 +6,7 @@
 
 #include "sm90/gemm/mixed_producers.cuh"
 
-namespace sm90 {
-
-template <int... TOKENS> struct Widths {};
+namespace nv {
 
 // What `run_warp_specialized` needs to know. `Fp8Gemm` explains each member.
 template <class C> struct MixedGemm {
@@ -45,20 +43,10 @@ template <class C> struct MixedGemm {
     PipelineState<C::STAGES> state;
     bool is_first = true;
     for_each_queued_tile(shared.queue, [&](const Tile& tile) {
-      consume_tile(typename C::Widths{}, tile, warp, state);
+      with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { typename C::template Consumer<WIDTH>(p, shared, tile, warp).run(state); });
       if (GATED && is_first) shared.handover.arrive();
       is_first = false;
     });
-  }
-
- private:
-  // The number of rows is known only here, so this chooses the narrowest WGMMA that holds them.
-  template <int WIDTH, int... WIDER>
-  DEVICE void consume_tile(Widths<WIDTH, WIDER...>, const Tile& tile, int warp, PipelineState<C::STAGES>& state) {
-    if constexpr (sizeof...(WIDER) > 0) {
-      if (uniform(tile.rows) > WIDTH) return consume_tile(Widths<WIDER...>{}, tile, warp, state);
-    }
-    typename C::template Consumer<WIDTH>(p, shared, tile, warp).run(state);
   }
 };
 
@@ -66,4 +54,4 @@ template <class C> DEVICE void mixed_gemm(const MixedGemmParams& p) {
   run_warp_specialized(MixedGemm<C>{p, shared_memory<MixedShared<C>, C::SHARED_BYTES>()}, p.work);
 }
 
-}  // namespace sm90
+}  // namespace nv

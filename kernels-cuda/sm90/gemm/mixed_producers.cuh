@@ -1,37 +1,21 @@
 // The shared memory of the mixed-input GEMM, and the producer warps that fill it.
 #pragma once
 
-#include "mx_block.cuh"
+#include "common/mixed_layout.cuh"
 #include "sm90/gemm/gather.cuh"
 #include "sm90/pipeline/warp_roles.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // ---- Shared memory ----
 
-// The rows of weights that one WGMMA of each warpgroup multiplies. A stage holds C::SLABS of these.
-constexpr int SLAB_ROWS = CONSUMER_WARPS * WARP_ROWS;
-// A panel of `a` has as many bytes in each row as the swizzle does.
-constexpr int PANEL_BYTES = 128;
-
-template <class C> struct MixedShared {
-  static constexpr int ROW_BYTES = C::STAGE_K * C::BITS / 8;
-  static constexpr int PANEL_K = PANEL_BYTES / (C::FOLDED ? 1 : 2), PANELS = C::STAGE_K / PANEL_K;
-  // Whether the consumers load a scale from global memory for each stage.
-  static constexpr bool HAS_GROUP_SCALES = !C::MX && C::BITS == 4;
-  // A stage's weights are loaded in parts: gate and up, or else each slab.
-  static constexpr int PARTS = C::GATED ? 2 : C::SLABS, PART_ROWS = C::SLABS * SLAB_ROWS / PARTS;
+template <class C> struct MixedShared : MixedLayout<C> {
+  using MixedLayout<C>::PARTS, MixedLayout<C>::PART_ROWS;
   // A gated tile has 128 columns. If a stage holds only half of them, the tile runs through k twice.
-  static constexpr int TILE_N = C::GATED ? TILE_K : C::SLABS * SLAB_ROWS;
   static constexpr bool HAS_TWO_PASSES = C::GATED && C::SLABS == 1;
   static constexpr bool HAS_FACTORS = C::FOLDED || C::RESCALED;
 
-  struct Codes {
-    u8 a[PANELS][C::TILE_M * PANEL_BYTES];
-    u8 b[PARTS][PART_ROWS * ROW_BYTES];
-  };
-
-  Codes codes[C::STAGES];
+  typename MixedLayout<C>::Codes codes[C::STAGES];
   u32 b_scales[C::STAGES][PARTS][C::MX ? PART_ROWS : 1];
   union {
     // Each warpgroup of a BF16 consumer collects rows of 64 results here.
@@ -56,19 +40,12 @@ DEVICE int factor_place(int token) { return (token & ~14) | (token & 6) << 1 | (
 
 // ---- Producers ----
 
-template <class C> DEVICE int first_weight_row(const Tile& tile, int pass, int part) {
-  return tile.first_column + (C::GATED ? pass : part) * MixedShared<C>::PART_ROWS;
-}
-
 // To TMA, each 16 rows of shuffled weights are one row, with 256 elements for each block of k. Folded ones
 // are swizzled, so there the 16 rows are one matrix, with 8 rows of 128 bytes for each block of k.
 template <class C> DEVICE TmaCoord weight_coord(const MixedGemmParams& p, const Tile& tile, int row, int block) {
   if (C::FOLDED && p.b_is_shuffled) return {0, block * 8, tile.group * (p.work.n / 16) + row / 16};
   return C::MX && p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MixedShared<C>::ROW_BYTES, row, tile.group};
 }
-
-// Which scale of a row covers its `run`th 32 codes, or else its last one. NVFP4's are counted in pairs.
-DEVICE int index_of(const GroupScales& scales, int run) { return smaller(run >> scales.shift, scales.last); }
 
 // Brings into L2 what the consumers will load for this row in the four stages from `block` on.
 DEVICE void prefetch_group_scales(const GroupScales& of, int group, int row, int block) {
@@ -172,4 +149,4 @@ template <class C> DEVICE void produce_by_cp_async(const MixedGemmParams& p, Mix
   });
 }
 
-}  // namespace sm90
+}  // namespace nv

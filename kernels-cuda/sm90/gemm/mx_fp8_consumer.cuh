@@ -7,12 +7,12 @@
 // multiplied separately. No weight is rounded either way, and a row's bits depend on no other row.
 #pragma once
 
-#include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/mx_fold.cuh"
+#include "common/block_scale.cuh"
+#include "common/epilogue.cuh"
+#include "common/mx_fold.cuh"
 #include "sm90/gemm/mixed_gemm.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // build/sm90.rs generates `wgmma_e5m2_e4m3` for each width of a chunk.
 #include "params/wgmma_folded.h"
@@ -395,4 +395,4 @@ template <class C, int TOKENS> class MxFp8Consumer {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

@@ -10,15 +10,15 @@
 #pragma once
 
 #include "mx_block.cuh"
-#include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/decode_codes.cuh"
+#include "common/block_scale.cuh"
+#include "common/epilogue.cuh"
+#include "common/decode_codes.cuh"
 
 #include "params/router.h"
-#include "sm90/params/layer.h"
-#include "sm90/params/decode.h"
+#include "params/nv/layer.h"
+#include "params/nv/decode.h"
 
-namespace sm90 {
+namespace nv {
 
 // The k of a tile, which one scale covers.
 constexpr u32 DECODE_K = 128;
@@ -39,4 +39,4 @@ DEVICE void store_mx_input(const DecodeInputs& inputs, bool fp4, u32 tile, u32 t
   *reinterpret_cast<u16*>(first + input_offset(token, mx_place(k, fp4) * sizeof(u16), sizeof(u16))) = u16(round_to_bf16(value, 0));
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -3,7 +3,7 @@
 #include "sm90/layer/decode_fp8.cuh"
 #include "sm90/layer/decode_mx.cuh"
 
-using namespace sm90;
+using namespace nv;
 
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include "sm90/layer/decode_pipeline.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <int TOKENS> struct Fp8Decode {
   static constexpr int WIDTH = TOKENS, SPLIT = 1, SHARED_BYTES = DECODE_SHARED_BYTES[0];
@@ -97,4 +97,4 @@ template <int TOKENS> struct Fp8Decode {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

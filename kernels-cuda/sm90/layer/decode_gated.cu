@@ -4,7 +4,7 @@
 #include "sm90/layer/decode_mx.cuh"
 #include "sm90/layer/decode_schedule.cuh"
 
-using namespace sm90;
+using namespace nv;
 
 namespace {
 

@@ -1,8 +1,8 @@
 // The decode layer's first kernel. Its first blocks compute the router's logits, and the others quantize the tokens.
-#include "sm90/gemm/gemv.cuh"
+#include "common/gemv.cuh"
 #include "sm90/layer/decode.cuh"
 
-using namespace sm90;
+using namespace nv;
 
 namespace {
 

@@ -6,7 +6,7 @@
 
 #include "sm90/layer/decode_pipeline.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <bool IS_FP4> struct MxDecode {
   static constexpr int WIDTH = DECODE_MX_WIDTH, SPLIT = DECODE_MX_SPLIT, SHARED_BYTES = DECODE_SHARED_BYTES[1];
@@ -145,4 +145,4 @@ template <bool IS_FP4> struct MxDecode {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

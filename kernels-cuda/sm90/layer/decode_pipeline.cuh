@@ -11,7 +11,7 @@
 // Bounds a kernel's threads by the most that could run with this many registers each, which caps the registers.
 #define DECODE_KERNEL(registers) RESIDENT_KERNEL(512 / (registers) * 4 * WAVE, 1)
 
-namespace sm90 {
+namespace nv {
 
 constexpr int WEIGHT_SCALE_PRODUCER = 2, INPUT_PRODUCER = 3, DECODE_PRODUCERS = 4;
 constexpr int DECODE_STRIPS = 2 * DECODE_HALF_ROWS / WARP_ROWS;
@@ -113,4 +113,4 @@ DEVICE void add_if_used(float& sum, float partial, float of_input, float of_weig
   if (of_input != 0) sum = fmaf(partial, of_input * of_weights, sum);
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -5,7 +5,7 @@
 #include "sm90/layer/decode.cuh"
 #include "sm90/router/choice.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <int WIDTH, int WARPS> struct Schedule {
   static constexpr int DROPPED = -1;
@@ -115,4 +115,4 @@ template <int WIDTH, int WARPS> struct Schedule {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

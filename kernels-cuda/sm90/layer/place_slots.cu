@@ -1,6 +1,6 @@
 // The second half of a stable counting sort of the slots by expert. The router's top-k was the first: it counted
 // each block's choices. A block here has the same tokens, adds up the counts before its own, and hands out rows.
-#include "sm90/layer/sorting.cuh"
+#include "common/sorting.cuh"
 #include "sm90/router/params.cuh"
 
 namespace {
@@ -86,7 +86,7 @@ RESIDENT_KERNEL(PLACE_THREADS, 1) sm90_place_slots(const PlaceParams p) {
   if (thread_index() < ROUTER_MAX_EXPERTS) *reinterpret_cast<uint4*>(shared.tokens_of[thread_index()]) = {};
   sync_block();
   pdl_launch_and_wait();
-  sm90::finish_sorting(sorting);
+  nv::finish_sorting(sorting);
 
   const int first_slot = block_index() * p.counts.block_tokens * sorting.top_k;
   const int slots = smaller(p.counts.block_tokens * sorting.top_k, sorting.slots - first_slot);

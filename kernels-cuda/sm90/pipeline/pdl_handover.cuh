@@ -11,9 +11,9 @@
 //   4. It queues each tile through an mbarrier. For a tile past that count, the producers call `pdl_wait`.
 #pragma once
 
-#include "sm90/pipeline/tile_scheduler.cuh"
+#include "sm90/pipeline/tile_queue.cuh"
 
-namespace sm90 {
+namespace nv {
 
 struct PdlHandover {
   Mbarrier first_tile_stored;
@@ -45,4 +45,4 @@ struct PdlHandover {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

@@ -4,7 +4,7 @@
 
 #include "sm90/prelude.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // One warp's position in a pipeline. The phase flips each time that the stage index wraps round.
 template <int STAGES> struct PipelineState {
@@ -73,4 +73,4 @@ template <int STAGES> struct Pipeline {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

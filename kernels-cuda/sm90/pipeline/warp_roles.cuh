@@ -8,17 +8,11 @@
 
 #include "sm90/pipeline/pdl_handover.cuh"
 
-namespace sm90 {
+namespace nv {
 
-constexpr int CONSUMER_WARPS = 8;
-constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WAVE;
 constexpr int SCHEDULER_WARP = 8;
 constexpr int MAIN_PRODUCER_WARP = 9;
 constexpr int FIRST_EXTRA_PRODUCER_WARP = 10;
-
-// The rows of WGMMA's first operand that a warpgroup has, and that each of its warps has.
-constexpr int WGMMA_M = 64;
-constexpr int WARP_ROWS = 16;
 
 template <class Kernel> DEVICE void run_scheduler(Kernel& kernel, const Work& work) {
   if (work.early == EARLY_NOTHING) pdl_wait();
@@ -76,11 +70,4 @@ template <class Kernel> DEVICE void run_warp_specialized(Kernel kernel, const Wo
   if (cluster_size() > 1) cluster_sync_relaxed();
 }
 
-// The dynamic shared memory is aligned to 1024 bytes, because the swizzle repeats at that distance.
-template <class Shared, int BYTES> DEVICE Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= BYTES);
-  extern __shared__ __align__(1024) u8 memory[];
-  return *reinterpret_cast<Shared*>(memory);
-}
-
-}  // namespace sm90
+}  // namespace nv

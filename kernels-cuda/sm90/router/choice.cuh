@@ -7,7 +7,7 @@
 
 #include "scoring.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // Lanes from `top_k` on hold nothing of use. A given id that is out of range becomes -1.
 struct Choice {
@@ -248,4 +248,4 @@ template <int MAX_SHARE = 16, class Use> DEVICE void with_chooser(const ChoicePa
   with_chooser_type<MAX_SHARE>(p, [&]<int SHARE>() { use(Chooser<SHARE>(p)); });
 }
 
-}  // namespace sm90
+}  // namespace nv

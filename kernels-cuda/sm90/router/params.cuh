@@ -4,5 +4,5 @@
 #include "sm90/prelude.cuh"
 
 #include "params/router.h"
-#include "sm90/params/layer.h"
-#include "sm90/params/router.h"
+#include "params/nv/layer.h"
+#include "params/nv/router.h"

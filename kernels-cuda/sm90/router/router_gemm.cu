@@ -5,11 +5,11 @@
 // added in order, so a token's logits have the same bits however the blocks share them. The first block of a tile
 // adds up its own chunks. Any others store each of theirs, for `router_top_k.cu` to add.
 #include "packs.cuh"
-#include "sm90/gemm/block_scale.cuh"
+#include "common/block_scale.cuh"
 #include "sm90/pipeline/warp_roles.cuh"
 #include "sm90/router/params.cuh"
 
-namespace sm90 {
+namespace nv {
 namespace {
 
 // A swizzled row has 128 bytes, so a stage has two halves, each with the tokens' rows and then the experts'.
@@ -212,11 +212,11 @@ template <int TILE_N> DEVICE void router_gemm(const RouterLogitsParams& p) {
 }
 
 }  // namespace
-}  // namespace sm90
+}  // namespace nv
 
 #define ROUTER_GEMM(width)                                                                                                \
-  RESIDENT_KERNEL(sm90::CONSUMER_THREADS + WAVE, 1) sm90_router_gemm_##width(const __grid_constant__ RouterLogitsParams p) { \
-    sm90::router_gemm<width>(p);                                                                                          \
+  RESIDENT_KERNEL(nv::CONSUMER_THREADS + WAVE, 1) sm90_router_gemm_##width(const __grid_constant__ RouterLogitsParams p) { \
+    nv::router_gemm<width>(p);                                                                                          \
   }
 ROUTER_GEMM(32)
 ROUTER_GEMM(64)

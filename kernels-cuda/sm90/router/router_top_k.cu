@@ -4,7 +4,7 @@
 
 #include "sm90/router/choice.cuh"
 
-namespace sm90 {
+namespace nv {
 namespace {
 
 // Adds a token's partial logits in order, and then the bias. The whole warp calls it.
@@ -67,7 +67,7 @@ template <int SHARE> DEVICE void choose_for_block(const RouterChoiceParams& p, c
 }
 
 }  // namespace
-}  // namespace sm90
+}  // namespace nv
 
 RESIDENT_KERNEL(ROUTER_CHOICE_WARPS * WAVE, 1) sm90_router_top_k(const __grid_constant__ RouterChoiceParams p) {
   SHARED __align__(16) float bias[ROUTER_MAX_EXPERTS];
@@ -76,11 +76,11 @@ RESIDENT_KERNEL(ROUTER_CHOICE_WARPS * WAVE, 1) sm90_router_top_k(const __grid_co
   const int words = p.counts.row_bytes / 4;
 #pragma unroll 1
   for (int word = thread_index(); word < words; word += blockDim.x) counts[word] = 0;
-  sm90::prefetch_bias(p.bias, p.choice.experts);
-  sm90::prefetch_bias(p.choice.correction, p.choice.experts);
+  nv::prefetch_bias(p.bias, p.choice.experts);
+  nv::prefetch_bias(p.choice.correction, p.choice.experts);
   sync_block();
   pdl_launch_and_wait();
-  sm90::with_chooser<ROUTER_MAX_EXPERTS / WAVE>(p.choice, [&](const auto& chooser) { sm90::choose_for_block(p, chooser, bias, counts); });
+  nv::with_chooser<ROUTER_MAX_EXPERTS / WAVE>(p.choice, [&](const auto& chooser) { nv::choose_for_block(p, chooser, bias, counts); });
   if (!p.counts.first) return;
   sync_block();
   u32* own_counts = reinterpret_cast<u32*>(p.counts.first) + block_index() * words;

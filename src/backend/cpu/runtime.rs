@@ -16,6 +16,7 @@ pub(crate) fn info() -> DeviceInfo {
         id: DeviceId::CPU,
         name: "host processors".to_owned(),
         architecture: std::env::consts::ARCH.to_owned(),
+        target: None,
         compute_units: super::pool::threads(),
         memory_bytes: None,
     }

@@ -11,8 +11,9 @@ use std::time::Duration;
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUresult};
 
+use super::built::Built;
 use super::context::{Context, call, check};
-use super::targets::{TARGETS, Target};
+use super::targets::Target;
 use crate::backend::gpu::{GpuDriver, Launch, Modules};
 use crate::backend::{Backend, Raw, RawEvent, RawGraph, RawStream, Registry, Transfer};
 use crate::{DeviceId, DeviceInfo, Error, Result};
@@ -28,9 +29,8 @@ pub(crate) struct Cuda {
 
 impl Cuda {
     pub fn open(info: &DeviceInfo) -> Result<Self> {
-        let mut targets = TARGETS.iter().zip(super::CUBINS);
-        let found = targets.find(|(target, _)| target.architecture() == info.architecture);
-        let ((target, cubins), id) = (found.expect("`probe` refuses other devices"), info.id);
+        let built = info.target.as_ref().and_then(|target| Built::named(&target.name));
+        let (built, id) = (built.expect("`probe` chose one"), info.id);
         let (mut device, mut pools) = (0, 0);
         let which = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: `probe` initialized the driver, and both calls only write their first argument.
@@ -38,8 +38,8 @@ impl Cuda {
             call!(cuDeviceGet(&raw mut device, id.ordinal as i32))?;
             call!(cuDeviceGetAttribute(&raw mut pools, which, device))?;
         }
-        let (context, modules) = (Context::retain(device)?, Modules::new(cubins));
-        Ok(Self { id, target, context, has_pools: pools != 0, modules })
+        let (context, modules) = (Context::retain(device)?, Modules::new(built.modules));
+        Ok(Self { id, target: built.target(), context, has_pools: pools != 0, modules })
     }
 
     /// How many clusters of a launch run at once. A cluster cannot span two of the chip's GPCs, so
@@ -256,7 +256,7 @@ impl GpuDriver for Cuda {
     }
 
     fn load_module(&self, image: &'static [u8]) -> Result<Raw> {
-        // SAFETY: the image is a whole cubin from the build script, and `CodeObject` aligns it.
+        // SAFETY: the image is a whole cubin or fatbin from the build script, and `CodeObject` aligns it.
         self.create(|module| unsafe { call!(cuModuleLoadData(module, image.as_ptr().cast())) })
     }
 

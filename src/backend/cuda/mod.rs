@@ -1,5 +1,6 @@
 //! The NVIDIA backend, on the driver API alone.
 
+mod built;
 mod context;
 mod driver;
 mod probe;
@@ -11,17 +12,11 @@ use std::sync::Arc;
 pub(super) use driver::Cuda;
 pub(super) use probe::probe;
 
-use self::targets::TensorCores;
 use super::Registry;
-use super::gpu::{self, CodeObject, GpuDriver};
-
-/// The modules of each target.
-static CUBINS: &[&[(&str, &CodeObject)]] = include!(concat!(env!("OUT_DIR"), "/cuda_modules.rs"));
+use super::gpu::{self, GpuDriver};
 
 fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     let driver: Arc<dyn GpuDriver> = cuda.clone();
     gpu::register(&driver, kernels);
-    match cuda.target.tensor_cores {
-        TensorCores::Wgmma => sm90::register(cuda, kernels),
-    }
+    sm90::register(cuda, kernels);
 }

@@ -3,10 +3,10 @@
 use cudarc::driver::result::{self, DriverError, device};
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
+use super::built::Built;
 use super::context::describe;
-use super::targets::{TARGETS, Target};
 use crate::backend::Probe;
-use crate::{BackendKind, DeviceId, DeviceInfo, Unusable};
+use crate::{BackendKind, DeviceId, DeviceInfo, DeviceTarget, Unusable};
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
@@ -57,17 +57,13 @@ fn inspect(ordinal: i32) -> Result<DeviceInfo, Unusable> {
     let attribute = |which| unsafe { device::get_attribute(handle, which) }.map_err(failed);
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    let (name, architecture) =
-        (device::get_name(handle).map_err(failed)?, format!("sm_{major}{minor}"));
-    if !TARGETS.iter().any(|target| target.capability == (major, minor)) {
-        let needed = Vec::from_iter(TARGETS.iter().map(Target::architecture)).join(" or ");
-        let found = format!("{name} is {architecture}");
-        return Err(Unusable::UnsupportedArchitecture { found, needed });
-    }
+    let name = device::get_name(handle).map_err(failed)?;
+    let (built, reason) = Built::for_card(&name, (10 * major + minor) as u32)?;
     Ok(DeviceInfo {
         id: DeviceId::new(BackendKind::Cuda, ordinal as usize),
         name,
-        architecture,
+        architecture: format!("sm_{major}{minor}"),
+        target: Some(DeviceTarget { name: built.target().name(), reason }),
         compute_units: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         // SAFETY: `handle` came from `device::get`.
         memory_bytes: Some(unsafe { device::total_mem(handle) }.map_err(failed)?),

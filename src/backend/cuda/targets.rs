@@ -1,12 +1,14 @@
-//! The NVIDIA architectures that kernels are built for, and what each can do. The build script
+//! The NVIDIA architectures that kernels are written for, and what each can do. The build script
 //! compiles this file too, so it uses nothing of the crate.
 
+/// A card's compute capability, as ten times its major version plus its minor one.
+pub type Capability = u32;
+
 pub struct Target {
-    /// The compute capability of the cards that it serves.
-    pub capability: (i32, i32),
-    /// What nvcc calls it, after `sm_` or `compute_`.
-    #[allow(dead_code, reason = "only the build script reads it")]
-    pub nvcc_name: &'static str,
+    /// That of its instructions, and so of the oldest card that it runs on.
+    pub capability: Capability,
+    /// Whether later cards have those instructions too. It then carries PTX, for their drivers to compile.
+    pub runs_on_later: bool,
     /// Programmatic dependent launch.
     #[allow(dead_code, reason = "the build script does not read it")]
     pub pdl: bool,
@@ -14,17 +16,30 @@ pub struct Target {
 }
 
 impl Target {
-    /// As in `DeviceInfo`.
-    pub fn architecture(&self) -> String {
-        format!("sm_{}{}", self.capability.0, self.capability.1)
+    pub fn name(&self) -> String {
+        format!("sm{}", self.capability)
+    }
+
+    pub fn runs_on(&self, card: Capability) -> bool {
+        card == self.capability || (self.runs_on_later && card > self.capability)
     }
 }
 
-/// Each has a folder of GEMM and layer kernels.
+/// Each has a folder of kernels, besides those in `common`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TensorCores {
-    /// FP8 WGMMA, fed by TMA and in clusters: `sm90`.
+    /// `mma.sync`, fed by `cp.async`: `sm80`. Without FP8, those codes are decoded to BF16.
+    Mma { fp8: bool },
+    /// WGMMA, fed by TMA and in clusters: `sm90`.
     Wgmma,
 }
 
-pub const TARGETS: &[Target] =
-    &[Target { capability: (9, 0), nvcc_name: "90a", pdl: true, tensor_cores: TensorCores::Wgmma }];
+/// A card gets the last one that runs on it.
+pub const TARGETS: &[Target] = &[mma(80, false), mma(89, true), HOPPER];
+
+const HOPPER: Target =
+    Target { capability: 90, runs_on_later: false, pdl: true, tensor_cores: TensorCores::Wgmma };
+
+const fn mma(capability: Capability, fp8: bool) -> Target {
+    Target { capability, runs_on_later: true, pdl: false, tensor_cores: TensorCores::Mma { fp8 } }
+}

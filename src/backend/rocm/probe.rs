@@ -121,6 +121,7 @@ fn inspect(hip: &Hip, ordinal: c_int) -> Result<DeviceInfo, Unusable> {
         id: DeviceId::new(BackendKind::Rocm, ordinal as usize),
         name: name.into_owned(),
         architecture: architecture.to_owned(),
+        target: None,
         compute_units: properties.compute_units.max(1) as usize,
         memory_bytes: Some(properties.memory_bytes),
     })

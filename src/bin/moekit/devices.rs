@@ -31,6 +31,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn object(candidate: &Candidate, default: Option<DeviceId>) -> Value {
     let info = candidate.status.as_ref().ok();
+    let target = info.and_then(|info| info.target.as_ref());
     json!({
         "id": candidate.id.to_string(),
         "backend": candidate.id.backend.to_string(),
@@ -39,6 +40,8 @@ fn object(candidate: &Candidate, default: Option<DeviceId>) -> Value {
         "reason": candidate.status.as_ref().err().map(ToString::to_string),
         "name": info.map(|info| &info.name),
         "architecture": info.map(|info| &info.architecture),
+        "target": target.map(|target| &target.name),
+        "target_reason": target.map(|target| &target.reason),
         "compute_units": info.map(|info| info.compute_units),
         "memory_bytes": info.and_then(|info| info.memory_bytes),
     })
@@ -51,7 +54,10 @@ fn row(candidate: &Candidate, default: Option<DeviceId>) -> [String; 3] {
             let memory = info.memory_bytes.map(|bytes| format!(", {} GiB", bytes >> 30));
             let memory = memory.unwrap_or_default();
             let status = if default == Some(candidate.id) { "default" } else { "usable" };
-            (status, format!("{name}, {architecture}, {units} compute units{memory}"))
+            let target =
+                info.target.as_ref().map(|it| format!("\nkernels for {}, {}", it.name, it.reason));
+            let target = target.unwrap_or_default();
+            (status, format!("{name}, {architecture}, {units} compute units{memory}{target}"))
         }
         Err(reason) => ("unusable", reason.to_string()),
     };

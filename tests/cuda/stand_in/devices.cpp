@@ -13,10 +13,13 @@ namespace {
 constexpr size_t GIB = size_t(1) << 30;
 
 const std::map<std::string, CUctx_st> MODELS = {
-    {"Hopper", {"Hopper", 9, 132, 8, 80 * GIB, true}},
+    {"Hopper", {"Hopper", 90, 132, 8, 80 * GIB, true}},
     // A small virtual GPU.
-    {"Slice", {"Slice", 9, 7, 4, 10 * GIB, false}},
-    {"Ampere", {"Ampere", 8, 108, 1, 40 * GIB, true}},
+    {"Slice", {"Slice", 90, 7, 4, 10 * GIB, false}},
+    {"Turing", {"Turing", 75, 40, 1, 16 * GIB, true}},
+    {"Ampere", {"Ampere", 86, 84, 1, 48 * GIB, true}},
+    {"Ada", {"Ada", 89, 142, 1, 48 * GIB, true}},
+    {"Blackwell", {"Blackwell", 120, 170, 8, 32 * GIB, true}},
 };
 
 std::vector<CUctx_st> devices;
@@ -53,7 +56,7 @@ CUresult cuInit(unsigned flags) {
     require(flags == 0, "the flags must be 0");
     if (const int code = std::atoi(setting("STAND_IN_INIT", "0"))) throw Refusal{CUresult(code)};
     if (initialized) return;
-    std::istringstream names(setting("STAND_IN_DEVICES", "Hopper,Hopper,Hopper,Slice"));
+    std::istringstream names(setting("STAND_IN_DEVICES", "Hopper,Hopper,Hopper,Slice,Ampere,Ada"));
     for (std::string name; std::getline(names, name, ',');) devices.push_back(MODELS.at(name));
     initialized = true;
   });
@@ -79,8 +82,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice ord
   return reliable_call(__func__, [&] {
     const CUctx_st& device = device_at(ordinal);
     switch (which) {
-      case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device.major; break;
-      case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+      case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device.capability / 10; break;
+      case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = device.capability % 10; break;
       case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = device.multiprocessors; break;
       case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = device.has_pools; break;
       default: require(false, "the stand-in must know the attribute");

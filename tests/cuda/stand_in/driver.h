@@ -29,7 +29,7 @@ const char* answer(std::string text);
 // A device, and its primary context.
 struct CUctx_st {
   const char* name;
-  int major, multiprocessors, largest_cluster;
+  int capability, multiprocessors, largest_cluster;
   size_t memory_bytes;
   bool has_pools;
   size_t allocated_bytes = 0;

@@ -18,8 +18,7 @@ struct CUmod_st {
 
 namespace {
 
-// Of compute capability 9.0.
-constexpr size_t DEFAULT_SHARED = 48 * 1024, OPT_IN_SHARED = 227 * 1024, RESERVED_SHARED = 1024;
+constexpr size_t DEFAULT_SHARED = 48 * 1024, RESERVED_SHARED = 1024;
 constexpr size_t MAX_GRID_X = 0x7FFFFFFF, MAX_GRID_YZ = 0xFFFF, PORTABLE_CLUSTER = 8;
 
 Handles<CUmod_st> modules;
@@ -42,7 +41,19 @@ void read_attributes(CUfunc_st& kernel, const char* record, const char* end) {
   }
 }
 
+size_t opt_in_shared() { return (current_context()->capability == 90 ? 227 : 99) * 1024; }
+
+// Each entry of a fatbin has its kind, the sizes of its header and its contents, and its architecture.
 CUmod_st read_cubin(const char* image) {
+  constexpr uint32_t FATBIN = 0xBA55ED50, CUBIN = 2;
+  size_t reserved = RESERVED_SHARED;
+  if (read<uint32_t>(image) == FATBIN) {
+    const char* entry = image + read<uint16_t>(image + 6);
+    while (read<uint16_t>(entry) != CUBIN) entry += read<uint32_t>(entry + 4) + read<uint64_t>(entry + 8);
+    // Cubins count the driver's share of the shared memory only from Hopper on.
+    if (read<uint32_t>(entry + 28) < 90) reserved = 0;
+    image = entry + read<uint32_t>(entry + 4);
+  }
   const auto header = read<Elf64_Ehdr>(image);
   const bool is_cubin = std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_machine == EM_CUDA;
   require(is_cubin, "the image must be a cubin", CUDA_ERROR_INVALID_IMAGE);
@@ -59,7 +70,7 @@ CUmod_st read_cubin(const char* image) {
     read_attributes(kernel, image + section.sh_offset, image + section.sh_offset + section.sh_size);
     require(kernel.max_threads > 0, "the kernel must have launch bounds");
     if (const auto shared = sections.find(".nv.shared." + kernel.name); shared != sections.end())
-      kernel.static_shared = std::max(shared->second.sh_size, RESERVED_SHARED) - RESERVED_SHARED;
+      kernel.static_shared = std::max(shared->second.sh_size, reserved) - reserved;
     kernel.max_dynamic_shared = DEFAULT_SHARED - kernel.static_shared;
     module.kernels[kernel.name] = kernel;
   }
@@ -106,7 +117,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int bytes) {
   return fallible_call(__func__, [&] {
     require(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "the stand-in must know the attribute");
-    require(bytes >= 0 && functions[function].static_shared + bytes <= OPT_IN_SHARED, "the shared memory must exist");
+    require(bytes >= 0 && functions[function].static_shared + bytes <= opt_in_shared(), "the shared memory must exist");
     function->max_dynamic_shared = bytes;
   });
 }
@@ -127,6 +138,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const bool pdl = std::any_of(config->attrs, config->attrs + config->numAttrs, [](const CUlaunchAttribute& it) {
       return it.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && it.value.programmaticStreamSerializationAllowed;
     });
+    require(!pdl || current_context()->capability >= 90, "PDL needs compute capability 9.0");
     const std::string line = function->name + " " + std::to_string(config->gridDimX) + (pdl ? " pdl\n" : "\n");
     enqueue(config->hStream, [=](CUstream_st&) { launches += line; });
   });

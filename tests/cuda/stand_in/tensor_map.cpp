@@ -22,7 +22,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
   return fallible_call(__func__, [&] {
-    current_context();
+    require(current_context()->capability >= 90, "TMA needs compute capability 9.0");
     const bool known = interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE &&
                        swizzle <= CU_TENSOR_MAP_SWIZZLE_128B;
     require(known, "the stand-in must know the mode");

@@ -1,4 +1,4 @@
-//! Planners of the kernels in `kernels-cuda/sm90`.
+//! Planners of the kernels in `kernels-cuda`. Each offers what the device's target has.
 
 mod gemm;
 mod layer;
@@ -16,6 +16,7 @@ use self::pipeline::tma::Boxes;
 use self::router::RouterKernel;
 use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
 use super::Cuda;
+use super::targets::TensorCores;
 use crate::backend::gpu::params::groups::GroupTable;
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::params::router::ChoiceParams;
@@ -62,6 +63,7 @@ impl Hopper {
         };
         let units = planning.options.max_compute_units.map_or(all, |limit| limit.min(all));
         Ok(Machine {
+            tensor_cores: self.cuda.target.tensor_cores,
             clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))),
             is_whole: units == all,
             may_split_k: !planning.options.batch_invariant,
@@ -70,8 +72,11 @@ impl Hopper {
 
     /// Every variant that forms clusters fills a multiprocessor, so any can stand for all.
     fn count_clusters(&self, units: usize) -> Result<[usize; MAX_CLUSTER + 1]> {
-        let entry = self.load::<GemmParams>(&VARIANTS[0].symbol(), VARIANTS[0].shared())?;
         let mut clusters = [units; MAX_CLUSTER + 1];
+        if self.cuda.target.tensor_cores != TensorCores::Wgmma {
+            return Ok(clusters);
+        }
+        let entry = self.load::<GemmParams>(&VARIANTS[0].symbol(), VARIANTS[0].shared())?;
         for (size, count) in clusters.iter_mut().enumerate().skip(2) {
             *count = self
                 .cuda

@@ -1,10 +1,11 @@
-//! Every compiled form of the Hopper GEMMs. The build script makes an entry point of each row, and
+//! Every compiled form of NVIDIA's GEMMs. The build script makes an entry point of each row, and
 //! the planner scores them. It compiles this file too, so it uses nothing of the crate.
 
-use self::Codes::{Bf16, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
+use self::Codes::{Bf16, Fp8, Fp8Row, Int4, Mxfp4, Mxfp8, Nvfp4};
 
-/// Two consumer warpgroups, and one of producers.
+/// Two consumer warpgroups, and on Hopper one of producers.
 pub const THREADS: u32 = 384;
+const MMA_THREADS: u32 = 256;
 /// The largest cluster that every Hopper chip runs.
 pub const MAX_CLUSTER: usize = 8;
 
@@ -12,6 +13,8 @@ const TILE_K: usize = 128;
 /// Of a multiprocessor, and what the driver keeps of it for each block.
 const SHARED_BYTES: usize = 228 * 1024;
 const RESERVED_BYTES: usize = 1024;
+/// The most that a block may have on every card from compute capability 8.0 on.
+const MMA_SHARED_BYTES: usize = 99 * 1024;
 const MAX_STAGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,17 +116,28 @@ pub struct MixedVariant {
     pub widths: &'static [usize],
     pub codes: Codes,
     pub role: MixedRole,
-    /// Whether the weights' scales are folded into E5M2 codes, for the FP8 tensor cores. Its
-    /// activations are then FP8 with 1x128 scales, and not BF16.
-    pub folded: bool,
+    pub math: Math,
     /// The slabs of weights in a stage. With one, there are registers for twice the tokens, and a
     /// gated tile runs through `k` twice.
     pub slabs: usize,
+    /// Otherwise it is the kernel in `kernels-cuda/sm80`.
+    pub wgmma: bool,
 }
 
-/// The formats of weights that have a decoder.
+/// What the tensor cores multiply. Unless it is BF16, the activations are FP8 with 1x128 scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Math {
+    Bf16,
+    /// E5M2 codes, into which the weights' scales are folded.
+    Folded,
+    /// The codes of block FP8, as they are.
+    Fp8,
+}
+
+/// The formats of weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codes {
+    Fp8,
     Mxfp4,
     Mxfp8,
     Bf16,
@@ -136,9 +150,10 @@ impl Codes {
     /// The format's name, and its decoder's.
     pub const fn names(self) -> [&'static str; 2] {
         match self {
+            Fp8 => ["fp8", "Fp8Decoder"],
             Mxfp4 => ["mxfp4", "MxDecoder"],
             Mxfp8 => ["mxfp8", "MxDecoder"],
-            Bf16 => ["bf16", "Bf16Decoder"],
+            Bf16 => ["bf16", "PlainDecoder"],
             Fp8Row => ["fp8_row", "Fp8RowDecoder"],
             Nvfp4 => ["nvfp4", "Nvfp4Decoder"],
             Int4 => ["int4", "Int4Decoder"],
@@ -148,7 +163,7 @@ impl Codes {
     pub const fn bits(self) -> usize {
         match self {
             Mxfp4 | Nvfp4 | Int4 => 4,
-            Mxfp8 | Fp8Row => 8,
+            Fp8 | Mxfp8 | Fp8Row => 8,
             Bf16 => 16,
         }
     }
@@ -181,41 +196,41 @@ const SHORT: &[usize] = &[32, 48, 64, 80, 96];
 /// Beyond 256, so that groups of about that many rows fit one tile.
 const TALL: &[usize] = &[128, 160, 192, 224, 256, 272, 288];
 
-const fn mx(widths: &'static [usize], codes: Codes, role: MixedRole) -> MixedVariant {
-    MixedVariant { widths, codes, role, folded: false, slabs: 2 }
+const fn decoded(widths: &'static [usize], codes: Codes, role: MixedRole) -> MixedVariant {
+    MixedVariant { widths, codes, role, math: Math::Bf16, slabs: 2, wgmma: true }
 }
 
 const fn folded(widths: &'static [usize], slabs: usize, role: MixedRole) -> MixedVariant {
-    MixedVariant { widths, codes: Mxfp4, role, folded: true, slabs }
+    MixedVariant { widths, codes: Mxfp4, role, math: Math::Folded, slabs, wgmma: true }
 }
 
 pub const MIXED_VARIANTS: &[MixedVariant] = &[
-    mx(MANY, Mxfp4, MixedRole::Plain),
-    mx(MANY, Mxfp4, MixedRole::Gated),
-    mx(MANY, Mxfp4, MixedRole::Rescaled),
-    mx(MANY, Mxfp8, MixedRole::Plain),
-    mx(MANY, Mxfp8, MixedRole::Gated),
-    mx(FEW, Mxfp4, MixedRole::Plain),
-    mx(FEW, Mxfp4, MixedRole::Gated),
-    mx(FEW, Mxfp4, MixedRole::Rescaled),
-    mx(FEW, Mxfp8, MixedRole::Plain),
-    mx(FEW, Mxfp8, MixedRole::Gated),
-    mx(MANY_COARSE, Bf16, MixedRole::Plain),
-    mx(MANY_COARSE, Bf16, MixedRole::Gated),
-    mx(FEW_COARSE, Bf16, MixedRole::Plain),
-    mx(FEW_COARSE, Bf16, MixedRole::Gated),
-    mx(MANY_COARSE, Fp8Row, MixedRole::Plain),
-    mx(MANY_COARSE, Fp8Row, MixedRole::Gated),
-    mx(FEW_COARSE, Fp8Row, MixedRole::Plain),
-    mx(FEW_COARSE, Fp8Row, MixedRole::Gated),
-    mx(MANY_COARSE, Nvfp4, MixedRole::Plain),
-    mx(MANY_COARSE, Nvfp4, MixedRole::Gated),
-    mx(FEW_COARSE, Nvfp4, MixedRole::Plain),
-    mx(FEW_COARSE, Nvfp4, MixedRole::Gated),
-    mx(MANY_COARSE, Int4, MixedRole::Plain),
-    mx(MANY_COARSE, Int4, MixedRole::Gated),
-    mx(FEW_COARSE, Int4, MixedRole::Plain),
-    mx(FEW_COARSE, Int4, MixedRole::Gated),
+    decoded(MANY, Mxfp4, MixedRole::Plain),
+    decoded(MANY, Mxfp4, MixedRole::Gated),
+    decoded(MANY, Mxfp4, MixedRole::Rescaled),
+    decoded(MANY, Mxfp8, MixedRole::Plain),
+    decoded(MANY, Mxfp8, MixedRole::Gated),
+    decoded(FEW, Mxfp4, MixedRole::Plain),
+    decoded(FEW, Mxfp4, MixedRole::Gated),
+    decoded(FEW, Mxfp4, MixedRole::Rescaled),
+    decoded(FEW, Mxfp8, MixedRole::Plain),
+    decoded(FEW, Mxfp8, MixedRole::Gated),
+    decoded(MANY_COARSE, Bf16, MixedRole::Plain),
+    decoded(MANY_COARSE, Bf16, MixedRole::Gated),
+    decoded(FEW_COARSE, Bf16, MixedRole::Plain),
+    decoded(FEW_COARSE, Bf16, MixedRole::Gated),
+    decoded(MANY_COARSE, Fp8Row, MixedRole::Plain),
+    decoded(MANY_COARSE, Fp8Row, MixedRole::Gated),
+    decoded(FEW_COARSE, Fp8Row, MixedRole::Plain),
+    decoded(FEW_COARSE, Fp8Row, MixedRole::Gated),
+    decoded(MANY_COARSE, Nvfp4, MixedRole::Plain),
+    decoded(MANY_COARSE, Nvfp4, MixedRole::Gated),
+    decoded(FEW_COARSE, Nvfp4, MixedRole::Plain),
+    decoded(FEW_COARSE, Nvfp4, MixedRole::Gated),
+    decoded(MANY_COARSE, Int4, MixedRole::Plain),
+    decoded(MANY_COARSE, Int4, MixedRole::Gated),
+    decoded(FEW_COARSE, Int4, MixedRole::Plain),
+    decoded(FEW_COARSE, Int4, MixedRole::Gated),
     folded(SHORT, 1, MixedRole::Plain),
     folded(&[224, 256], 1, MixedRole::Plain),
     folded(TALL, 1, MixedRole::Plain),
@@ -224,17 +239,61 @@ pub const MIXED_VARIANTS: &[MixedVariant] = &[
     folded(TALL, 1, MixedRole::Gated),
 ];
 
+/// The tall tiles are what two stages and the registers have room for.
+const MMA_FEW: &[usize] = &[16, 32];
+const MMA_SHORT: &[usize] = &[64];
+const MMA_MIDDLE: &[usize] = &[64, 96];
+const MMA_TALL: &[usize] = &[64, 128];
+
+const fn mma(widths: &'static [usize], codes: Codes, math: Math) -> [MixedVariant; 4] {
+    let tall = MixedVariant { math, wgmma: false, ..decoded(widths, codes, MixedRole::Plain) };
+    // With half the registers, it has room for the partial sums of only so many.
+    let few = if matches!(codes, Fp8) { &[16] } else { MMA_FEW };
+    let (few, role) = (MixedVariant { widths: few, ..tall }, MixedRole::Gated);
+    [tall, few, MixedVariant { role, ..tall }, MixedVariant { role, ..few }]
+}
+
+const fn mma_rescaled(widths: &'static [usize]) -> MixedVariant {
+    MixedVariant { wgmma: false, ..decoded(widths, Mxfp4, MixedRole::Rescaled) }
+}
+
+/// Block FP8's plain kernels take activations with FP32 scales too.
+const MMA_VARIANTS: &[&[MixedVariant]] = &[
+    &mma(MMA_MIDDLE, Fp8, Math::Fp8),
+    &mma(MMA_SHORT, Fp8, Math::Bf16),
+    &mma(MMA_TALL, Mxfp4, Math::Bf16),
+    &mma(MMA_SHORT, Mxfp8, Math::Bf16),
+    &mma(MMA_TALL, Bf16, Math::Bf16),
+    &mma(MMA_SHORT, Fp8Row, Math::Bf16),
+    &mma(MMA_MIDDLE, Nvfp4, Math::Bf16),
+    &mma(MMA_MIDDLE, Int4, Math::Bf16),
+    &[mma_rescaled(MMA_SHORT), mma_rescaled(&[16])],
+];
+
+/// Those of a target with WGMMA, or else of one whose `mma.sync` has FP8 or lacks it.
+pub fn mixed_variants(fp8_mma: Option<bool>) -> impl Iterator<Item = &'static MixedVariant> {
+    let all = if fp8_mma.is_some() { MMA_VARIANTS } else { &[MIXED_VARIANTS] };
+    all.iter()
+        .copied()
+        .flatten()
+        .filter(move |it| it.codes != Fp8 || Some(it.math == Math::Fp8) == fp8_mma)
+}
+
 impl MixedVariant {
+    pub const fn threads(&self) -> u32 {
+        if self.wgmma { THREADS } else { MMA_THREADS }
+    }
+
     pub const fn tile_m(&self) -> usize {
         self.widths[self.widths.len() - 1]
     }
 
     /// The rows of results that its epilogue collects in shared memory at a time.
     pub const fn buffer_rows(&self) -> usize {
-        let most = match (self.folded, self.role) {
-            (false, _) => 64,
-            (true, MixedRole::Gated) => 160,
-            (true, _) => 1,
+        let most = match (self.math, self.role) {
+            (Math::Bf16 | Math::Fp8, _) => 64,
+            (Math::Folded, MixedRole::Gated) => 160,
+            (Math::Folded, _) => 1,
         };
         if self.tile_m() < most { self.tile_m() } else { most }
     }
@@ -251,16 +310,30 @@ impl MixedVariant {
             MixedRole::Gated => "_gated_permuted",
             MixedRole::Rescaled => "_rescaled",
         };
-        let ([name, _], math) = (self.codes.names(), if self.folded { "_fp8" } else { "" });
-        format!("sm90_{name}{math}_{}x{}{role}", self.tile_m(), self.slabs * SLAB_ROWS)
+        let ([name, _], math) =
+            (self.codes.names(), if self.math == Math::Folded { "_fp8" } else { "" });
+        let family = match (self.wgmma, self.math) {
+            (true, _) => "sm90",
+            (false, Math::Fp8) => "sm89",
+            (false, _) => "sm80",
+        };
+        format!("{family}_{name}{math}_{}x{}{role}", self.tile_m(), self.slabs * SLAB_ROWS)
     }
 
     pub const fn shared(&self) -> SharedMemory {
-        let (a_bytes, weight_rows) = (if self.folded { 1 } else { 2 }, self.slabs * SLAB_ROWS);
+        let (a_bytes, weight_rows) =
+            (if matches!(self.math, Math::Bf16) { 2 } else { 1 }, self.slabs * SLAB_ROWS);
         let codes =
             (a_bytes * self.tile_m() + weight_rows * self.codes.bits() / 8) * self.codes.stage_k();
-        let scales = if self.codes.is_mx() { (weight_rows + self.tile_m()) * 4 } else { 32 };
-        let buffer_row_bytes = if self.folded { 272 } else { 256 };
+        let scales = (weight_rows + self.tile_m()) * 4;
+        if !self.wgmma {
+            // Two short tiles share a multiprocessor that has the memory, so each has half the registers.
+            let (stages, resident) =
+                (MMA_SHARED_BYTES / (codes + scales), if self.tile_m() <= 32 { 2 } else { 1 });
+            return SharedMemory { resident, stages, bytes: stages * (codes + scales) };
+        }
+        let scales = if self.codes.is_mx() { scales } else { 32 };
+        let buffer_row_bytes = if matches!(self.math, Math::Folded) { 272 } else { 256 };
         // With few tokens, decoding 4 bits takes longer than loading them unless twice the warps do it.
         let resident = if self.codes.bits() == 4 && self.tile_m() <= 32 { 2 } else { 1 };
         SharedMemory::fit(

@@ -4,10 +4,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::fp8_launcher::Launcher;
-use super::fp8_select::{self, Form};
+use super::fp8_select::{self, Choice, Form};
 use super::gemv::Gemv;
+use super::mixed_launcher::{self, Weights};
+use super::mixed_product::{Activations, Operands, Product};
 use super::repack::{GroupDescriptors, Transpose};
 use crate::backend::cuda::sm90::Hopper;
+use crate::backend::cuda::sm90::params::gemm::Work;
+use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
 use crate::backend::gpu::groups::GroupsPlan;
 use crate::backend::ranking::Grounds;
 use crate::backend::{Kernel, Planning, Ranking, WorkspaceLayout};
@@ -25,8 +29,15 @@ pub struct GemmKernel {
     workspace: WorkspaceLayout,
 }
 
+enum Pick {
+    Tiled(Choice),
+    Mma(&'static MixedVariant),
+    Gemv,
+}
+
 enum Main {
     Tiled(Launcher),
+    Mma(Box<Product>),
     Gemv(Gemv),
 }
 
@@ -35,17 +46,35 @@ impl GemmKernel {
         let problem = op.problem();
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
         let machine = hopper.machine(planning)?;
-        let tiled = fp8_select::rank(problem, Form::Plain, &machine).into_iter();
-        let tiled = tiled.map(|(choice, of)| (choice.name(), Grounds::Estimate(of), Some(choice)));
-        let gemv = Gemv::estimate(problem, &machine);
-        let gemv = gemv.map(|of| (Gemv::NAME.to_owned(), Grounds::Estimate(of), None));
-        let (ranking, choice) = Ranking::pick(tiled.chain(gemv), planning);
-        let main = match choice {
-            Some(choice) => Main::Tiled(Launcher::new::<O>(hopper, problem, choice, planning)?),
-            None => Main::Gemv(Gemv::new(hopper, problem)?),
-        };
+        let mut all = Vec::new();
+        if machine.is_hopper() {
+            let tiled = fp8_select::rank(problem, Form::Plain, &machine).into_iter();
+            all.extend(tiled.map(|(choice, of)| (choice.name(), of, Pick::Tiled(choice))));
+        }
+        let by_mma = mixed_launcher::rank(problem, Codes::Fp8, MixedRole::Plain, false, &machine);
+        all.extend(
+            by_mma.into_iter().map(|(variant, of)| (variant.symbol(), of, Pick::Mma(variant))),
+        );
+        all.extend(
+            Gemv::estimate(problem, &machine).map(|of| (Gemv::name(&machine), of, Pick::Gemv)),
+        );
+        let all = all.into_iter().map(|(name, of, pick)| (name, Grounds::Estimate(of), pick));
+        let (ranking, pick) = Ranking::pick(all, planning);
 
         let (driver, mut workspace) = (&hopper.driver, WorkspaceLayout::default());
+        let main = match pick {
+            Pick::Tiled(choice) => {
+                Main::Tiled(Launcher::new::<O>(hopper, problem, choice, planning)?)
+            }
+            Pick::Mma(variant) => Main::Mma(Box::new(Product::new::<O>(
+                hopper,
+                problem,
+                variant,
+                planning,
+                &mut workspace,
+            )?)),
+            Pick::Gemv => Main::Gemv(Gemv::new(hopper, problem)?),
+        };
         let [in_a, in_b, _] = problem.matrices().map(|count| count.unwrap_or(1));
         let mut transpose = |needed: bool, shape| {
             needed.then(|| Transpose::new(driver, O::NAME, shape, &mut workspace)).transpose()
@@ -54,7 +83,8 @@ impl GemmKernel {
             transpose(layout.a_is_k_first(), [in_a, m, k])?,
             transpose(layout.b_is_k_first(), [in_b, n, k])?,
         ];
-        let parts_in_turn = split == Split::Depth && layout == GemmLayout::Nt;
+        let parts_in_turn =
+            split == Split::Depth && layout == GemmLayout::Nt && machine.is_hopper();
         Ok(Self {
             hopper: Arc::clone(hopper),
             ranking,
@@ -92,18 +122,27 @@ impl<O: GemmOp> Kernel<O> for GemmKernel {
             if let Some(transpose) = &self.transposes[1] {
                 args.to_mut().b.codes = transpose.enqueue(stream, &args.b.codes, workspace)?;
             }
+            let rows = if let BoundSplit::Rows(rows) = &args.split { Some(rows) } else { None };
+            let table = self
+                .groups
+                .as_ref()
+                .zip(rows)
+                .map(|(plan, rows)| plan.table(stream, rows, workspace));
+            let table = table.transpose()?;
+            let split = |work: Work| match &args.split {
+                BoundSplit::Depth(parts) => work.by_depth(parts),
+                _ => work.by_rows(table),
+            };
             let launcher = match &self.main {
                 Main::Tiled(launcher) => launcher,
+                Main::Mma(product) => {
+                    let (a, b) = (Activations::Fp8(&args.a), Weights::Fp8(args.b));
+                    let operands = Operands { a, b, c: args.c.as_ref(), out: &args.out, rows };
+                    return product.launch(stream, &operands, split(product.work()), workspace);
+                }
                 Main::Gemv(gemv) => return gemv.launch(stream, &args),
             };
-            let work = match (&args.split, &self.groups) {
-                (BoundSplit::Rows(rows), Some(plan)) => {
-                    launcher.work().by_rows(Some(plan.table(stream, rows, workspace)?))
-                }
-                (BoundSplit::Depth(parts), _) => launcher.work().by_depth(parts),
-                _ => launcher.work(),
-            };
-            let mut params = launcher.params(&args, work)?;
+            let mut params = launcher.params(&args, split(launcher.work()))?;
             if let Some(pass) = &self.group_descriptors {
                 let codes = [&args.a.codes, &args.b.codes];
                 params.group_descriptors = pass.enqueue(stream, &params, codes, workspace)?;

@@ -19,7 +19,9 @@ pub struct Gemv {
 }
 
 impl Gemv {
-    pub const NAME: &str = "sm90_direct";
+    pub fn name(machine: &Machine) -> String {
+        format!("{}_direct", machine.family())
+    }
 
     /// `None` if it cannot run the problem.
     pub fn estimate(problem: &Problem, machine: &Machine) -> Option<Estimate> {
@@ -37,7 +39,7 @@ impl Gemv {
     }
 
     pub fn new(hopper: &Hopper, problem: &Problem) -> Result<Self> {
-        Ok(Self { problem: *problem, entry: Entry::load(&hopper.driver, "gemv", Self::NAME)? })
+        Ok(Self { problem: *problem, entry: Entry::load(&hopper.driver, "gemv", "nv_direct")? })
     }
 
     /// # Safety

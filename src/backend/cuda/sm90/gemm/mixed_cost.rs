@@ -2,7 +2,7 @@
 //! kernels on an H100, and to the folded ones on an H200. The weight-only formats borrow the former.
 
 use super::fp8_cost::{PERMUTE_CLOCKS, PERMUTE_RATE};
-use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
+use crate::backend::cuda::sm90::variants::{Codes, Math, MixedRole, MixedVariant};
 use crate::backend::cuda::sm90::{CROWDED_CLOCKS, Load, MEMORY_RATE, Machine, START_CLOCKS};
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
@@ -38,6 +38,22 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
     let clocks = overlapped(on_chip, weight_clocks(variant, load));
     Estimate { clocks, tiles, waves, limit }
+}
+
+/// From the issue rates of Ampere's instructions, and fitted to nothing. Each step of a tile decodes
+/// its weights, multiplies and waits at a barrier, and a tile's first loads overlap nothing.
+pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
+    let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
+    let tiles = load.matrices.saturating_mul(variant.tiles(rows, load.n));
+    let is_decoded = variant.math == Math::Bf16 && variant.codes != Codes::Bf16;
+    let per_token = if variant.math == Math::Fp8 { 16 } else { 32 };
+    let (decoding, multiplying) =
+        (if is_decoded { 900 } else { 200 }, per_token * width_for(variant, rows));
+    let step = decoding.max(multiplying) + 400 / variant.shared().resident;
+    let waves = tiles.div_ceil(machine.clusters[1]);
+    let on_chip = waves as f64 * (2000 + step * load.k_blocks) as f64;
+    let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
+    Estimate { clocks: overlapped(on_chip, weight_clocks(variant, load)), tiles, waves, limit }
 }
 
 /// Whether a group fits one tile matters much here, so this averages over four sizes of group.

@@ -4,14 +4,15 @@ use super::mixed_cost;
 use crate::backend::Planning;
 use crate::backend::cuda::sm90::params::gemm::*;
 use crate::backend::cuda::sm90::variants::{
-    Codes, MIXED_VARIANTS, MixedRole, MixedVariant, SLAB_ROWS, SharedMemory,
+    Codes, Math, MixedRole, MixedVariant, SLAB_ROWS, SharedMemory, mixed_variants,
 };
 use crate::backend::cuda::sm90::{Boxes, Hopper, Load, Machine, launch};
+use crate::backend::cuda::targets::TensorCores;
 use crate::backend::gpu::params::mx_convert::MxPlane;
 use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
-use crate::format::{BLOCK, INT4_GROUP, Mx, MxLayout, Tile, WeightOnly};
+use crate::format::{BLOCK, Fp8Operand, INT4_GROUP, Mx, MxLayout, Tile, WeightOnly};
 use crate::ops::WeightFormat;
 use crate::ops::gemm::Problem;
 use crate::ops::mx::Plane;
@@ -33,33 +34,38 @@ pub fn rank(
     machine: &Machine,
 ) -> Vec<Rated> {
     let kind = (codes, role, folded);
-    let fits = |variant: &&MixedVariant| (variant.codes, variant.role, variant.folded) == kind;
+    let fits = |variant: &&MixedVariant| {
+        (variant.codes, variant.role, variant.math == Math::Folded) == kind
+    };
     let load = Load::expected(problem);
-    let estimate = if folded { mixed_cost::folded } else { mixed_cost::through_bf16 };
+    let (fp8_mma, estimate): (_, fn(&_, &_, &_) -> _) = match machine.tensor_cores {
+        TensorCores::Mma { fp8 } => (Some(fp8), mixed_cost::by_mma),
+        TensorCores::Wgmma if folded => (None, mixed_cost::folded),
+        TensorCores::Wgmma => (None, mixed_cost::through_bf16),
+    };
     let rate = |variant| (variant, estimate(variant, &load, machine));
-    let mut variants: Vec<_> = MIXED_VARIANTS.iter().filter(fits).map(rate).collect();
+    let mut variants: Vec<_> = mixed_variants(fp8_mma).filter(fits).map(rate).collect();
     variants.sort_by(|(_, a), (_, b)| a.clocks.total_cmp(&b.clocks));
     variants
 }
 
 impl Codes {
-    /// `None` for block FP8, which the tensor cores take as it is.
-    pub fn of(format: WeightFormat) -> Option<Self> {
-        Some(match format {
-            WeightFormat::Fp8 => return None,
+    pub fn of(format: WeightFormat) -> Self {
+        match format {
+            WeightFormat::Fp8 => Self::Fp8,
             WeightFormat::Mxfp8 => Self::Mxfp8,
             WeightFormat::Mxfp4 => Self::Mxfp4,
             WeightFormat::Bf16 => Self::Bf16,
             WeightFormat::Fp8Row => Self::Fp8Row,
             WeightFormat::Nvfp4 => Self::Nvfp4,
             WeightFormat::Int4 => Self::Int4,
-        })
+        }
     }
 
     /// The order of `k` in which its decoder needs the activations.
     pub fn order(self) -> i32 {
         match self {
-            Self::Mxfp8 | Self::Fp8Row => ORDER_FP8,
+            Self::Fp8 | Self::Mxfp8 | Self::Fp8Row => ORDER_FP8,
             Self::Mxfp4 => ORDER_FP4,
             Self::Nvfp4 | Self::Int4 => ORDER_LANES,
             Self::Bf16 => ORDER_PLAIN,
@@ -69,8 +75,9 @@ impl Codes {
 
 /// The weights of one part of a stage.
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "it lives on the stack, for one launch")]
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack, for one launch")]
 pub enum Weights {
+    Fp8(Fp8Operand),
     Mx(Mx<Plane>),
     WeightOnly(WeightOnly<Operand>),
 }
@@ -78,9 +85,18 @@ pub enum Weights {
 impl Weights {
     fn codes(&self) -> (Plane, MxLayout) {
         match self {
+            Self::Fp8(fp8) => (Plane::of(&fp8.codes, Tile::NONE), MxLayout::RowMajor),
             Self::Mx(mx) => (mx.codes, mx.layout),
             Self::WeightOnly(plain) => (Plane::of(&plain.codes, Tile::NONE), MxLayout::RowMajor),
         }
+    }
+}
+
+impl CopiedRows {
+    fn of(plane: &Plane, has_groups: bool) -> Self {
+        let (first, row_stride) = (plane.address as *mut u8, plane.row_stride as i64);
+        let group_stride = if has_groups { plane.matrix_stride as i64 } else { 0 };
+        Self { rows: Rows { first, group_stride, row_stride }, bytes: plane.row_bytes as u32 }
     }
 }
 
@@ -129,6 +145,20 @@ impl MixedLauncher {
         let most_units =
             Work::most_units::<O>(problem, planning, |rows| variant.tiles(rows, problem.n))?;
         let (machine, load) = (hopper.machine(planning)?, Load::expected(problem));
+        let planned = |entry, launch| Self {
+            problem: *problem,
+            variant,
+            expected_rows: load.rows,
+            entry,
+            launch,
+        };
+        if !variant.wgmma {
+            // The hardware deals out a block for each tile, unless some multiprocessors are held back.
+            let most = if machine.is_whole { i32::MAX as usize / 2 } else { machine.clusters[1] };
+            let launch = launch(variant.shared(), most_units.min(most), 1);
+            let entry = hopper.load(&variant.symbol(), variant.shared())?;
+            return Ok(planned(entry, Launch { threads: variant.threads(), ..launch }));
+        }
         // Blocks that start early fill the first multiprocessors to come free. In a single wave that
         // would leave others idle, so each block then asks for all of the shared memory.
         let tiles = load.matrices.saturating_mul(variant.tiles(load.rows, problem.n));
@@ -138,13 +168,7 @@ impl MixedLauncher {
         // Under a limit, a second block for each multiprocessor would be given one of its own.
         let resident = if machine.is_whole { shared.resident } else { 1 };
         let blocks = most_units.min(machine.clusters[1] * resident);
-        Ok(Self {
-            problem: *problem,
-            variant,
-            expected_rows: load.rows,
-            entry: hopper.load(&variant.symbol(), whole)?,
-            launch: launch(shared, blocks, 1),
-        })
+        Ok(planned(hopper.load(&variant.symbol(), whole)?, launch(shared, blocks, 1)))
     }
 
     /// As if there were no groups.
@@ -164,15 +188,13 @@ impl MixedLauncher {
         work: Work,
     ) -> Result<MixedGemmParams> {
         let (a_box_rows, [first, second]) = (self.a_box_rows(), b.map(Weights::codes));
+        let [in_a, in_b, _] = self.problem.matrices().map(|count| count.is_some());
         let mut params = MixedGemmParams {
-            a: match self.variant.gathers() {
-                true => TmaDescriptor::UNUSED,
-                false => TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?,
-            },
-            b: [self.weight_descriptor(first)?, self.weight_descriptor(second)?],
+            a_rows: CopiedRows::of(&Plane::of(a, Tile::NONE), in_a),
+            b_rows: [first, second].map(|(codes, _)| CopiedRows::of(&codes, in_b)),
             out: Rows::of(out),
             work,
-            a_per_group: self.problem.matrices()[0].is_some().into(),
+            a_per_group: in_a.into(),
             a_box_rows: a_box_rows as i32,
             b_is_streamed: (self.expected_rows <= self.variant.tile_m()).into(),
             b_is_shuffled: (first.1 == MxLayout::ShuffledB).into(),
@@ -181,8 +203,19 @@ impl MixedLauncher {
             // SAFETY: it has only numbers and raw pointers.
             ..unsafe { std::mem::zeroed() }
         };
+        if self.variant.wgmma {
+            params.b = [self.weight_descriptor(first)?, self.weight_descriptor(second)?];
+            if !self.variant.gathers() {
+                params.a = TmaDescriptor::new(a, Boxes::swizzled(a_box_rows))?;
+            }
+        }
         for (part, weights) in b.into_iter().enumerate() {
             let descriptor = match weights {
+                Weights::Fp8(fp8) => {
+                    params.block_scales[part] = Scales::of(&fp8.scales.with_rank(3));
+                    params.block_scale_shift = fp8.block.extent()[0].ilog2() as i32;
+                    None
+                }
                 Weights::Mx(mx) => {
                     params.b_scales[part] = MxPlane::of(&mx.scales);
                     self.scale_descriptor(&mx.scales)?
@@ -202,7 +235,7 @@ impl MixedLauncher {
     /// instructions from the consumers. The height divides that of a tile.
     fn a_box_rows(&self) -> usize {
         let (tile_m, rows) = (self.variant.tile_m(), self.expected_rows);
-        match (self.variant.folded, rows) {
+        match (self.variant.math == Math::Folded, rows) {
             (true, 128..) => tile_m / tile_m.div_ceil(128),
             (false, _) if rows >= 4 * tile_m => tile_m,
             _ => rows.next_power_of_two().clamp(8, 32),
@@ -212,7 +245,7 @@ impl MixedLauncher {
     /// Each box is one part of a stage's rows.
     fn weight_descriptor(&self, (codes, layout): (Plane, MxLayout)) -> Result<TmaDescriptor> {
         let (rows, fp4) = (self.variant.part_rows(), self.variant.codes.bits() == 4);
-        if self.variant.folded && layout == MxLayout::ShuffledB {
+        if self.variant.math == Math::Folded && layout == MxLayout::ShuffledB {
             // Only runs of 128 bytes can be swizzled, so each row of tiles is a matrix of those.
             let tall = codes.tile.rows;
             let shape =
@@ -240,7 +273,7 @@ impl MixedLauncher {
     fn scale_descriptor(&self, scales: &Plane) -> Result<Option<TmaDescriptor>> {
         let tile = scales.tile;
         let boxes = Boxes::plain(self.variant.part_rows() / tile.rows, tile.rows * tile.bytes);
-        let suits = tile.rows > 1 && scales.address.is_multiple_of(16);
+        let suits = self.variant.wgmma && tile.rows > 1 && scales.address.is_multiple_of(16);
         suits.then(|| self.describe_tiles(scales, DType::F32, boxes)).transpose()
     }
 

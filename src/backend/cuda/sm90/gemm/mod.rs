@@ -8,4 +8,5 @@ pub mod gemv;
 pub mod mixed;
 mod mixed_cost;
 pub mod mixed_launcher;
+mod mixed_product;
 mod repack;

@@ -1,4 +1,4 @@
-//! The passes that make operands readable by TMA and WGMMA.
+//! The passes that make operands readable by TMA and the tensor cores.
 
 use std::sync::Arc;
 
@@ -8,9 +8,7 @@ use crate::backend::gpu::{Entry, GpuDriver, Launch};
 use crate::tensor::Operand;
 use crate::{DType, Result, Stream};
 
-const MODULE: &str = "repack";
-
-/// Copies codes that are stored with `k` first into the workspace: FP8 WGMMA needs `k` last.
+/// Copies codes that are stored with `k` first into the workspace: the tensor cores need `k` last.
 pub struct Transpose {
     entry: Entry<TransposeParams>,
     /// The copy, with its offset in the workspace for an address.
@@ -27,7 +25,7 @@ impl Transpose {
     ) -> Result<Self> {
         let mut copy = Operand::dense(op, 0, DType::E4M3, &shape)?;
         copy.address = workspace.reserve(copy.bytes());
-        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_transpose")?, copy })
+        Ok(Self { entry: Entry::load(driver, "transpose", "nv_transpose")?, copy })
     }
 
     /// Returns the copy.
@@ -73,7 +71,10 @@ impl GroupDescriptors {
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
         let offset = workspace.reserve(2 * groups * size_of::<TmaDescriptor>());
-        Ok(Self { entry: Entry::load(driver, MODULE, "sm90_group_descriptors")?, offset })
+        Ok(Self {
+            entry: Entry::load(driver, "group_descriptors", "sm90_group_descriptors")?,
+            offset,
+        })
     }
 
     /// Returns the descriptors.

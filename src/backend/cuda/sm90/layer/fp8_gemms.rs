@@ -119,6 +119,10 @@ impl ExpertGemms for Fp8Gemms {
         by_token.then(|| self.tokens.operand(run)).transpose()
     }
 
+    fn token_kernel(&self) -> &'static str {
+        "nv_sort_quantize_fp8"
+    }
+
     fn gathers(&self) -> bool {
         !self.tokens.for_tma
     }

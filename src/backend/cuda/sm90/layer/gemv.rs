@@ -41,8 +41,8 @@ fn on_chip_clocks(shape: &ExpertsShape, slots: f64) -> f64 {
 }
 
 impl GemvExperts {
-    pub fn name(shape: &ExpertsShape) -> String {
-        format!("sm90_direct_{}", shape.format)
+    pub fn name(shape: &ExpertsShape, machine: &Machine) -> String {
+        format!("{}_direct_{}", machine.family(), shape.format)
     }
 
     /// `None` if they cannot run.
@@ -75,7 +75,11 @@ impl GemvExperts {
 
     pub fn plan(hopper: &Hopper, shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         let load = |half| {
-            Entry::load(&hopper.driver, "gemv_experts", &format!("{}_{half}", Self::name(shape)))
+            Entry::load(
+                &hopper.driver,
+                "gemv_experts",
+                &format!("nv_direct_{}_{half}", shape.format),
+            )
         };
         Ok(Self {
             shape: *shape,

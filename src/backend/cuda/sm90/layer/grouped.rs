@@ -10,7 +10,7 @@ use super::sort_quantize::{ExpertGemms, Prepared, SortQuantize};
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::sm90::gemm::fp8_select::{self, Choice, Form};
 use crate::backend::cuda::sm90::gemm::mixed_launcher;
-use crate::backend::cuda::sm90::variants::{Codes, MixedRole, MixedVariant};
+use crate::backend::cuda::sm90::variants::{Codes, Math, MixedRole, MixedVariant};
 use crate::backend::cuda::sm90::{Hopper, Load, MEMORY_RATE, Machine, router};
 use crate::backend::layer::{
     Buffer, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, RouteBuffers, Run,
@@ -40,10 +40,10 @@ pub struct GroupedChoice {
 }
 
 /// The sort and the quantization, including what the router takes longer if it does the second.
-fn sort_clocks(shape: &ExpertsShape, kernels: Kernels) -> f64 {
+fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64 {
     let (layer, sorts) = (&shape.layer, shape.groups.is_some());
     let by_token = matches!(kernels, Kernels::Fp8([gated, _]) if gated.variant.gathers || !sorts);
-    let by_router = by_token && router::suits(&RouteBuffers::router(layer));
+    let by_router = by_token && router::suits(&RouteBuffers::router(layer), machine);
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
     let bytes_each = if by_router { 1.2 } else { 3.0 };
     launch + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / MEMORY_RATE
@@ -64,17 +64,18 @@ impl GroupedChoice {
         let reached = shape.expected_use()[1] / Load::expected(&first).matrices.max(1) as f64;
         let shared = joined_clocks(shape, machine);
         let choice = |kernels, gated: Estimate, down: Estimate| {
-            let clocks =
-                sort_clocks(shape, kernels) + shared + (gated.clocks + down.clocks) * reached;
+            let clocks = sort_clocks(shape, kernels, machine)
+                + shared
+                + (gated.clocks + down.clocks) * reached;
             Self { shape: *shape, kernels, estimate: Estimate { clocks, ..gated } }
         };
         match Codes::of(shape.format) {
-            None => {
+            Codes::Fp8 if machine.is_hopper() => {
                 let (down, of_down) = fp8_select::rank(&second, Form::Plain, machine)[0];
                 let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
                 gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)).collect()
             }
-            Some(codes) => {
+            codes => {
                 let rank =
                     |of, role, folded| mixed_launcher::rank(of, codes, role, folded, machine);
                 let mut gated = rank(&first, MixedRole::Gated, false);
@@ -84,7 +85,8 @@ impl GroupedChoice {
                     gated.extend(rank(&first, MixedRole::Gated, true));
                 }
                 let with_down = |(one, of): mixed_launcher::Rated| {
-                    let (down, of_down) = rank(&second, MixedRole::Plain, one.folded)[0];
+                    let (down, of_down) =
+                        rank(&second, MixedRole::Plain, one.math == Math::Folded)[0];
                     choice(Kernels::Mixed([one, down]), of, of_down)
                 };
                 gated.into_iter().map(with_down).collect()

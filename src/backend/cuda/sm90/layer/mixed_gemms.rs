@@ -1,13 +1,13 @@
-//! The two GEMMs of experts whose weights are decoded. They read BF16, or FP8 if they are folded.
+//! The two GEMMs of experts, by the mixed-input GEMM. They read BF16 or FP8, as their `Math` says.
 
 use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::ALLOCATION_ALIGNMENT;
 use crate::backend::cuda::sm90::Hopper;
 use crate::backend::cuda::sm90::gemm::mixed_launcher::{MixedLauncher, Weights};
 use crate::backend::cuda::sm90::params::gemm::*;
-use crate::backend::cuda::sm90::variants::{Codes, MixedVariant};
+use crate::backend::cuda::sm90::variants::{Codes, Math, MixedVariant};
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
-use crate::format::{MX_STEP, Mx};
+use crate::format::{Fp8Scales, MX_STEP, Mx};
 use crate::ops::mx::Plane;
 use crate::ops::{MoeLayer, Weight};
 use crate::tensor::Operand;
@@ -15,7 +15,7 @@ use crate::{DType, Result};
 
 pub struct MixedGemms {
     shape: ExpertsShape,
-    gathers: bool,
+    variant: &'static MixedVariant,
     gated: MixedLauncher,
     down: MixedLauncher,
     tokens: Input,
@@ -25,13 +25,13 @@ pub struct MixedGemms {
 /// The rows that a GEMM multiplies, padded and ordered as it reads them.
 struct Input {
     values: Buffer,
-    /// A folded GEMM's FP32 scales, and the strides of a row and of a block in them.
+    /// FP8's scales, and the strides of a row and of a block in them.
     scales: Option<(Buffer, [usize; 2])>,
 }
 
 impl Input {
-    fn bytes(folded: bool, [rows, k]: [usize; 2]) -> usize {
-        let block_bytes = if folded { MX_STEP + size_of::<f32>() } else { 2 * MX_STEP };
+    fn bytes(fp8: bool, [rows, k]: [usize; 2]) -> usize {
+        let block_bytes = if fp8 { MX_STEP + size_of::<f32>() } else { 2 * MX_STEP };
         let bytes = rows.saturating_mul(k.div_ceil(MX_STEP) * block_bytes);
         bytes.checked_next_multiple_of(ALLOCATION_ALIGNMENT).unwrap_or(usize::MAX)
     }
@@ -44,12 +44,16 @@ impl Input {
         offset: usize,
     ) -> Result<Self> {
         let blocks = k.div_ceil(MX_STEP);
-        let dtype = if variant.folded { DType::E4M3 } else { DType::Bf16 };
-        let values = memory.reused_as(offset, dtype, &[rows, blocks * MX_STEP])?;
+        let (dtype, columns) = match variant.math {
+            Math::Bf16 => (DType::Bf16, blocks * MX_STEP),
+            Math::Folded => (DType::E4M3, blocks * MX_STEP),
+            Math::Fp8 => (DType::E4M3, k),
+        };
+        let values = memory.reused_as(offset, dtype, &[rows, columns])?;
         let scales = || memory.reused_as(offset + values.bytes(), DType::F32, &[rows * blocks]);
         // Gathered rows lie apart, so each keeps its own scales together.
         let strides = if variant.gathers() { [blocks, 1] } else { [1, rows] };
-        let scales = variant.folded.then(scales).transpose()?;
+        let scales = (dtype == DType::E4M3).then(scales).transpose()?;
         Ok(Self { values, scales: scales.map(|scales| (scales, strides)) })
     }
 
@@ -79,7 +83,7 @@ impl MixedGemms {
                 [shape.rows, second.k],
             ]
         };
-        let bytes = |folded, gathers| sizes(gathers).map(|size| Input::bytes(folded, size));
+        let bytes = |fp8, gathers| sizes(gathers).map(|size| Input::bytes(fp8, size));
         // There is room for any variant, so the workspace's size does not jump with the choice.
         let may_fold = gated.codes == Codes::Mxfp4;
         let most = [bytes(false, true), bytes(may_fold, !may_fold)];
@@ -88,11 +92,16 @@ impl MixedGemms {
         let [tokens, activated] = sizes(gated.gathers());
         Ok(Self {
             shape: *shape,
-            gathers: gated.gathers(),
+            variant: gated,
             gated: MixedLauncher::new::<MoeLayer>(hopper, &first, gated, parts.planning)?,
             down: MixedLauncher::new::<MoeLayer>(hopper, &second, down, parts.planning)?,
             tokens: Input::new(gated, tokens, memory, 0)?,
-            activated: Input::new(down, activated, memory, Input::bytes(gated.folded, tokens))?,
+            activated: Input::new(
+                down,
+                activated,
+                memory,
+                Input::bytes(gated.math != Math::Bf16, tokens),
+            )?,
         })
     }
 }
@@ -104,7 +113,7 @@ fn planes(weight: &Weight<Operand>) -> Weights {
             Weights::Mx(Mx::new(codes, Plane::of(&mx.scales, mx.layout.scale_tile()), mx.layout))
         }
         Weight::WeightOnly(plain) => Weights::WeightOnly(*plain),
-        Weight::Fp8(_) => unreachable!("`bind` checked the planned format"),
+        Weight::Fp8(fp8) => Weights::Fp8(*fp8),
     }
 }
 
@@ -117,12 +126,20 @@ impl ExpertGemms for MixedGemms {
         Ok(self.tokens.scales(run))
     }
 
-    fn are_folded(&self) -> bool {
-        self.tokens.scales.is_some()
+    fn token_kernel(&self) -> &'static str {
+        match (self.variant.math, self.variant.codes) {
+            (Math::Fp8, _) => "nv_sort_quantize_fp8",
+            (Math::Folded, _) => "nv_sort_quantize_folded",
+            (Math::Bf16, Codes::Fp8) => "nv_sort_quantize_expanded",
+            (Math::Bf16, Codes::Mxfp4 | Codes::Mxfp8) => "nv_sort_quantize_mx",
+            (Math::Bf16, Codes::Bf16 | Codes::Fp8Row | Codes::Nvfp4 | Codes::Int4) => {
+                "nv_sort_quantize_bf16"
+            }
+        }
     }
 
     fn gathers(&self) -> bool {
-        self.gathers
+        self.variant.gathers()
     }
 
     fn work(&self) -> [Work; 2] {
@@ -136,6 +153,8 @@ impl ExpertGemms for MixedGemms {
         (params.gather, params.biases) = (gather, args.gate_and_up_biases());
         params.a_factors = self.tokens.scales(run);
         params.out_scales = self.activated.scales(run).first.cast_mut();
+        params.power_of_two =
+            (self.shape.layer.config.input_scales == Fp8Scales::PowerOfTwo).into();
         params.activation = self.shape.activation();
         // SAFETY: the caller's promise.
         unsafe { self.gated.launch(run.stream, &params) }

@@ -1,4 +1,4 @@
-//! Hopper's candidates for the whole layer.
+//! NVIDIA's candidates for the whole layer.
 
 mod decode;
 mod decode_grids;
@@ -26,15 +26,19 @@ pub(super) fn plan(hopper: &Hopper, op: &MoeLayer, planning: &Planning<'_>) -> R
     let plus = |of: Estimate, more| Grounds::Estimate(Estimate { clocks: of.clocks + more, ..of });
     let mut candidates = Vec::new();
     if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
-        candidates.push((GemvExperts::name(&shape), plus(estimate, front), gemv(hopper, op)));
+        candidates.push((
+            GemvExperts::name(&shape, &machine),
+            plus(estimate, front),
+            gemv(hopper, op),
+        ));
     }
-    for width in DECODE_WIDTHS {
+    for width in DECODE_WIDTHS.into_iter().filter(|_| machine.is_hopper()) {
         let offer = |grids: DecodeGrids| {
             (grids.name(), Grounds::Estimate(grids.estimate), decode(hopper, op, grids))
         };
         candidates.extend(DecodeGrids::new(op, width as usize, &machine).map(offer));
     }
-    let shape = shape.with_shared_expert();
+    let shape = if machine.is_hopper() { shape.with_shared_expert() } else { shape };
     let front = Front::clocks(&shape, &machine);
     let rows = shape.expected_use()[0] + op.tokens as f64;
     let combine = START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / MEMORY_RATE;

@@ -13,7 +13,6 @@ use crate::backend::gpu::sort::SortPlan;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::layer::{Buffer, CodeCopy, ExpertRows, ExpertsArgs, ExpertsShape, Parts, Run};
 use crate::format::{Fp8, Fp8Operand};
-use crate::ops::layer::Scaling;
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{MoeConfig, MoeLayer};
 use crate::tensor::Operand;
@@ -46,10 +45,8 @@ pub trait ExpertGemms: Send + Sync {
     /// Whether the gated GEMM gathers its rows. Otherwise each token is copied to all of them.
     fn gathers(&self) -> bool;
 
-    /// Whether they are folded MX GEMMs, which read FP8 tokens in an order of their own.
-    fn are_folded(&self) -> bool {
-        false
-    }
+    /// The kernel that writes the tokens as the gated GEMM reads them.
+    fn token_kernel(&self) -> &'static str;
 
     /// As if there were no groups.
     fn work(&self) -> [Work; 2];
@@ -86,7 +83,8 @@ pub struct Sorted<'a> {
 pub struct SortQuantize {
     shape: ExpertsShape,
     entry: Entry<SortQuantizeParams>,
-    place: Entry<PlaceParams>,
+    /// Only Hopper's router counts the experts for it.
+    place: Option<Entry<PlaceParams>>,
     /// It follows the kernel, which then quantizes nothing.
     copy: Option<CodeCopy>,
     first_rows: Buffer,
@@ -119,20 +117,15 @@ impl SortQuantize {
             let plan = SortPlan::new(&hopper.driver, sort, &mut parts.layout)?;
             Ok((plan, parts.buffer(DType::I64, &[experts + 1])?))
         });
-        let symbol = match shape.format.scaling() {
-            Scaling::Tile => "sm90_sort_quantize_fp8",
-            Scaling::Mx(_) if gemms.are_folded() => "sm90_sort_quantize_folded",
-            Scaling::Mx(_) => "sm90_sort_quantize_mx",
-            Scaling::WeightOnly(_) => "sm90_sort_quantize_bf16",
-        };
+        let place = || Entry::load(&hopper.driver, "place_slots", "sm90_place_slots");
         Ok(Self {
             shape: *shape,
             // With one wave, it would only delay the down GEMM's launch.
             overlaps: shape.groups.is_some() && waves > 1,
             scans: gemms.gathers() && shape.rows <= SCANNED_SLOTS && experts <= SCANNED_EXPERTS,
             sort: sort.transpose()?,
-            entry: Entry::load(&hopper.driver, "sort_quantize", symbol)?,
-            place: Entry::load(&hopper.driver, "place_slots", "sm90_place_slots")?,
+            entry: Entry::load(&hopper.driver, "sort_quantize", gemms.token_kernel())?,
+            place: hopper.machine(parts.planning)?.is_hopper().then(place).transpose()?,
             copy: CodeCopy::plan(shape, parts)?,
             first_rows: parts.buffer(DType::I32, &[shape.all_groups()])?,
             row_counts: parts.buffer(DType::I32, &[shape.all_groups()])?,
@@ -189,7 +182,7 @@ impl SortQuantize {
             tokens: if quantizes { layer.tokens as i32 } else { 0 },
             columns: layer.config.hidden as i32,
             scale_rule: self.shape.scale_rule(),
-            order: Codes::of(self.shape.format).map_or(0, Codes::order),
+            order: Codes::of(self.shape.format).order(),
         };
         let warps = params.tokens as usize * layer.config.hidden.div_ceil(WARP_COLUMNS);
         let quantizing = warps.div_ceil(SORT_QUANTIZE_THREADS as usize / 32);
@@ -259,12 +252,12 @@ impl SortQuantize {
         if self.scans && (quantizes || counts.is_none()) {
             return Ok(true);
         }
-        if let Some(counts) = counts {
+        if let Some((counts, place)) = counts.zip(self.place.as_ref()) {
             let (tokens, params) = (self.shape.layer.tokens, PlaceParams { sorting, counts });
             let launch =
                 Launch::new(tokens.div_ceil(counts.block_tokens as usize) as u32, PLACE_THREADS);
             // SAFETY: the caller's promise; the router counted these ids, and so checked the kernel's limits.
-            unsafe { self.place.launch(run.stream, &launch, &params) }?;
+            unsafe { place.launch(run.stream, &launch, &params) }?;
             return Ok(false);
         }
         let bound = BoundSort {

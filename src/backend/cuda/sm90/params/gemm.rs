@@ -149,7 +149,7 @@ kernel_params! {
         /// With `block_scales`: `MixedGemmParams::a_factors`, as `[matrices, k / 128, m]`.
         ratios: *mut f32,
         order: i32,
-        /// What stands in for all of the codes and scales, if the weights are weight-only.
+        /// Null, or what stands in for all of the codes and scales.
         floats: Matrices,
     }
 
@@ -163,6 +163,12 @@ kernel_params! {
         last: i32,
     }
 
+    /// Rows that are copied without TMA, and the bytes that each has.
+    struct CopiedRows {
+        rows: Rows,
+        bytes: u32,
+    }
+
     struct MixedGemmParams {
         a: TmaDescriptor,
         /// Of the two halves of a tile: the same weights, or gate and up.
@@ -170,11 +176,11 @@ kernel_params! {
         /// If `scales_use_tma`.
         scale_descriptors: [TmaDescriptor; 2],
         b_scales: [MxPlane; 2],
-        /// One for each row and each 128 of `k`. They are the scales of a folded variant's `a`, and
-        /// what a rescaled variant multiplies the row's sums by after that part of `k`.
+        /// One for each row and each 128 of `k`. They are the scales of `a`, except that a
+        /// rescaled variant on Hopper multiplies the row's sums by them after that part of `k`.
         a_factors: Scales,
         out: Rows,
-        /// `[n / 128, m]`: the scales of a gated and folded variant's `out`.
+        /// `[n / 128, m]`: the scales of a gated variant's `out`, if that is FP8.
         out_scales: *mut f32,
         work: Work,
         gather: Gather,
@@ -186,9 +192,21 @@ kernel_params! {
         b_is_streamed: i32,
         b_is_shuffled: i32,
         scales_use_tma: i32,
-        /// These two are only for weight-only weights.
+        /// These two are not for MX weights.
         out_is_f32: i32,
         group_scales: [GroupScales; 2],
+        /// The rest is only for `mma.sync`. These two stand in for the descriptors.
+        a_rows: CopiedRows,
+        b_rows: [CopiedRows; 2],
+        /// Block FP8's, of which row `i` has those of row `i >> block_scale_shift`.
+        block_scales: [Scales; 2],
+        block_scale_shift: i32,
+        /// Whether each group's part of `k` is stored as a matrix of its own.
+        parts_in_turn: i32,
+        /// Null, or what to add to the product.
+        c: Rows,
+        /// Of `out_scales`.
+        power_of_two: i32,
     }
 
     const GEMV_THREADS: u32 = 256;

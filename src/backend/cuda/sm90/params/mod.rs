@@ -1,4 +1,4 @@
-//! The parameters of the Hopper kernels. Each file becomes the header `sm90/params/<file>.h`. The
+//! The parameters of NVIDIA's kernels. Each file becomes the header `params/nv/<file>.h`. The
 //! build script compiles this folder too.
 
 use super::{ChoiceParams, GroupTable, Integers, Matrices, MxPlane, Tiling};

@@ -1,6 +1,7 @@
 //! What every cost model knows of the device and of the work. Times are in clocks of 1.75 GHz.
 
 use crate::backend::cuda::sm90::variants::MAX_CLUSTER;
+use crate::backend::cuda::targets::TensorCores;
 use crate::format::BLOCK;
 use crate::ops::Grouping;
 use crate::ops::gemm::{Problem, Split};
@@ -15,6 +16,7 @@ pub const CROWDED_CLOCKS: f64 = 1600.0;
 
 /// What a plan may use of the device.
 pub struct Machine {
+    pub tensor_cores: TensorCores,
     /// How many clusters of each size run at once.
     pub clusters: [usize; MAX_CLUSTER + 1],
     /// Splitting `k` changes the order of a sum. All other choices give the same bits.
@@ -24,6 +26,16 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Whether it runs the kernels in `kernels-cuda/sm90`.
+    pub fn is_hopper(&self) -> bool {
+        self.tensor_cores == TensorCores::Wgmma
+    }
+
+    /// What the names of its kernels start with.
+    pub fn family(&self) -> &'static str {
+        if self.is_hopper() { "sm90" } else { "sm80" }
+    }
+
     /// The GEMV kernels divide `k` among warps, and have a block for every tile.
     pub fn may_use_gemv(&self) -> bool {
         self.may_split_k && self.is_whole

@@ -46,8 +46,11 @@ pub struct RouterKernel {
 
 /// Whether the router has kernels of our own. The portable ones sum in another order, so this must
 /// not depend on the number of tokens.
-pub fn suits(op: &Router) -> bool {
-    op.dtype == DType::Bf16 && op.hidden >= ROUTER_BLOCK_K as usize && TopK::suits(op)
+pub fn suits(op: &Router, machine: &Machine) -> bool {
+    machine.is_hopper()
+        && op.dtype == DType::Bf16
+        && op.hidden >= ROUTER_BLOCK_K as usize
+        && TopK::suits(op)
 }
 
 fn estimates(op: &Router, machine: &Machine) -> impl Iterator<Item = (Tiling, Estimate)> {
@@ -61,7 +64,7 @@ fn estimates(op: &Router, machine: &Machine) -> impl Iterator<Item = (Tiling, Es
 impl RouterKernel {
     /// The clocks of the kernels that a plan takes unless it is forced.
     pub fn clocks(op: &Router, machine: &Machine) -> f64 {
-        if suits(op) {
+        if suits(op, machine) {
             return estimates(op, machine).map(|(_, of)| of.clocks).fold(f64::INFINITY, f64::min);
         }
         let weights = op.experts as f64 * op.hidden as f64;
@@ -72,9 +75,8 @@ impl RouterKernel {
     /// ours, but can still be forced by name.
     pub fn plan(hopper: &Hopper, op: &Router, planning: &Planning<'_>) -> Result<Self> {
         let portable = portable::plan(&hopper.driver, op, planning)?;
-        let mut own = None;
-        if suits(op) && planning.options.kernel.as_deref() != Some(portable.name()) {
-            let machine = hopper.machine(planning)?;
+        let (machine, mut own) = (hopper.machine(planning)?, None);
+        if suits(op, &machine) && planning.options.kernel.as_deref() != Some(portable.name()) {
             let candidates = estimates(op, &machine)
                 .map(|(tiling, estimate)| (tiling.name(op), Grounds::Estimate(estimate), tiling));
             let (ranking, tiling) = Ranking::pick(candidates, planning);

@@ -1,10 +1,10 @@
 // Does for grouped experts what the router has not. Its first blocks sort the slots, and the others quantize
 // the tokens, so the first GEMM has only one kernel to wait for.
 #include "mx_block.cuh"
-#include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/decode_codes.cuh"
-#include "sm90/gemm/mx_fold.cuh"
-#include "sm90/layer/sorting.cuh"
+#include "common/block_scale.cuh"
+#include "common/decode_codes.cuh"
+#include "common/mx_fold.cuh"
+#include "common/sorting.cuh"
 
 namespace {
 
@@ -57,7 +57,7 @@ template <class Id> DEVICE void scan_slots(const SortingParams& p, u32 expert) {
 // Calls `convert` on every lane of the warps that have tokens, with a pack that is zero past the row.
 template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& p, Convert convert) {
   pdl_launch_and_wait();
-  sm90::finish_sorting(p.sorting);
+  nv::finish_sorting(p.sorting);
   if (block_index() < p.sorting_blocks)
     return p.sorting.ids.bytes_each == 8 ? scan_slots<u64>(p.sorting, block_index()) : scan_slots<u32>(p.sorting, block_index());
   const u32 warp = (block_index() - p.sorting_blocks) * WARPS + wave_index(), across = ceil_div(p.columns, WARP_COLUMNS);
@@ -70,9 +70,9 @@ template <class Convert> DEVICE void sort_or_quantize(const SortQuantizeParams& 
 template <bool FOLDED> DEVICE void sort_or_quantize_to_fp8(const SortQuantizeParams& p) {
   const int row_bytes = FOLDED ? ceil_div(p.columns, BLOCK) * BLOCK : p.columns;
   sort_or_quantize(p, [&](i64 token, int column, Floats values) {
-    const sm90::BlockScale of_block(sm90::largest_bits<BLOCK / PACK>(values.of), FOLDED || p.scale_rule);
-    sm90::CodeRun run = {of_block.encode(values.of), column};
-    if constexpr (FOLDED) run = sm90::to_folded_order(run);
+    const nv::BlockScale of_block(nv::largest_bits<BLOCK / PACK>(values.of), FOLDED || p.scale_rule);
+    nv::CodeRun run = {of_block.encode(values.of), column};
+    if constexpr (FOLDED) run = nv::to_folded_order(run);
     if (column >= row_bytes) return;
     const auto store = [&](i64 row) {
       if (column % BLOCK == 0) p.scales[row * p.scale_strides[0] + column / BLOCK * p.scale_strides[1]] = of_block.scale;
@@ -93,11 +93,11 @@ template <bool FOLDED> DEVICE void sort_or_quantize_to_fp8(const SortQuantizePar
   });
 }
 
-template <bool MX> DEVICE void sort_or_round_to_bf16(const SortQuantizeParams& p) {
+// `round` changes a lane's values as quantizing them would.
+DEVICE void sort_or_round_to_bf16(const SortQuantizeParams& p, int order, auto round) {
   SHARED uint4 scratch[WARPS][WAVE];
   sort_or_quantize(p, [&](i64 token, int column, Floats values) {
-    if constexpr (MX) values = decode(encode(values, false, p.scale_rule), false);
-    const uint4 ordered = sm90::to_decoded_order(values.of, !MX ? p.order : p.order ? ORDER_FP4 : ORDER_FP8, scratch[wave_index()]);
+    const uint4 ordered = nv::to_decoded_order(round(values).of, order, scratch[wave_index()]);
     const int padded = ceil_div(p.columns, BLOCK) * BLOCK;
     if (column < padded) reinterpret_cast<uint4*>(p.out)[(token * padded + column) / PACK] = ordered;
   });
@@ -105,9 +105,34 @@ template <bool MX> DEVICE void sort_or_round_to_bf16(const SortQuantizeParams& p
 
 }  // namespace
 
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_fp8(const SortQuantizeParams p) { sort_or_quantize_to_fp8<false>(p); }
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_folded(const SortQuantizeParams p) { sort_or_quantize_to_fp8<true>(p); }
+// As many blocks as a multiprocessor has threads for.
+#define SORT_QUANTIZE_KERNEL RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, __CUDA_ARCH__ == 900 ? 8 : 6)
 
-// Quantizes to MXFP8, as every backend does, and expands that again for the mixed-input GEMM.
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_mx(const SortQuantizeParams p) { sort_or_round_to_bf16<true>(p); }
-RESIDENT_KERNEL(SORT_QUANTIZE_THREADS, 8) sm90_sort_quantize_bf16(const SortQuantizeParams p) { sort_or_round_to_bf16<false>(p); }
+#if __CUDA_ARCH__ >= 900
+SORT_QUANTIZE_KERNEL nv_sort_quantize_folded(const SortQuantizeParams p) { sort_or_quantize_to_fp8<true>(p); }
+#endif
+
+SORT_QUANTIZE_KERNEL nv_sort_quantize_bf16(const SortQuantizeParams p) {
+  sort_or_round_to_bf16(p, p.order, [](Floats values) { return values; });
+}
+
+// Quantizes the tokens as every backend does, and expands them again for the BF16 tensor cores.
+SORT_QUANTIZE_KERNEL nv_sort_quantize_mx(const SortQuantizeParams p) {
+  sort_or_round_to_bf16(p, p.order ? ORDER_FP4 : ORDER_FP8, [&](Floats values) { return decode(encode(values, false, p.scale_rule), false); });
+}
+
+#if __CUDA_ARCH__ >= 890
+SORT_QUANTIZE_KERNEL nv_sort_quantize_fp8(const SortQuantizeParams p) { sort_or_quantize_to_fp8<false>(p); }
+#else
+// The same for block FP8, where the tensor cores have none.
+SORT_QUANTIZE_KERNEL nv_sort_quantize_expanded(const SortQuantizeParams p) {
+  sort_or_round_to_bf16(p, ORDER_FP8, [&](Floats values) {
+    const nv::BlockScale of_block(nv::largest_bits<BLOCK / PACK>(values.of), p.scale_rule);
+    const uint2 codes = of_block.encode(values.of);
+    values = decode({{codes.x, codes.y}, ONE_SCALE}, false);
+#pragma unroll
+    for (float& value : values.of) value *= of_block.scale;
+    return values;
+  });
+}
+#endif

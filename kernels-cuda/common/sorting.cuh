@@ -1,11 +1,11 @@
 // What every kernel that sorts a layer's slots does besides.
 #pragma once
 
-#include "sm90/prelude.cuh"
+#include "common/prelude.cuh"
 
-#include "sm90/params/layer.h"
+#include "params/nv/layer.h"
 
-namespace sm90 {
+namespace nv {
 
 // Zeroes the GEMMs' counters. A shared expert that runs in the same launches becomes the last group, with a
 // row for each token after those of the slots. Every thread of the grid calls this.
@@ -18,4 +18,4 @@ DEVICE void finish_sorting(const SortingParams& p) {
   for (u64 token = thread; token < p.shared_rows; token += u64(block_count()) * blockDim.x) p.row_slots[p.slots + token] = token * p.top_k;
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -1,23 +1,23 @@
-// One decoder for each weight format. It turns a stage's codes into BF16, in the registers that WGMMA takes its
-// first operand from. `Bf16Consumer` calls it, for one warp's part of one tile:
+// One decoder for each weight format. It turns a stage's codes into BF16, in the registers that the tensor cores take
+// their first operand from. `TileSums` calls it, for one warp's part of one tile:
 //
 //   begin_stage   when a stage is full. It sets `is_slow` if the stage's scales need the slower form of `decode`.
-//   decode        for each 32 of k, and each half of the tile. It fills the operands of two WGMMAs.
+//   decode        for each 32 of k, and each half of the tile. It fills two operands, each for 16 of k.
 //   finish        when the sums are complete.
 //
 // Each lane has two rows in each half, and arrays are indexed by the half and then by the row.
 #pragma once
 
-#include "sm90/gemm/decode_codes.cuh"
-#include "sm90/gemm/mixed_producers.cuh"
+#include "common/decode_codes.cuh"
+#include "common/mixed_layout.cuh"
 
-namespace sm90 {
+namespace nv {
 
 template <class C> struct Decoder {
-  using Shared = MixedShared<C>;
+  static constexpr int ROW_BYTES = MixedLayout<C>::ROW_BYTES;
 
   const MixedGemmParams& p;
-  Shared& shared;
+  typename C::Shared& shared;
   const Tile& tile;
   int warp, lane;
 
@@ -25,8 +25,8 @@ template <class C> struct Decoder {
   DEVICE u32 offset_of(int run) const {
     const int row = lane % 16;
     run += lane / 16;
-    const int swizzled = row * Shared::ROW_BYTES + (run ^ (C::BITS == 4 ? row / 2 % 4 : row % 8)) * 16;
-    return warp * WARP_ROWS * Shared::ROW_BYTES + (C::MX && p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
+    const int swizzled = row * ROW_BYTES + (run ^ (C::BITS == 4 ? row / 2 % 4 : row % 8)) * 16;
+    return warp * WARP_ROWS * ROW_BYTES + (C::MX && p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
   }
 
   // Rows beyond the last are never stored, so any row's scales will do for them.
@@ -44,7 +44,8 @@ template <class C> struct Decoder {
   static DEVICE float nan_or_zero(u32 nans) { return float_of(wave_max<4>(nans & TOP_BITS ? NAN_BITS : 0)); }
 };
 
-template <class C> struct Bf16Decoder : Decoder<C> {
+// It also serves block FP8 where the tensor cores take that as it is.
+template <class C> struct PlainDecoder : Decoder<C> {
   static constexpr int ORDER = ORDER_PLAIN;
   static constexpr bool is_slow = false;
 
@@ -99,23 +100,13 @@ template <class C> struct MxDecoder : Decoder<C> {
   }
 };
 
-// The codes are decoded as MXFP8 with scales of 1, and the row's scale multiplies the sums.
-template <class C> struct Fp8RowDecoder : Decoder<C> {
+// For block FP8, whose scales the mainloop applies. The codes are decoded as MXFP8 with scales of 1.
+template <class C> struct Fp8Decoder : Decoder<C> {
   static constexpr int ORDER = ORDER_FP8;
   static constexpr bool is_slow = false;
   static constexpr u32 FOUR_ONES = 0x7F7F7F7F;
 
-  float scales[2][2] = {};
   u32 nans[2][2] = {};
-
-  DEVICE Fp8RowDecoder(Decoder<C> place) : Decoder<C>(place) {
-    if (this->tile.k_blocks == 0) return;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u8* scale = row_of(this->p.group_scales[i / 2].scales, this->weight_row(i / 2, i % 2), this->tile.group);
-      scales[i / 2][i % 2] = *reinterpret_cast<const float*>(scale);
-    }
-  }
 
   DEVICE void begin_stage(int) {}
 
@@ -126,11 +117,30 @@ template <class C> struct Fp8RowDecoder : Decoder<C> {
     for (int row = 0; row < 2; ++row) decode_row(steps, loaded, row, block, RowScales<false, true>::of(FOUR_ONES), nans[half][row]);
   }
 
-  DEVICE void finish(auto& accum) {
+  DEVICE void finish(auto& accum) { finish(accum, {{1, 1}, {1, 1}}); }
+
+  DEVICE void finish(auto& accum, const float (&scales)[2][2]) {
+    float factors[2][2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] += this->nan_or_zero(nans[i / 2][i % 2]);
-    this->change_sums(accum, [&](float sum, int half, int row) { return sum * scales[half][row]; });
+    for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = scales[i / 2][i % 2] + this->nan_or_zero(nans[i / 2][i % 2]);
+    this->change_sums(accum, [&](float sum, int half, int row) { return sum * factors[half][row]; });
   }
+};
+
+// The row's scale multiplies the sums.
+template <class C> struct Fp8RowDecoder : Fp8Decoder<C> {
+  float scales[2][2] = {};
+
+  DEVICE Fp8RowDecoder(Decoder<C> place) : Fp8Decoder<C>{place} {
+    if (this->tile.k_blocks == 0) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u8* scale = row_of(this->p.group_scales[i / 2].scales, this->weight_row(i / 2, i % 2), this->tile.group);
+      scales[i / 2][i % 2] = *reinterpret_cast<const float*>(scale);
+    }
+  }
+
+  DEVICE void finish(auto& accum) { Fp8Decoder<C>::finish(accum, scales); }
 };
 
 // For 4-bit codes whose scales lie in plain rows. Each of a row's four lanes takes 32 adjacent codes of a stage, so
@@ -207,7 +217,7 @@ template <class C> struct Nvfp4Decoder : LaneDecoder<C> {
 // bits than BF16 has is the sum of two, which takes one more instruction.
 template <class C> struct Int4Decoder : LaneDecoder<C> {
   // With its sign bit flipped, a code in the low bits of 128 makes 136 plus its value.
-  static constexpr u32 PAIR_OF_136 = 0x43084308;
+  static constexpr u32 PAIR_OF_136 = 0x43084308, PAIR_OF_ONES = 0x3F803F80;
 
   u32 scales_ahead[2][2] = {};
   int zeros_ahead[2][2] = {};
@@ -255,9 +265,9 @@ template <class C> struct Int4Decoder : LaneDecoder<C> {
       for (int pair = 0; pair < 4; ++pair) {
         u32 value;
         asm("lop3.b32 %0, %1, 0x000F000F, %2, 0x6A;" : "=r"(value) : "r"(word >> 4 * pair), "r"(PAIR_OF_136));
-        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(value) : "r"(both_of(offsets[half], row)));
+        value = multiply_add_pairs(value, PAIR_OF_ONES, both_of(offsets[half], row));
         if (FAST) value = multiply_pairs(value, leading);
-        else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(value) : "r"(leading), "r"(multiply_pairs(value, both_of(scales[half][row], 1))));
+        else value = multiply_add_pairs(value, leading, multiply_pairs(value, both_of(scales[half][row], 1)));
         steps[pair / 2][pair % 2 * 2 + row] = value;
       }
     }
@@ -266,4 +276,4 @@ template <class C> struct Int4Decoder : LaneDecoder<C> {
   DEVICE void finish(auto&) {}
 };
 
-}  // namespace sm90
+}  // namespace nv

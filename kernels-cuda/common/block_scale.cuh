@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // Returns the larger magnitude, or NaN if either is.
 DEVICE float larger_magnitude(float a, float b) {
@@ -42,4 +42,4 @@ struct BlockScale {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

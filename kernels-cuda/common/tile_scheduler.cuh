@@ -1,20 +1,26 @@
-// The persistent tile scheduler, for dense, M-grouped and K-grouped GEMMs.
+// The tile scheduler, for dense, M-grouped and K-grouped GEMMs.
 //
-// One warp of each block walks the groups, 32 at a time, and queues its block's tiles for the other warps.
+// A warp walks the groups, 32 at a time, and finds its block's tiles.
 // Work is handed to clusters in cluster tiles: one tile, or with multicast a pair of tiles. Static scheduling
 // gives them to the clusters in turn, and dynamic scheduling takes each from a tile counter in global memory.
 #pragma once
 
+#include "common/prelude.cuh"
 #include "groups.cuh"
-#include "sm90/pipeline/pipeline.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // The elements of one block of k, which is what a pipeline stage holds.
 constexpr int TILE_K = 128;
 
+// The warps that multiply, and the rows of the first operand that each warpgroup and each warp has.
+constexpr int CONSUMER_WARPS = 8;
+constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WAVE;
+constexpr int WGMMA_M = 64;
+constexpr int WARP_ROWS = 16;
+
 struct alignas(16) Tile {
-  int rows;      // NO_MORE_TILES ends the queue. A tile of 0 rows only keeps a multicast pair in step.
+  int rows;      // A tile of 0 rows only keeps a multicast pair in step.
   int k_blocks;  // With 0, the tile is zeroed.
   int first_k_block;
   int multicasts_b;  // Whether both blocks of the cluster read the same tile of `b`.
@@ -22,72 +28,6 @@ struct alignas(16) Tile {
   int first_row;
   int first_column;
   int is_ready;  // Whether its inputs are complete even if the previous kernel is still running.
-};
-
-constexpr int NO_MORE_TILES = -1;
-
-// A pipeline whose stages hold tiles. The scheduler warp is its producer, and all other warps consume it.
-struct TileQueue {
-  static constexpr int STAGES = 8;
-  using State = PipelineState<STAGES>;
-
-  Tile tiles[STAGES];
-  Pipeline<STAGES> pipeline;
-
-  DEVICE void push(State& state, const Tile& tile) {
-    pipeline.producer_acquire(state);
-    // Otherwise the stage could be filled and released while a lane still waits for its previous phase.
-    __syncwarp();
-    if (lane_index() == 0) {
-      tiles[state.stage] = tile;
-      pipeline.full[state.stage].arrive();
-    }
-    __syncwarp();
-    state.advance();
-  }
-
-  // The tile stays valid until this warp releases its stage.
-  DEVICE const Tile& wait(State state) {
-    pipeline.consumer_wait(state);
-    return tiles[state.stage];
-  }
-
-  DEVICE void release(int stage) { pipeline.consumer_release(stage); }
-};
-
-// Dynamic scheduling. Under static scheduling, tiles that take different times drift apart, until those that
-// read the same weights no longer meet in L2. So a cluster fetches its next tile just before it needs it.
-struct TileCounter {
-  // The blocks of k that are still to be loaded when the next tile is fetched.
-  static constexpr int LEAD = 4;
-
-  float4 response;
-  Mbarrier requested, responded;
-
-  DEVICE void init() { requested.init(cluster_size()), responded.init(1); }
-
-  // The producer of the weights calls `request` once for each tile, after this many blocks of k.
-  static DEVICE int blocks_before_request(const Tile& tile) { return larger(tile.k_blocks - LEAD, 0); }
-  DEVICE void request(const Work& work) {
-    if (work.tile_counter && lane_index() == 0) requested.arrive_remote(0);
-    __syncwarp();
-  }
-
-  // Returns the index of a cluster tile, counted over all spans. Block 0 reads the counter for its cluster.
-  DEVICE u32 fetch(const Work& work, u32 phase) {
-    if (cluster_rank() > 0) {
-      if (lane_index() == 0) responded.arrive_and_expect_tx(sizeof(response));
-      responded.wait_cluster(phase);
-      return bits_of(response.x);
-    }
-    requested.wait(phase);
-    u32 index = 0;
-    if (lane_index() == 0) {
-      index = cluster_count() + atomicAdd(work.tile_counter, 1);
-      if (work.multicast) st_async(1, &response, {float_of(index)}, responded);
-    }
-    return uniform(index);
-  }
 };
 
 struct KRange {
@@ -164,26 +104,15 @@ DEVICE int count_spans(const Work& work) {
   return wave_ballot(any) ? spans : 0;
 }
 
-// The schedule of a dense GEMM. Having no groups to walk, it finds its first tile 0.25 us sooner.
-template <class Raster, class Take> DEVICE void schedule_dense_tiles(const Work& work, TileCounter& counter, Take take) {
-  const Raster raster{work, work.m};
-  for (u32 index = cluster_index(), phase = 0; index < raster.cluster_tiles(); phase ^= 1) {
-    Tile tile = {.k_blocks = work.k_blocks};
-    raster.place(index, tile);
-    take(tile);
-    index = work.tile_counter ? counter.fetch(work, phase) : index + cluster_count();
-  }
-}
-
-// Calls `take` with each of this block's tiles, on every lane of the scheduler warp.
-template <class Raster, class Take> DEVICE void schedule_tiles(const Work& work, TileCounter& counter, Take take) {
-  if (work.split == SPLIT_NONE) return schedule_dense_tiles<Raster>(work, counter, take);
+// Calls `take` with each tile that `dealer` deals, on every lane of the warp. It gives the index of the first cluster
+// tile, and of the one after each. For that it is told the phase, and the tiles that the indices no longer count.
+template <class Raster> DEVICE void walk_tiles(const Work& work, auto& dealer, auto take) {
   const int spans = count_spans(work);
   // Rows that are only zeroed come in a second pass, where they cannot unbalance the real work.
   bool zeroing = false, any_zeroed = false;
   int k_blocks_before = 0;
   // `next` counts from the first cluster tile of the current 32 spans. The planner keeps it within 31 bits.
-  u32 next = cluster_index(), passed = 0, phase = 0;
+  u32 next = dealer.first(), passed = 0, phase = 0;
   for (int first = 0;; first += WAVE) {
     if (first >= spans) {
       if (zeroing || !any_zeroed) return;
@@ -208,22 +137,10 @@ template <class Raster, class Take> DEVICE void schedule_tiles(const Work& work,
       tile.k_blocks = wave_read(range.k_blocks, owner);
       Raster{work, wave_read(span.rows, owner)}.place(wave_read(next - end + count, owner), tile);
       take(tile);
-      next = work.tile_counter ? counter.fetch(work, phase) - passed : next + cluster_count();
+      next = dealer.after(work, next, phase, passed);
     }
     next -= total, passed += total;
   }
 }
 
-// The tile loop of a producer or a consumer: calls `use` with a copy of each queued tile. The PDL wait comes
-// as late as it can, so that the code of `use` has been fetched by the time that the previous kernel ends.
-template <class Use> DEVICE void for_each_queued_tile(TileQueue& queue, Use use, bool all_are_ready = false) {
-  for (TileQueue::State state;; state.advance()) {
-    const Tile tile = queue.wait(state);
-    if (tile.rows == NO_MORE_TILES) return;
-    queue.release(state.stage);
-    if (!all_are_ready && !tile.is_ready) pdl_wait();
-    use(tile);
-  }
-}
-
-}  // namespace sm90
+}  // namespace nv

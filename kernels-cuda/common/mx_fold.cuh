@@ -7,7 +7,7 @@
 
 #include "common.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // A lane decodes one whole MX block of each 128 of k, so that one table serves 32 weights. That reorders k. A sum
 // does not care, so the activations are stored in the same order: this is the place of `k`.
@@ -93,4 +93,4 @@ DEVICE float2 split_power(int exponent) {
   return {float_of((127 + (exponent >> 1)) << 23), float_of((127 + exponent - (exponent >> 1)) << 23)};
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -4,9 +4,9 @@
 // overflows FP32 too, or has bits below 2^-133, which only FP8 codes with a scale under 2^-124 do.
 #pragma once
 
-#include "sm90/prelude.cuh"
+#include "common/prelude.cuh"
 
-namespace sm90 {
+namespace nv {
 
 // The cheapest decoding pairs up codes that are half a word apart, which reorders k within each 32.
 // A sum does not care, so the activations are stored in the same order: this is the place of `k`.
@@ -30,10 +30,20 @@ DEVICE u32 both_of(u32 pair, int half) {
   return both;
 }
 
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Before Hopper, BF16 has only the fused instruction.
+#if __CUDA_ARCH__ >= 900
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+#else
+DEVICE u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, 0x80008000); }
+#endif
 
 // A code's bits, moved to the low end of BF16's exponent, are its value over 2 to this power,
 // subnormal codes included.
@@ -110,4 +120,4 @@ DEVICE uint4 to_decoded_order(const float (&values)[8], int order, uint4 (&warp_
   return warp_scratch[lane_index()];
 }
 
-}  // namespace sm90
+}  // namespace nv

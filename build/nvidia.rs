@@ -1,4 +1,4 @@
-//! Generates what the Hopper kernels need from the variant table: entry points and WGMMA wrappers.
+//! Generates what NVIDIA's kernels need from the variant table: entry points and WGMMA wrappers.
 
 #[path = "../src/backend/cuda/sm90/params/mod.rs"]
 mod params;
@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use variants::*;
 
+use super::compile::sources_under;
 use super::portable_params::groups::GroupTable;
 use super::portable_params::mx_convert::MxPlane;
 use super::portable_params::router::ChoiceParams;
@@ -23,26 +24,33 @@ const LAYOUT: u32 = 1 << 30 | (1024 / 16);
 /// The widths of the chunks that a folded MX variant divides its tokens into are multiples of 8, from 32 to this.
 const WIDEST_CHUNK: usize = 128;
 
-/// Returns the sources to compile. Each variant has its own, so a plan loads only what it runs.
-pub fn sources(out: &Path) -> Result<Vec<PathBuf>> {
+pub fn write_headers(out: &Path) -> Result<()> {
     for (name, header) in params::HEADERS {
-        write_header(out, &format!("sm90/params/{name}"), &header())?;
+        write_header(out, &format!("params/nv/{name}"), &header())?;
     }
     let decode = params::decode::DECODE_WIDTHS.map(|width| width as usize);
     let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
-    let unfolded = MIXED_VARIANTS.iter().filter(|variant| !variant.folded);
+    let unfolded = MIXED_VARIANTS.iter().filter(|variant| variant.math == Math::Bf16);
     let bf16: BTreeSet<_> = unfolded.flat_map(|variant| variant.widths).copied().collect();
     let wrappers = [E4M3.wrappers(fp8), DECODED_BF16.wrappers(bf16), BF16.wrappers(ROUTER_WIDTHS)];
     write_header(out, "params/wgmma", &wrappers.concat())?;
     let folded = FOLDED.wrappers((32..=WIDEST_CHUNK).step_by(8));
-    write_header(out, "params/wgmma_folded", &folded)?;
+    write_header(out, "params/wgmma_folded", &folded)
+}
 
-    let mut sources = Vec::new();
-    for (symbol, text) in MIXED_VARIANTS.iter().map(mixed_gemm).chain(VARIANTS.iter().map(gemm)) {
+/// Returns the sources of a target: one with WGMMA, or else whether its `mma.sync` has FP8. Each
+/// variant has its own, so a plan loads only what it runs.
+pub fn sources(out: &Path, fp8_mma: Option<bool>) -> Result<Vec<PathBuf>> {
+    let mut entry_points = Vec::from_iter(mixed_variants(fp8_mma).map(mixed_gemm));
+    let mut sources = sources_under(Path::new("kernels-cuda/common"))?;
+    if fp8_mma.is_none() {
+        entry_points.extend(VARIANTS.iter().map(gemm));
+        sources.extend(sources_under(Path::new("kernels-cuda/sm90"))?);
+    }
+    for (symbol, text) in entry_points {
         sources.push(out.join(symbol).with_extension("cu"));
         fs::write(&sources[sources.len() - 1], text)?;
     }
-    sources.extend(super::compile::sources_under(Path::new("kernels-cuda/sm90"))?);
     Ok(sources)
 }
 
@@ -65,56 +73,64 @@ fn gemm(variant: &Variant) -> (String, String) {
   static constexpr bool ROW_SCALES = {row_scales}, SPLIT_K = {split_k}, GATED = {gated};
   static constexpr bool GATHERS = {gathers}, ALIGNED = {aligned};"
     );
-    entry_point(["fp8_gemm", "fp8_gemm", "GemmParams"], variant.symbol(), variant.shared(), &config)
+    let names = ["sm90/gemm/fp8_gemm", "fp8_gemm", "GemmParams"];
+    entry_point(names, variant.symbol(), THREADS, variant.shared(), &config)
 }
 
 fn mixed_gemm(variant: &MixedVariant) -> (String, String) {
-    let (MixedVariant { widths, codes, role, folded, slabs }, tile_m) = (variant, variant.tile_m());
-    let (gated, rescaled) = (*role == MixedRole::Gated, *role == MixedRole::Rescaled);
+    let (&MixedVariant { widths, codes, role, math, slabs, wgmma }, tile_m) =
+        (variant, variant.tile_m());
+    let (gated, rescaled) = (role == MixedRole::Gated, role == MixedRole::Rescaled);
     let (gathers, buffer_rows) = (variant.gathers(), variant.buffer_rows());
-    let (header, consumer) = match folded {
-        true => ("mx_fp8_consumer", "MxFp8Consumer"),
-        false => ("mixed_consumer", "Bf16Consumer"),
+    let (bits, stage_k, mx, block_fp8) =
+        (codes.bits(), codes.stage_k(), codes.is_mx(), codes == Codes::Fp8);
+    let (folded, fp8_tokens, promotes) =
+        (math == Math::Folded, math != Math::Bf16, block_fp8 || rescaled);
+    let decoder = if math == Math::Fp8 { "PlainDecoder" } else { codes.names()[1] };
+    let consumer = |name| {
+        format!(
+            "using Shared = nv::MixedShared<Config>;\n  template <int WIDTH> using Consumer = nv::{name}<Config, WIDTH>;"
+        )
     };
-    let ([_, decoder], bits, stage_k, mx) =
-        (codes.names(), codes.bits(), codes.stage_k(), codes.is_mx());
+    let (header, kernel, types) = match (wgmma, folded) {
+        (true, true) => ("sm90/gemm/mx_fp8_consumer", "mixed_gemm", consumer("MxFp8Consumer")),
+        (true, false) => ("sm90/gemm/mixed_consumer", "mixed_gemm", consumer("Bf16Consumer")),
+        (false, _) => ("sm80/gemm", "mma_gemm", "using Shared = nv::MmaShared<Config>;".into()),
+    };
     let decoder =
-        if *folded { String::new() } else { format!("using Decoder = sm90::{decoder}<Config>;") };
+        if folded { String::new() } else { format!("using Decoder = nv::{decoder}<Config>;") };
     // The others lack the registers.
     let long_batches = matches!(codes, Codes::Mxfp4 | Codes::Nvfp4);
     let widths = list(widths.len(), |i| widths[i].to_string());
     let config = format!(
-        "using Widths = sm90::Widths<{widths}>;
-  template <int WIDTH> using Consumer = sm90::{consumer}<Config, WIDTH>;
+        "using Widths = nv::Widths<{widths}>;
+  {types}
   {decoder}
   static constexpr int TILE_M = {tile_m}, SLABS = {slabs}, BUFFER_ROWS = {buffer_rows}, BITS = {bits}, STAGE_K = {stage_k};
-  static constexpr bool MX = {mx}, LONG_BATCHES = {long_batches};
-  static constexpr bool FOLDED = {folded}, GATED = {gated}, GATHERS = {gathers}, RESCALED = {rescaled};"
+  static constexpr bool MX = {mx}, BLOCK_FP8 = {block_fp8}, FP8_TOKENS = {fp8_tokens}, FOLDED = {folded}, LONG_BATCHES = {long_batches};
+  static constexpr bool GATED = {gated}, GATHERS = {gathers}, RESCALED = {rescaled}, PROMOTES = {promotes};"
     );
-    entry_point(
-        [header, "mixed_gemm", "MixedGemmParams"],
-        variant.symbol(),
-        variant.shared(),
-        &config,
-    )
+    let names = [header, kernel, "MixedGemmParams"];
+    entry_point(names, variant.symbol(), variant.threads(), variant.shared(), &config)
 }
 
 /// Returns the symbol and its source.
 fn entry_point(
     [header, kernel, params]: [&str; 3],
     symbol: String,
+    threads: u32,
     shared: SharedMemory,
     config: &str,
 ) -> (String, String) {
     let SharedMemory { resident, stages, bytes } = shared;
     let source = format!(
-        r#"#include "sm90/gemm/{header}.cuh"
+        r#"#include "{header}.cuh"
 struct Config {{
   {config}
   static constexpr int RESIDENT = {resident}, STAGES = {stages}, SHARED_BYTES = {bytes};
 }};
-extern "C" __global__ void __launch_bounds__({THREADS}, {resident}) {symbol}(const __grid_constant__ {params} p) {{
-  sm90::{kernel}<Config>(p);
+extern "C" __global__ void __launch_bounds__({threads}, {resident}) {symbol}(const __grid_constant__ {params} p) {{
+  nv::{kernel}<Config>(p);
 }}
 "#
     );

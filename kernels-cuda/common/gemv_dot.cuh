@@ -5,12 +5,12 @@
 // sums, and never to codes.
 #pragma once
 
-#include "sm90/gemm/block_scale.cuh"
-#include "sm90/gemm/gemv.cuh"
+#include "common/block_scale.cuh"
+#include "common/gemv.cuh"
 
-#include "sm90/params/layer.h"
+#include "params/nv/layer.h"
 
-namespace sm90 {
+namespace nv {
 
 enum class Format { FP8, MXFP8, MXFP4 };
 
@@ -146,4 +146,4 @@ template <Format F> class DotWeights {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

@@ -1,11 +1,11 @@
 // The experts for a few tokens, as two GEMV kernels. A slot is one token's choice of one expert. Each slot reads
 // its own expert's weights, so nothing is sorted. Slots that share an expert run side by side, and meet in L2.
-#include "sm90/gemm/epilogue.cuh"
-#include "sm90/layer/gemv_dot.cuh"
+#include "common/epilogue.cuh"
+#include "common/gemv_dot.cuh"
 
-#include "sm90/params/layer.h"
+#include "params/nv/layer.h"
 
-using namespace sm90;
+using namespace nv;
 
 namespace {
 
@@ -139,8 +139,8 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
 }  // namespace
 
 #define GEMV_KERNELS(name, FORMAT)                                                                                           \
-  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct_##name##_gated(const GemvExpertsParams p) { gate_and_up<FORMAT>(p); } \
-  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct_##name##_down(const GemvExpertsParams p) { down<FORMAT>(p); }
+  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name##_gated(const GemvExpertsParams p) { gate_and_up<FORMAT>(p); } \
+  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name##_down(const GemvExpertsParams p) { down<FORMAT>(p); }
 
 GEMV_KERNELS(fp8, Format::FP8)
 GEMV_KERNELS(mxfp8, Format::MXFP8)

@@ -1,8 +1,8 @@
 // The FP8 GEMV: a dense GEMM for a few rows. The weights are the instruction's 16 rows, and `a` its 8 columns.
-#include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/gemv.cuh"
+#include "common/epilogue.cuh"
+#include "common/gemv.cuh"
 
-using namespace sm90;
+using namespace nv;
 
 namespace {
 
@@ -43,7 +43,7 @@ struct Loaded {
 
 }  // namespace
 
-RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) sm90_direct(const GemvParams p) {
+RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct(const GemvParams p) {
   SHARED WarpSums<GEMV_ROWS * GEMV_COLUMNS> all;
   const u32 down = ceil_div(p.m, GEMV_ROWS);
   const int first_row = block_index() % down * GEMV_ROWS, first_column = block_index() / down * GEMV_COLUMNS;

@@ -4,9 +4,9 @@
 #pragma once
 
 #include "mx_block.cuh"
-#include "sm90/prelude.cuh"
+#include "common/prelude.cuh"
 
-namespace sm90 {
+namespace nv {
 
 constexpr int GEMV_WARPS = GEMV_THREADS / WAVE;
 // The codes that a scale of block FP8 covers along k.
@@ -22,11 +22,7 @@ DEVICE u32 word_of(const uint4& words, int index) {
 }
 
 // Two of a word's four E4M3 codes.
-DEVICE u32 e4m3_pair(u32 word, int pair) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(word >> 16 * pair)));
-  return halves;
-}
+DEVICE u32 e4m3_pair(u32 word, int pair) { return e4m3_to_f16(u16(word >> 16 * pair)); }
 
 // Adds up the warps' values in a fixed order. Each warp fills `of[warp]` before `total` is called.
 template <int COUNT> struct WarpSums {
@@ -40,4 +36,4 @@ template <int COUNT> struct WarpSums {
   }
 };
 
-}  // namespace sm90
+}  // namespace nv

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "packs.cuh"
-#include "sm90/prelude.cuh"
+#include "common/prelude.cuh"
 
-namespace sm90 {
+namespace nv {
 
 DEVICE float bias_at(const Matrices& biases, int expert, int column) {
   const u8* row = row_of(biases, expert);
@@ -18,7 +18,11 @@ DEVICE float activate_quickly(const Activation& f, float gate, float up) {
   constexpr float LOG2_E = 1.4426950408889634f;
   float power;
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(f.limit));
+#if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(f.limit));
+#else
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(up) : "f"(f.limit), "f"(-f.limit));
+#endif
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * (-LOG2_E * f.alpha)));
   return gate * reciprocal_estimate(1 + power) * (up + f.up_offset);
 }
@@ -42,4 +46,4 @@ template <class Params> DEVICE void store_four(const Params& p, int group, int r
   }
 }
 
-}  // namespace sm90
+}  // namespace nv

@@ -1,9 +1,9 @@
-// Puts activations into the order of k that the weights' decoder has. `sm90_expand` also scales FP8 ones and
-// expands them to BF16, and `sm90_round` rounds floats to BF16.
+// Puts activations into the order of k that the weights' decoder has. `nv_expand` also scales FP8 ones and
+// expands them to BF16, and `nv_round` turns floats, or FP8 codes without their scales, into BF16.
 #include "mx_block.cuh"
-#include "sm90/gemm/decode_codes.cuh"
-#include "sm90/gemm/mx_fold.cuh"
-#include "sm90/prelude.cuh"
+#include "common/decode_codes.cuh"
+#include "common/mx_fold.cuh"
+#include "common/prelude.cuh"
 #include "tiles.cuh"
 
 namespace {
@@ -30,7 +30,7 @@ constexpr int STEPS = MX_TILE_ROWS / 2;
 
 }  // namespace
 
-KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
+KERNEL(ROW_THREADS) nv_expand(const ExpandParams p) {
   SHARED uint4 scratch[ROW_WAVES][WAVE];
   pdl_launch_and_wait();
   const Tiling& tiling = p.tiling;
@@ -57,7 +57,7 @@ KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
       Floats values = decode(pieces[step], false);
 #pragma unroll
       for (float& value : values.of) value *= powers[step];
-      const uint4 ordered = sm90::to_decoded_order(values.of, p.order ? ORDER_FP4 : ORDER_FP8, scratch[wave_index()]);
+      const uint4 ordered = nv::to_decoded_order(values.of, p.order ? ORDER_FP4 : ORDER_FP8, scratch[wave_index()]);
       const Place at = place_in(tiling, tile, step);
       if (at.end > 0) *reinterpret_cast<uint4*>(p.out + sizeof(u16) * (row_start(tiling, tile, at) + at.column)) = ordered;
     }
@@ -65,7 +65,7 @@ KERNEL(ROW_THREADS) sm90_expand(const ExpandParams p) {
 }
 
 // Its rows are padded with zeros to whole tiles.
-KERNEL(ROW_THREADS) sm90_round(const ExpandParams p) {
+KERNEL(ROW_THREADS) nv_round(const ExpandParams p) {
   SHARED uint4 scratch[ROW_WAVES][WAVE];
   pdl_launch_and_wait();
   const int padded = ceil_div(p.tiling.columns, MX_TILE_COLUMNS) * MX_TILE_COLUMNS;
@@ -75,13 +75,16 @@ KERNEL(ROW_THREADS) sm90_round(const ExpandParams p) {
 #pragma unroll 2
     for (int step = 0; step < STEPS; ++step) {
       const Place at = place_in(p.tiling, tile, step);
-      const uint4 ordered = sm90::to_decoded_order(load_any(matrix, at.row, at.column, at.end).of, p.order, scratch[wave_index()]);
+      const auto codes = [&] { return load_pack<1, true>(locate(p.codes, tile.matrix, at.row, 0), at.column, at.end); };
+      const Floats values = matrix.address ? load_any(matrix, at.row, at.column, at.end) : decode({codes(), ONE_SCALE}, false);
+      const uint4 ordered = nv::to_decoded_order(values.of, p.order, scratch[wave_index()]);
       if (at.end > 0) reinterpret_cast<uint4*>(p.out)[((i64(tile.matrix) * p.tiling.rows + at.row) * padded + at.column) / PACK] = ordered;
     }
   });
 }
 
-KERNEL(ROW_THREADS) sm90_reorder(const ExpandParams p) {
+#if __CUDA_ARCH__ >= 900
+KERNEL(ROW_THREADS) nv_reorder(const ExpandParams p) {
   pdl_launch_and_wait();
   for_each_wave_tile<MX_TILE_ROWS, MX_TILE_COLUMNS>(p.tiling, [&](const Tile& tile) {
     uint2 codes[STEPS] = {};
@@ -93,8 +96,9 @@ KERNEL(ROW_THREADS) sm90_reorder(const ExpandParams p) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const Place at = place_in(p.tiling, tile, step);
-      const sm90::CodeRun run = sm90::to_folded_order({codes[step], at.column});
+      const nv::CodeRun run = nv::to_folded_order({codes[step], at.column});
       if (at.end > 0) *reinterpret_cast<uint2*>(p.out + row_start(p.tiling, tile, at) + run.column) = run.codes;
     }
   });
 }
+#endif

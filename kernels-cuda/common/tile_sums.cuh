@@ -1,0 +1,145 @@
+// One warp's part of one tile of a mixed-input GEMM: its sums, their product by mma.sync, and the epilogue.
+#pragma once
+
+#include "common/decoders.cuh"
+#include "common/epilogue.cuh"
+
+namespace nv {
+
+// The operands are swapped (swap-AB). The weights are the instruction's rows, since WGMMA takes only that operand from
+// registers, and the tokens are its columns, of which it takes any multiple of 8. So of each 8 tokens a lane holds
+// accumulators [0] and [1] for weight row lane / 4, and [2] and [3] for the row eight further on.
+template <class C, int TOKENS> struct TileSums {
+  static constexpr int ACCUM = TOKENS / 2, BLOCKS = C::STAGE_K / MX_BLOCK;
+
+  const MixedGemmParams& p;
+  typename C::Shared& shared;
+  const Tile& tile;
+  int warp, lane = unhoisted_lane_index();
+  float accum[2][ACCUM] = {};
+  typename C::Decoder decoder;
+
+  DEVICE TileSums(const MixedGemmParams& p, typename C::Shared& shared, const Tile& tile, int warp)
+      : p(p), shared(shared), tile(tile), warp(warp), decoder{Decoder<C>{p, shared, tile, warp, lane}} {}
+
+  // Adds the product of a stage that the decoder has begun.
+  DEVICE void multiply_stage(float (&sums)[2][ACCUM], int stage) {
+    if (decoder.is_slow) multiply_decoded<false>(sums, stage);
+    else multiply_decoded<true>(sums, stage);
+  }
+
+  template <bool FAST> DEVICE void multiply_decoded(float (&sums)[2][ACCUM], int stage) {
+    // There are registers for only so many eights of tokens at a time.
+    constexpr int EIGHTS = smaller(TOKENS / 8, 4);
+    const auto& codes = shared.codes[stage];
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+      u32 tokens[EIGHTS][4], weights[2][2][4];
+      const int run = block % 2 * 4 + lane / 8;
+#pragma unroll
+      for (int first = 0; first < TOKENS / 8; first += EIGHTS) {
+#pragma unroll
+        for (int i = 0; i < EIGHTS; ++i)
+          ldmatrix_x4(tokens[i], shared_address(codes.a[block / 2]) + (8 * (first + i) + lane % 8) * 128 + (run ^ lane % 8) * 16);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (first == 0) decoder.template decode<FAST>(weights[half], codes.b[half], half, block);
+#pragma unroll
+          for (int i = 0; i < 2 * EIGHTS; ++i) {
+            const int step = i / EIGHTS, eight = i % EIGHTS;
+            mma_bf16(&sums[half][4 * (first + eight)], weights[half][step], tokens[eight][2 * step], tokens[eight][2 * step + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  DEVICE void epilogue() {
+    if constexpr (C::GATED) {
+      activate();
+      // These are the next GEMM's activations, so they are stored in its decoded order and padded to whole blocks of k.
+      store_half<C::Decoder::ORDER>(accum[0], tile.first_column, ceil_div(p.work.n, TILE_K) * TILE_K);
+    } else if (!C::MX && (p.out_is_f32 || (C::BLOCK_FP8 && p.c.first))) {
+      store_directly();
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) store_half<ORDER_PLAIN>(accum[half], tile.first_column + half * SLAB_ROWS, p.work.n);
+    }
+  }
+
+  DEVICE void activate() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int column = tile.first_column + warp * WARP_ROWS + lane / 4 + 8 * row;
+      const bool exists = column < p.work.n, biased = exists && p.biases[0].address;
+      const float of_gate = biased ? bias_at(p.biases[0], tile.group, column) : 0;
+      const float of_up = biased ? bias_at(p.biases[1], tile.group, column) : 0;
+#pragma unroll
+      for (int j = 0; j < ACCUM / 2; ++j) {
+        const int i = j / 2 * 4 + row * 2 + j % 2;
+        accum[0][i] = exists ? activate_quickly(p.activation, accum[0][i] + of_gate, accum[1][i] + of_up) : 0;
+      }
+    }
+  }
+
+  // For what the shared memory's buffers cannot do: FP32 results, and an addend. Eight lanes store adjacent values.
+  DEVICE void store_directly() {
+#pragma unroll
+    for (int i = 0; i < ACCUM / 2; ++i) {
+      const int token = i / 2 * 8 + lane % 4 * 2 + i % 2, first = tile.first_column + warp * WARP_ROWS + lane / 4;
+      u8* row = locate(p.out, tile.group, tile.first_row + token);
+      const u8* c = C::BLOCK_FP8 && p.c.first ? locate(p.c, tile.group, tile.first_row + token) : nullptr;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int column = first + j / 2 * SLAB_ROWS + j % 2 * 8;
+        const float sum = accum[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
+        if (token >= tile.rows || column >= p.work.n) continue;
+        if (!C::BLOCK_FP8 || p.out_is_f32) reinterpret_cast<float*>(row)[column] = c ? sum + reinterpret_cast<const float*>(c)[column] : sum;
+        else reinterpret_cast<u16*>(row)[column] = round_to_bf16(sum + float_of(reinterpret_cast<const u16*>(c)[column] << 16), 0);
+      }
+    }
+  }
+
+  // The warpgroup turns its 64 columns into rows of 128 bytes in shared memory, and stores those. In ORDER_LANES,
+  // the two warpgroups' columns take turns by fours.
+  template <int ORDER> DEVICE void store_half(const float (&values)[ACCUM], int first_column, int end_column) {
+    auto& buffer = shared.store_buffers[warp / 4];
+    const int thread = warp % 4 * WAVE + lane;
+    const auto place_of = [](int column) {
+      const int place = decoded_place(column, ORDER);
+      return ORDER == ORDER_LANES ? place / 8 * 4 + place % 4 : place;
+    };
+    const int places[2] = {place_of(warp % 4 * WARP_ROWS + lane / 4), place_of(warp % 4 * WARP_ROWS + lane / 4 + 8)};
+    const int column = first_column + warp / 4 * WGMMA_M + thread % 8 * 8;
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += C::BUFFER_ROWS) {
+      const int end = smaller(first + C::BUFFER_ROWS, TOKENS);
+      warpgroup_sync(warp);
+#pragma unroll
+      for (int i = first / 2; i < end / 2; i += 2) {
+        const u32 pair = round_to_bf16(values[i], values[i + 1]);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const int within = lane % 4 * 2 + j, place = places[i / 2 % 2];
+          reinterpret_cast<u16*>(&buffer[i / 4 * 8 - first + within][place / 8 ^ within])[place % 8] = u16(pair >> 16 * j);
+        }
+      }
+      warpgroup_sync(warp);
+#pragma unroll
+      for (int row = first; row < end; row += 16) {
+        const int token = row + thread / 8;
+        if (token >= tile.rows || column >= end_column) continue;
+        const uint4 eight = buffer[token - first][thread % 8 ^ token % 8];
+        u8* to = locate(p.out, tile.group, tile.first_row + token);
+        if constexpr (ORDER == ORDER_LANES) {
+          uint2* fours = reinterpret_cast<uint2*>(to) + first_column / 4 + thread % 8 * 4 + warp / 4;
+          fours[0] = {eight.x, eight.y}, fours[2] = {eight.z, eight.w};
+        } else {
+          reinterpret_cast<uint4*>(to)[column / 8] = eight;
+        }
+      }
+    }
+  }
+};
+
+}  // namespace nv

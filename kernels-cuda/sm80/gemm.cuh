@@ -1,0 +1,127 @@
+// The GEMM for cards without WGMMA, in every weight format. `C` is one row of variants.rs.
+//
+// It has the tiles, the decoders and the epilogue of Hopper's mixed-input GEMM. But each of its eight warps both loads
+// and multiplies, with cp.async, ldmatrix and mma.sync, and its shared memory fits in 99 KB.
+#pragma once
+
+#include "common/block_scale.cuh"
+#include "common/tile_sums.cuh"
+#include "sm80/pipeline.cuh"
+
+namespace nv {
+
+template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
+  using Sums = TileSums<C, TOKENS>;
+  using Sums::p, Sums::shared, Sums::tile, Sums::warp, Sums::lane, Sums::accum, Sums::decoder, Sums::ACCUM;
+
+ public:
+  using Sums::Sums;
+
+  DEVICE void run() {
+    mainloop();
+    // The epilogue reuses the stages, and the next tile its buffers.
+    sync_block();
+    if constexpr (C::GATED && C::FP8_TOKENS) activate_and_quantize();
+    else this->epilogue();
+    sync_block();
+  }
+
+ private:
+  DEVICE void mainloop() {
+    StageLoader<C, TOKENS> loader(p, shared, tile, warp);
+#pragma unroll 1
+    for (int block = 0; block < C::STAGES - 1; ++block) loader.load(block, block);
+#pragma unroll 1
+    for (int block = 0, stage = 0; block < tile.k_blocks; ++block, stage = (stage + 1) % C::STAGES) {
+      // After this barrier the stage is full, and every warp has left the one before it.
+      cp_async_wait<C::STAGES - 2>();
+      sync_block();
+      loader.load(block + C::STAGES - 1, (stage + C::STAGES - 1) % C::STAGES);
+      decoder.begin_stage(stage);
+      if constexpr (C::FP8_TOKENS) multiply_fp8(stage);
+      else if constexpr (C::PROMOTES) multiply_and_promote(stage);
+      else this->multiply_stage(accum, stage);
+    }
+    decoder.finish(accum);
+  }
+
+  // Scales the stage's sums of one half and eight tokens, and adds them to the accumulators.
+  DEVICE void promote(const float* partial, int stage, int half, int eight) {
+    const float2 of_tokens = p.a_factors.first ? *reinterpret_cast<const float2*>(&shared.a_factors[stage][8 * eight + lane % 4 * 2]) : float2{1, 1};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float of_row = C::BLOCK_FP8 ? float_of(shared.b_scales[stage][half][warp * WARP_ROWS + lane / 4 + i / 2 * 8]) : 1;
+      float& sum = accum[half][4 * eight + i];
+      sum = fmaf(partial[i], of_row * (i % 2 ? of_tokens.y : of_tokens.x), sum);
+    }
+  }
+
+  DEVICE void multiply_and_promote(int stage) {
+    float partial[2][ACCUM] = {};
+    this->multiply_stage(partial, stage);
+#pragma unroll
+    for (int i = 0; i < TOKENS / 4; ++i) promote(&partial[i % 2][i / 2 * 4], stage, i % 2, i / 2);
+  }
+
+  // The stage's weights stay in registers, so that only a few tokens have partial sums at a time.
+  DEVICE void multiply_fp8(int stage) {
+    const auto& codes = shared.codes[stage];
+    u32 weights[2][2][2][4];  // The indices are the half, each 64 of k and each 32.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) decoder.template decode<true>(weights[i / 2][i % 2], codes.b[i / 2], i / 2, i % 2);
+#pragma unroll
+    for (int eight = 0; eight < TOKENS / 8; ++eight) {
+      float partial[2][4] = {};
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        u32 tokens[4];
+        ldmatrix_x4(tokens, shared_address(codes.a[0]) + (8 * eight + lane % 8) * PANEL_BYTES + (4 * run + lane / 8 ^ lane % 8) * 16);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) mma_e4m3(partial[i % 2], weights[i % 2][run][i / 2], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
+      }
+      promote(partial[0], stage, 0, eight), promote(partial[1], stage, 1, eight);
+    }
+  }
+
+  // A tile's 128 activations of a token share a scale, so they meet in shared memory. Half a warp then takes each token.
+  DEVICE void activate_and_quantize() {
+    this->activate();
+#pragma unroll
+    for (int i = 0; i < ACCUM; ++i) shared.activated[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * WARP_ROWS + lane / 4 + i / 2 % 2 * 8] = accum[0][i];
+    sync_block();
+    const int column = lane % 16 * PACK;
+    for (int first = 2 * warp; first < tile.rows; first += 2 * CONSUMER_WARPS) {
+      const int token = first + lane / 16, row = tile.first_row + token;
+      const Floats values = widen<KIND_F32>(*reinterpret_cast<const Pack<4>*>(&shared.activated[token][column]));
+      const BlockScale of_block(largest_bits<TILE_K / PACK>(values.of), p.power_of_two);
+      if (token >= tile.rows || tile.first_column + column >= p.work.n) continue;
+      if (column == 0) p.out_scales[i64(tile.first_column / TILE_K) * p.work.m + row] = of_block.scale;
+      *reinterpret_cast<uint2*>(locate(p.out, 0, row) + tile.first_column + column) = of_block.encode(values.of);
+    }
+  }
+};
+
+// Deals one tile, and then one more only to learn whether the block has another.
+struct NextTile {
+  u32 index = block_index(), found = 0;
+
+  DEVICE u32 first() { return found = 0, index; }
+  DEVICE u32 after(const Work&, u32 at, u32, u32) const { return found < 2 ? at + block_count() : ~0u; }
+};
+
+// The grid usually has a block for each tile. So every warp walks the groups anew for each, and keeps no registers for
+// that while it multiplies.
+template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
+  auto& shared = shared_memory<MmaShared<C>, C::SHARED_BYTES>();
+  const int warp = uniform(wave_index());
+  for (NextTile next;; next.index += block_count()) {
+    Tile tile = {};
+    walk_tiles<Rasterization<C::TILE_M, MixedLayout<C>::TILE_N, 16>>(p.work, next, [&](const Tile& dealt) {
+      if (next.found++ == 0) tile = dealt;
+    });
+    if (tile.rows > 0) with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });
+    if (next.found < 2) return;
+  }
+}
+
+}  // namespace nv
