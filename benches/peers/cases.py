@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 GEMM_LIBRARIES = ("DeepGEMM", "Humming", "cuBLASLt block")
 ENGINES = ("vLLM", "SGLang", "Alpha-MoE")
 LIMIT = "limit"
+WEIGHT_ONLY = ("bf16", "fp8_row", "nvfp4", "int4")
 
 
 class Target(NamedTuple):
@@ -30,6 +31,10 @@ GRADIENTS = Target("weight gradient, k-grouped", 1.10, 1.00)
 FP8_LAYER = Target("whole FP8 layer against two GEMMs", 0.95, 0.80)
 MXFP4_LAYER = Target("whole MXFP4 layer against two GEMMs", 0.90, 0.80)
 UNTUNED = Target("shapes that nothing was tuned on", None, 0.80)
+FORMAT_LIMIT = Target("weight-only layer against the memory's limit", None, 0.75, (LIMIT,))
+BF16_LAYER = Target("whole BF16 layer against PyTorch's", None, 1.40, ("torch",))
+FOUR_BIT_LAYER = Target("NVFP4 or INT4 layer against two GEMMs", None, 0.80)
+FORMAT_TARGETS = (FORMAT_LIMIT, BF16_LAYER, FOUR_BIT_LAYER)
 GEMM_TARGETS = (LARGE, SMALL, GRADIENTS, FP8_LAYER, MXFP4_LAYER, UNTUNED)
 BLOCK_TARGETS = (BLOCK_LIMIT, BLOCK_ENGINES, LAYER_ENGINES)
 
@@ -94,6 +99,11 @@ class Case:
             return (BLOCK_LIMIT, BLOCK_ENGINES) if fp8 else (BLOCK_LIMIT,)
         if self.untuned:
             return (UNTUNED,)
+        if self.model and self.model.format in WEIGHT_ONLY:
+            against = {"bf16": (BF16_LAYER,), "fp8_row": ()}.get(
+                self.model.format, (FOUR_BIT_LAYER,)
+            )
+            return (FORMAT_LIMIT,) if self.sizes[0] <= 64 else against
         if self.kind == "layer":
             return (FP8_LAYER, LAYER_ENGINES) if fp8 else (MXFP4_LAYER,)
         if self.kind == "dense" and self.sizes[0] <= 128:
@@ -167,5 +177,11 @@ CASES = [
     *(Case("block", (tokens,), model) for model in _BLOCKS for tokens in _BLOCK_TOKENS),
     *(Case(kind, sizes) for kind, listed in _SIZES.items() for sizes in listed),
     *(Case("layer", (tokens,), model) for model in _LAYERS for tokens in (1, 16, 128, 1024, 8192)),
+    *(
+        Case("layer", (tokens,), model._replace(format=form))
+        for model in (_QWEN, _DEEPSEEK_SHARD)
+        for form in WEIGHT_ONLY
+        for tokens in (16, 64, 8192)
+    ),
     *(replace(case, untuned=True) for case in _UNTUNED),
 ]

@@ -7,29 +7,37 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from cases import Case
+from cases import WEIGHT_ONLY, Case
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
-from operands import BLOCK, FP8, Rows, Weights
+from operands import BLOCK, FP8, NVFP4_TENSOR_SCALE, Rows, Weights
 from problems import MASKED_CAPACITY, Builder, Call, Layer, Product
 from torch import Tensor
 
 _FORMATS: dict[str, dict[str, object]] = {
     "fp8": {"dtype": "float8e4m3", "group_size": BLOCK, "group_size_n": BLOCK},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {
+        "dtype": "float4e2m1",
+        "group_size": 16,
+        "scale_dtype": "float8e4m3",
+        "scale_2_type": "tensor",
+    },
+    "int4": {"dtype": "uint4", "group_size": 32},
 }
 
 
 def _loaded(weights: Weights) -> Any:
     if "Humming" not in weights.prepared:
+        inputs = {"dtype": "float8e4m3", "group_size": BLOCK}
         with weights.scales.device:
             layer = HummingLayer(
                 shape_n=weights.n,
                 shape_k=weights.k,
                 num_experts=weights.groups if weights.groups > 1 else None,
                 weight_config=dict(_FORMATS[weights.format]),
-                input_config={"dtype": "float8e4m3", "group_size": BLOCK},
+                input_config=None if weights.format in WEIGHT_ONLY else inputs,
                 torch_dtype=torch.bfloat16,
             )
         # Before `transform`, its 32-bit words hold the plain codes in order.
@@ -37,6 +45,11 @@ def _loaded(weights: Weights) -> Any:
         layer.weight_scale.data.view(weights.scales.dtype).view_as(weights.scales).copy_(
             weights.scales
         )
+        if weights.format == "nvfp4":
+            layer.weight_scale_2.data.fill_(NVFP4_TENSOR_SCALE)
+        if weights.format == "int4":
+            # Its codes are 8 more than their values.
+            layer.weight.data.view(torch.uint8).bitwise_xor_(0x88)
         layer.transform()
         weights.prepared["Humming"] = layer
     return weights.prepared["Humming"]
@@ -56,13 +69,14 @@ def _call(
     pdl: bool = False,
     **routing: object,
 ) -> Call:
-    layer, codes = _loaded(product.b), a.codes.view(FP8)
+    layer, takes_floats = _loaded(product.b), product.b.format in WEIGHT_ONLY
+    codes, scales = (a.values().bfloat16(), None) if takes_floats else (a.codes.view(FP8), a.scales)
     out = codes.new_empty(len(codes) * top_k, product.b.n, dtype=torch.bfloat16)
     tuning = _tuning(product, mode) | ({"use_pdl": True} if pdl else {})
     config = {"compute_config": {"gemm_type": mode}, "tuning_config": tuning}
 
     def run() -> None:
-        layer(codes, outputs=out, input_scale=a.scales, top_k=top_k, **routing, **config)
+        layer(codes, outputs=out, input_scale=scales, top_k=top_k, **routing, **config)
 
     return Call(run, out, lambda: product.expected, rows)
 
@@ -104,6 +118,8 @@ def builders(case: Case) -> dict[str, Builder]:
     """Overlapped launches are kernels of their own, so only short cases, which gain, try them."""
     found: dict[str, Builder] = {}
     plain: dict[str, Builder] = {"dense": _dense, "contiguous": _contiguous, "masked": _masked}
+    if case.model and case.model.format not in _FORMATS:
+        return found
     if case.kind == "layer":
         found["Humming indexed"] = _indexed
         if case.sizes[0] <= 16:

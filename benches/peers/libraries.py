@@ -8,15 +8,25 @@ from functools import partial
 from importlib import import_module
 
 import torch
-from cases import Case
+from cases import BF16_LAYER, WEIGHT_ONLY, Case
 from deep_gemm_calls import Calls, operand
-from operands import FP8
+from operands import FP8, NVFP4_TENSOR_SCALE
 from problems import LAYER_TOLERANCE, Block, Builder, Call, Layer, Product
 from results import ROUTER
 from torch import Tensor
 
 import moekit
 import moekit.deep_gemm
+
+
+def _weight_only(form: str, codes: Tensor, scales: Tensor) -> moekit.WeightOnly:
+    factors = torch.full(codes.shape[:-2], NVFP4_TENSOR_SCALE, device=codes.device)
+    return {
+        "bf16": moekit.WeightOnly(codes),
+        "fp8_row": moekit.WeightOnly(codes.view(FP8), scales, "fp8_row"),
+        "nvfp4": moekit.WeightOnly(codes, scales, "nvfp4", factors),
+        "int4": moekit.WeightOnly(codes, scales, "int4", group=32),
+    }[form]
 
 
 def _our_experts(layer: Layer, which: int | slice = slice(None)) -> moekit.Experts:
@@ -26,8 +36,10 @@ def _our_experts(layer: Layer, which: int | slice = slice(None)) -> moekit.Exper
     if gate_up.format == "fp8":
         pairs = ((codes.view(FP8), scales) for codes, scales in (fused, back))
         return moekit.Experts.from_fused(*pairs)
+    halves = zip(*(part.chunk(2, -2) for part in fused), strict=True)
+    if gate_up.format in WEIGHT_ONLY:
+        return moekit.Experts(*(_weight_only(gate_up.format, *pair) for pair in (*halves, back)))
     if "moekit" not in gate_up.prepared:
-        halves = zip(*(part.chunk(2, -2) for part in fused), strict=True)
         plain = [moekit.Mx(codes, scales) for codes, scales in (*halves, back)]
         gate_up.prepared["moekit"] = [moekit.mx_shuffle(b, "shuffled_b") for b in plain]
     return moekit.Experts(*gate_up.prepared["moekit"])
@@ -148,7 +160,33 @@ def _cublas(case: Case) -> dict[str, Builder]:
     return {"cuBLASLt tensor": _cublas_tensor, **block}
 
 
+def _by_grouped_mm(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    """It weights the narrow activations and not the results, which is faster."""
+    experts, slots = ids.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True).int()
+    gate, up = torch._grouped_mm(x[slots // ids.shape[1]], gate_up.mT, ends).chunk(2, 1)
+    activated = torch.nn.functional.silu(gate) * up * weights.flatten()[slots, None].to(x.dtype)
+    rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=x.device))
+    results: Tensor = torch._grouped_mm(activated, down.mT, ends)
+    return results[rows].unflatten(0, ids.shape).sum(1)
+
+
+def _torch_layer(function: Callable[..., Tensor], layer: Layer) -> list[Call]:
+    inputs = layer.hidden_states, layer.ids, layer.weights, layer.up.b.codes, layer.down.b.codes
+    return [
+        Call(partial(function, *inputs), lambda out: out, lambda: layer.expected, tolerance=0.02)
+    ]
+
+
 def _torch(case: Case) -> dict[str, Builder]:
+    if BF16_LAYER in case.targets:
+        forms = {"torch": _by_grouped_mm}
+        if torch.cuda.is_available():
+            forms["torch compiled"] = torch.compile(_by_grouped_mm, dynamic=False)
+        return {name: partial(_torch_layer, function) for name, function in forms.items()}
+
     def copy(data: Tensor) -> list[Call]:
         out = torch.empty_like(data)
         return [Call(lambda: torch.neg(data, out=out), out, lambda: -data)]

@@ -140,7 +140,7 @@ class Measurement:
                 if first >= DISCARDED:
                     result.us = statistics.median(samples[result.impl][DISCARDED:])
         self.supervisor.send(None)
-        if self.case.kind == "block":
+        if any(LIMIT in target.rivals for target in self.case.targets):
             name = torch.cuda.get_device_name() if self.job.device == "cuda" else "CPU"
             self.results.append(self.result(LIMIT, self.problem.limit_us(name)))
         return self.results

@@ -13,7 +13,15 @@ FP8 = torch.float8_e4m3fn
 
 # With this spread, a block's largest code is near 448, as it is after real quantization.
 _CODE_SPREAD = 128
-_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+# The value of each 4-bit code, the codes under one scale, and the scales' type.
+_FOUR_BITS = {
+    "mxfp4": (_E2M1, 32, torch.float32),
+    "nvfp4": (_E2M1, 16, FP8),
+    "int4": ([*range(8), *range(-8, 0)], 32, torch.bfloat16),
+}
+NVFP4_TENSOR_SCALE = 2**-12
+BYTES_EACH = {"fp8": 1, "fp8_row": 1, "bf16": 2, "mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 9 / 16}
 
 
 def ceil_div(size: int, unit: int) -> int:
@@ -72,9 +80,9 @@ class Rows(NamedTuple):
 
 
 class Weights:
-    """`[groups, n, k]` as block FP8 or MXFP4.
+    """`[groups, n, k]` in one of the weight formats.
 
-    Groups repeat a few matrices of codes, each with a factor of its own on the scales. So they are
+    Groups repeat a few matrices of codes, each with a factor of its own. So they are
     quick to make, and a result from the wrong group is still wrong.
     """
 
@@ -88,20 +96,29 @@ class Weights:
             shape = distinct, ceil_div(n, BLOCK), ceil_div(k, BLOCK)
             self._scales: Tensor = _scales(*shape, device=device) / k**0.5
             self._factors = 1 + index // distinct / 32
+        elif form == "fp8_row":
+            self._codes = _codes(distinct, n, k, device=device)
+            self._scales = _scales(distinct, n, 1, device=device) / k**0.5
+            self._factors = 1 + index // distinct / 32
+        elif form == "bf16":
+            self._codes = torch.randn(distinct, n, k, dtype=torch.bfloat16, device=device) / k**0.5
+            self._scales = torch.ones(distinct, n, 1, device=device)
+            self._factors = (index // distinct % 3).exp2()
         else:
             self._codes = torch.randint(
                 256, (distinct, n, k // 2), dtype=torch.uint8, device=device
             )
-            self._scales = torch.randint(-9, -6, (distinct, n, k // 32), device=device).exp2()
+            shape = distinct, n, k // _FOUR_BITS[form][1]
+            self._scales = torch.randint(-9, -6, shape, device=device).exp2()
             self._factors = (index // distinct % 3).exp2()
         self.prepared: dict[str, Any] = {}
         """What each library made of them at load time."""
 
     def fill(self, codes: Tensor) -> Tensor:
-        """Writes the codes of all groups into bytes of their shape."""
+        """Writes the codes of all groups into a tensor of their shape and type."""
         for first, matrix in enumerate(self._codes):
             codes[first :: len(self._codes)] = matrix
-        return codes
+        return codes.mul_(self._factors[:, None, None]) if self.format == "bf16" else codes
 
     @cached_property
     def codes(self) -> Tensor:
@@ -109,18 +126,23 @@ class Weights:
 
     @cached_property
     def scales(self) -> Tensor:
-        """FP32, or for MXFP4 the bytes of E8M0."""
+        """In the type that checkpoints have. MXFP4's are bytes."""
         which = torch.arange(self.groups, device=self._codes.device) % len(self._codes)
         scales = self._scales[which].mul_(self._factors[:, None, None])
-        return scales if self.format == "fp8" else (scales.view(torch.int32) >> 23).byte()
+        if self.format == "mxfp4":
+            return (scales.view(torch.int32) >> 23).byte()
+        scales = scales / NVFP4_TENSOR_SCALE if self.format == "nvfp4" else scales
+        return scales.to(_FOUR_BITS[self.format][2]) if self.format in _FOUR_BITS else scales
 
     def _values(self, which: int) -> Tensor:
         codes, scales = self._codes[which], self._scales[which]
         if self.format == "fp8":
             return Rows(codes, scales.repeat_interleave(BLOCK, 0)[: self.n]).values()
-        table = scales.new_tensor([*_E2M1, *(-value for value in _E2M1)])
+        if self.format not in _FOUR_BITS:
+            return (codes if self.format == "bf16" else codes.view(FP8)).float() * scales
+        table, group, _ = _FOUR_BITS[self.format]
         nibbles = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-        return table[nibbles.int()] * scales.repeat_interleave(32, 1)
+        return scales.new_tensor(table)[nibbles.int()] * scales.repeat_interleave(group, 1)
 
     def multiply(self, x: Tensor, groups: Tensor) -> Tensor:
         """Each row of FP32 `x` times its group's matrix."""

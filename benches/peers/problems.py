@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from cases import Case, Model
-from operands import BLOCK, Rows, Weights, ceil_div, exact_in_fp8
+from operands import BLOCK, BYTES_EACH, Rows, Weights, ceil_div, exact_in_fp8
 from routing import choose, is_clear, routing_weights
 from torch import Tensor
 
@@ -189,7 +189,7 @@ def _routed(
     first = Product(quantized.take(slots // ids.shape[1]), up, counts)
     second = Product(Rows.random(len(slots), down.k, x.device), down, counts)
     each = 3 * down.n * down.k
-    stored = each if up.format == "fp8" else each * 17 // 32
+    stored = int(each * BYTES_EACH[up.format])
     layer = Layer(x, quantized, ids.int(), weights, slots, first, second)
     return layer, 2 * each * len(slots), stored * sum(count > 0 for count in counts)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 
-from cases import BLOCK_TARGETS, ENGINES, GEMM_LIBRARIES, GEMM_TARGETS, LIMIT
+from cases import BLOCK_TARGETS, ENGINES, FORMAT_TARGETS, GEMM_LIBRARIES, GEMM_TARGETS, LIMIT
 from results import ROUTER, Comparison, Report, Times, compare, ratios_of
 
 # The planner's pick is good if it takes at most this many times as long as the best kernel.
@@ -60,7 +60,7 @@ def _picks(report: Report) -> list[str]:
 
 def _targets(times: Times) -> list[str]:
     lines = []
-    for target in (*GEMM_TARGETS, *BLOCK_TARGETS):
+    for target in (*GEMM_TARGETS, *BLOCK_TARGETS, *FORMAT_TARGETS):
         members = compare(target, times)
         if found := ratios_of(members):
             figures = statistics.geometric_mean(found), target.mean, min(found), target.least

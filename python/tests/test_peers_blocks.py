@@ -132,3 +132,11 @@ def test_publishing_leaves_the_tables_that_a_run_lacks(tmp_path):
         assert new.split(f"peers: {marker} ")[1] == old.split(f"peers: {marker} ")[1]
     assert "Whole block against the engines" in (tmp_path / "docs/blocks.svg").read_text()
     assert not (tmp_path / "docs/peers.svg").exists()
+
+
+def test_weight_only_layers_are_checked_and_set_against_their_rivals():
+    cases = "qwen3-30b (fp8_row|nvfp4|int4) T=16", "qwen3-30b bf16 T=8192"
+    run = python(BENCHMARK, *cases, "--smoke", "--skip", "invariant")
+    assert run.returncode == 0, run.stdout
+    assert "weight-only layer against the memory's limit    3/3" in run.stdout
+    assert "whole BF16 layer against PyTorch's              1/1" in run.stdout
