@@ -9,7 +9,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BackendKind {
-    /// NVIDIA Hopper, behind the feature `cuda`.
+    /// NVIDIA GPUs of compute capability 8.0 or later, behind the feature `cuda`.
     Cuda,
     /// AMD gfx1250, behind the feature `rocm`.
     Rocm,

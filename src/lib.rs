@@ -1,4 +1,4 @@
-//! Low-precision Mixture-of-Experts kernels for NVIDIA Hopper, AMD gfx1250 and CPUs.
+//! Low-precision Mixture-of-Experts kernels for NVIDIA GPUs, AMD gfx1250 and CPUs.
 //!
 //! Every op is used in three steps:
 //!
