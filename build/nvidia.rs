@@ -1,8 +1,8 @@
 //! Generates what NVIDIA's kernels need from the variant table: entry points and WGMMA wrappers.
 
-#[path = "../src/backend/cuda/sm90/params/mod.rs"]
+#[path = "../src/backend/cuda/planners/params/mod.rs"]
 mod params;
-#[path = "../src/backend/cuda/sm90/variants.rs"]
+#[path = "../src/backend/cuda/planners/variants.rs"]
 mod variants;
 
 use std::collections::BTreeSet;
@@ -16,6 +16,7 @@ use super::portable_params::groups::GroupTable;
 use super::portable_params::mx_convert::MxPlane;
 use super::portable_params::router::ChoiceParams;
 use super::portable_params::rows::{Integers, Matrices, Tiling};
+use super::portable_params::swiglu::Formula;
 use super::{Result, write_header};
 
 /// The high word of every shared memory descriptor: the 128-byte swizzle, and 1024 bytes to each 8 rows.

@@ -60,9 +60,12 @@ template <int KIND, bool WIDE, bool BIASED> DEVICE void combine_tiles(const Comb
     Floats sums[PACKS] = {};
 #pragma unroll 1
     for (int first = 0; first < p.top_k; first += SLOTS_IN_FLIGHT) add_slots<KIND, WIDE, BIASED>(p, tile, first, sums);
+    const float weight = p.addend_weights ? p.addend_weights[tile.row] : 1;
 #pragma unroll
     for (int c = 0; c < PACKS; ++c) {
-      add_to(sums[c], widen<KIND>(addend[c]));
+      const Floats values = widen<KIND>(addend[c]);
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) sums[c].of[i] = multiply_add(weight, values.of[i], sums[c].of[i]);
       store_any<WIDE>(p.out, tile.row, column_of(tile, c), columns, sums[c]);
     }
   });

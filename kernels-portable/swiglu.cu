@@ -24,23 +24,6 @@ DEVICE void add_biases(const SwiGluParams& p, int matrix, const Place& at, Float
   add_to(up, load_any(p.up_bias, expert, at.column, at.end));
 }
 
-// limit * tanh(x / limit). Near 0 the exponential would cancel, so tanh is Lambert's continued fraction there.
-DEVICE float soft_limit(float x, float limit) {
-  const float ratio = x / limit, square = ratio * ratio;
-  if (square < 0.5f) return x * quotient(945 + square * (105 + square), 945 + square * (420 + 15 * square));
-  const float size = limit * (1 - quotient(2, 1 + exponential(2 * (ratio < 0 ? -ratio : ratio))));
-  return ratio < 0 ? -size : size;
-}
-
-// The activations that no coefficients describe.
-DEVICE float activate_other(const SwiGluParams& p, float gate, float up) {
-  switch (p.formula) {
-    case FORMULA_GEGLU: return silu(gate, p.first + p.second * gate * gate) * up;
-    case FORMULA_SITU: return quotient(soft_limit(gate, p.first), 1 + exponential(-gate)) * soft_limit(up, p.second);
-    default: return smaller(silu(gate, 1), p.first) * clamp(up, -p.first, p.first);
-  }
-}
-
 // PLAIN leaves out the limits, the biases and the interleaving.
 template <int KIND, bool WIDE, bool PLAIN, bool OTHER = false> DEVICE void activate_tiles(const SwiGluParams& p) {
   constexpr int STEPS = SWIGLU_ROWS / 2, BYTES = BYTES_OF<KIND>;
@@ -65,7 +48,7 @@ template <int KIND, bool WIDE, bool PLAIN, bool OTHER = false> DEVICE void activ
 #pragma unroll
       for (int i = 0; i < PACK; ++i)
         result.of[i] = PLAIN   ? silu(gate.of[i], 1) * up.of[i]
-                       : OTHER ? activate_other(p, gate.of[i], up.of[i])
+                       : OTHER ? activate_other(p.formula, gate.of[i], up.of[i])
                                : activate(gate.of[i], up.of[i], p.limit, p.alpha, p.up_offset);
       store_pack<BYTES, WIDE>(row_of(p.out, at.row, tile.matrix), at.column, at.end, round_to<KIND>(result));
     }

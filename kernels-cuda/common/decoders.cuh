@@ -29,6 +29,9 @@ template <class C> struct Decoder {
     return warp * WARP_ROWS * ROW_BYTES + (C::MX && p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
   }
 
+  DEVICE const GroupScales& group_scales(int half) const { return weights_of(p, tile).group_scales[half]; }
+  DEVICE int matrix() const { return matrix_of(p, tile); }
+
   // Rows beyond the last are never stored, so any row's scales will do for them.
   DEVICE int weight_row(int half, int row) const {
     return smaller(first_weight_row<C>(tile, 0, half) + warp * WARP_ROWS, p.work.n - WARP_ROWS) + lane / 4 + 8 * row;
@@ -135,7 +138,7 @@ template <class C> struct Fp8RowDecoder : Fp8Decoder<C> {
     if (this->tile.k_blocks == 0) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u8* scale = row_of(this->p.group_scales[i / 2].scales, this->weight_row(i / 2, i % 2), this->tile.group);
+      const u8* scale = row_of(this->group_scales(i / 2).scales, this->weight_row(i / 2, i % 2), this->matrix());
       scales[i / 2][i % 2] = *reinterpret_cast<const float*>(scale);
     }
   }
@@ -152,7 +155,7 @@ template <class C> struct LaneDecoder : Decoder<C> {
   uint2 loaded[2][2];
 
   // Where the lane's next scale is in its row. Beyond the end the activations are zeros, so any scale will do.
-  DEVICE int scale_index(int half) const { return index_of(this->p.group_scales[half], 4 * next_block + this->lane % 4); }
+  DEVICE int scale_index(int half) const { return index_of(this->group_scales(half), 4 * next_block + this->lane % 4); }
 
   // Returns the lane's eight codes of this block. Odd lanes take their last 16 codes first, which keeps the loads of
   // rows that share banks apart.
@@ -180,7 +183,7 @@ template <class C> struct Nvfp4Decoder : LaneDecoder<C> {
   DEVICE void load_ahead() {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u8* row = row_of(this->p.group_scales[i / 2].scales, this->weight_row(i / 2, i % 2), this->tile.group);
+      const u8* row = row_of(this->group_scales(i / 2).scales, this->weight_row(i / 2, i % 2), this->matrix());
       ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u16*>(row) + this->scale_index(i / 2));
     }
     ++this->next_block;
@@ -207,7 +210,7 @@ template <class C> struct Nvfp4Decoder : LaneDecoder<C> {
 
   DEVICE void finish(auto& accum) {
     if (this->tile.k_blocks == 0) return;
-    const auto factor = [&](int half) { return __ldg(this->p.group_scales[half].tensor_scales + this->tile.group) * LEFT; };
+    const auto factor = [&](int half) { return __ldg(this->group_scales(half).tensor_scales + this->matrix()) * LEFT; };
     const float factors[2] = {factor(0), factor(1)};
     this->change_sums(accum, [&](float sum, int half, int) { return sum * factors[half]; });
   }
@@ -223,7 +226,7 @@ template <class C> struct Int4Decoder : LaneDecoder<C> {
   int zeros_ahead[2][2] = {};
   u32 scales[2][2];  // The leading part, and the rest.
   u32 offsets[2];    // For each of the two rows.
-  bool is_slow = this->p.group_scales[0].scales.kind != KIND_BF16 || this->p.group_scales[1].scales.kind != KIND_BF16;
+  bool is_slow = this->group_scales(0).scales.kind != KIND_BF16 || this->group_scales(1).scales.kind != KIND_BF16;
 
   DEVICE Int4Decoder(Decoder<C> place) : LaneDecoder<C>{place} {
     if (this->tile.k_blocks > 0) load_ahead();
@@ -232,13 +235,13 @@ template <class C> struct Int4Decoder : LaneDecoder<C> {
   DEVICE void load_ahead() {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const GroupScales& of = this->p.group_scales[i / 2];
+      const GroupScales& of = this->group_scales(i / 2);
       const int row = this->weight_row(i / 2, i % 2), index = this->scale_index(i / 2);
-      const u8* first = row_of(of.scales, row, this->tile.group);
+      const u8* first = row_of(of.scales, row, this->matrix());
       if (of.scales.kind == KIND_F32) scales_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u32*>(first) + index);
       else scales_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u16*>(first) + index);
       if (of.zero_points.address)
-        zeros_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const signed char*>(row_of(of.zero_points, row, this->tile.group)) + index);
+        zeros_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const signed char*>(row_of(of.zero_points, row, this->matrix())) + index);
     }
     ++this->next_block;
   }
@@ -247,7 +250,7 @@ template <class C> struct Int4Decoder : LaneDecoder<C> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 bits = scales[i / 2][i % 2] = scales_ahead[i / 2][i % 2];
-      const int kind = this->p.group_scales[i / 2].scales.kind;
+      const int kind = this->group_scales(i / 2).scales.kind;
       if (kind == KIND_BF16) continue;
       const float scale = kind == KIND_F16 ? widen_f16(bits) : float_of(bits);
       scales[i / 2][i % 2] = round_to_bf16(scale, scale - float_of(round_to_bf16(0, scale)));

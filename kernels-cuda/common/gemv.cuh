@@ -3,8 +3,9 @@
 // pipeline to set up. Codes are widened to F16, which is exact.
 #pragma once
 
+#include "activation.cuh"
 #include "mx_block.cuh"
-#include "common/prelude.cuh"
+#include "common/epilogue.cuh"
 
 namespace nv {
 
@@ -23,6 +24,11 @@ DEVICE u32 word_of(const uint4& words, int index) {
 
 // Two of a word's four E4M3 codes.
 DEVICE u32 e4m3_pair(u32 word, int pair) { return e4m3_to_f16(u16(word >> 16 * pair)); }
+
+// With one activation for each thread, these kernels can afford the formulas that a tiled epilogue cannot.
+DEVICE float activate_any(const Activation& coefficients, const Formula& other, float gate, float up) {
+  return other.kind == FORMULA_NONE ? activate_quickly(coefficients, gate, up) : activate_other(other, gate, up);
+}
 
 // Adds up the warps' values in a fixed order. Each warp fills `of[warp]` before `total` is called.
 template <int COUNT> struct WarpSums {

@@ -1,6 +1,5 @@
 // The experts for a few tokens, as two GEMV kernels. A slot is one token's choice of one expert. Each slot reads
 // its own expert's weights, so nothing is sorted. Slots that share an expert run side by side, and meet in L2.
-#include "common/epilogue.cuh"
 #include "common/gemv_dot.cuh"
 
 #include "params/nv/layer.h"
@@ -22,6 +21,16 @@ DEVICE int expert_of(const GemvExpertsParams& p, int slot) {
 
 DEVICE float weight_of(const GemvExpertsParams& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
 
+// A weighted input is rounded to the type of the hidden states.
+DEVICE Floats input_of(const GemvExpertsParams& p, int slot, int token, int column) {
+  Floats values = load_any(p.input, token, column, p.k);
+  if (!p.weights_input) return values;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) values.of[i] = column < p.k ? values.of[i] * weight_of(p, slot) : 0;
+  if (p.input.kind == KIND_BF16) return widen<KIND_BF16>(round_to<KIND_BF16>(values));
+  return p.input.kind == KIND_F16 ? widen<KIND_F16>(round_to<KIND_F16>(values)) : values;
+}
+
 DEVICE void share(const float (&sums)[2], float* rows) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -33,18 +42,18 @@ DEVICE void share(const float (&sums)[2], float* rows) {
 // 16 lanes prefetch the start of 16 rows. In either layout, rows that are whole make one run of bytes.
 template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int expert, int first_row, int most) {
   const Rows& codes = p.weights[0].codes;
-  const int bytes = smaller(p.k >> (F == Format::MXFP4), most & -16);
-  const i64 step = F == Format::FP8 ? codes.row_stride : bytes;
+  const int bytes = smaller(p.k / 8 * BITS<F>, most & -16);
+  const i64 step = IS_MX<F> ? bytes : codes.row_stride;
   if (bytes > 0) prefetch_l2_bulk(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
 }
 
-// A block makes 16 activations of one slot.
-template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
+// A block makes 16 activations of one slot. Only ANY has the registers for every formula, and for a weighted input.
+template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p) {
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<2 * GEMV_COLUMNS> all;
   const u32 slots = p.tokens * p.top_k, slot = block_index() % slots, token = slot / p.top_k;
   const int first_row = block_index() / slots * GEMV_COLUMNS, warp = wave_index();
-  const DotRows<F> rows[2] = {{p.weights[0], u32(first_row)}, {p.weights[1], u32(first_row)}};
+  const DotRows<F> rows[2] = {{p.weights[0], p.group_scales[0], u32(first_row)}, {p.weights[1], p.group_scales[1], u32(first_row)}};
   inputs[warp].init();
   // The down kernel reads the ids, the routing weights and its weights before its own wait. Earlier kernels wrote
   // those, and it cannot start until every block has allowed it, so one block's release covers them.
@@ -59,12 +68,19 @@ template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
 
   float sums[2][2] = {};
   for (int k = warp * DOT_K; k < p.k; k += GEMV_WARPS * DOT_K) {
+    // There may be registers for only one side's weights at a time.
+    constexpr int AT_ONCE = F == Format::BF16 ? 1 : 2;
     DotWeights<F> weights[2];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) weights[side].load(rows[side], expert, k, p.k - k);
-    const float scale = inputs[warp].fill<F, true>(load_any(p.input, token, k + lane_index() * PACK, p.k), p.scale_rule);
+    for (int side = 0; side < AT_ONCE; ++side) weights[side].load(rows[side], expert, k, p.k - k);
+    const int column = k + lane_index() * PACK;
+    const Floats input = ANY ? input_of(p, slot, token, column) : load_any(p.input, token, column, p.k);
+    const float scale = inputs[warp].fill<F, true>(input, p.scale_rule);
 #pragma unroll
-    for (int side = 0; side < 2; ++side) weights[side].add_product(sums[side], inputs[warp], scale);
+    for (int side = 0; side < 2; ++side) {
+      if (side == AT_ONCE) weights[side].load(rows[side], expert, k, p.k - k);
+      weights[side].add_product(sums[side], inputs[warp], scale);
+    }
   }
 #pragma unroll
   for (int side = 0; side < 2; ++side) share(sums[side], all.of[warp] + side * GEMV_COLUMNS);
@@ -74,17 +90,18 @@ template <Format F> DEVICE void gate_and_up(const GemvExpertsParams& p) {
   const auto total = [&](int side) {
     return all.total(side * GEMV_COLUMNS + thread_index()) + (p.biases[0].address ? bias_at(p.biases[side], expert, row) : 0);
   };
-  reinterpret_cast<float*>(row_of(p.out, slot))[row] = activate_quickly(p.activation, total(0), total(1));
+  reinterpret_cast<float*>(row_of(p.out, slot))[row] =
+      ANY ? activate_any(p.activation, p.formula, total(0), total(1)) : activate_quickly(p.activation, total(0), total(1));
 }
 
 // A block makes 16 outputs of one token, from all of its slots.
 template <Format F> DEVICE void down(const GemvExpertsParams& p) {
-  constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : 2;
+  constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : F == Format::BF16 ? 1 : 2;
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<GEMV_COLUMNS> all;
   const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, segments = ceil_div(p.k, DOT_K);
   const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
-  const DotRows<F> rows(p.weights[0], first_row);
+  const DotRows<F> rows(p.weights[0], p.group_scales[0], first_row);
   inputs[warp].init();
   // The gated kernel has waited for the ids and the weights, so only the activations need a wait here.
   if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
@@ -130,7 +147,7 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
   for (int slot = first_slot; p.biases[0].address && slot < first_slot + p.top_k; ++slot) {
     if (const int expert = expert_of(p, slot); expert != DROPPED) sum = fmaf(weight_of(p, slot), bias_at(p.biases[0], expert, row), sum);
   }
-  if (p.addend.address) sum += bias_at(p.addend, token, row);
+  if (p.addend.address) sum = fmaf(p.addend_weights ? p.addend_weights[token] : 1, bias_at(p.addend, token, row), sum);
   u8* out = row_of(p.out, token);
   if (p.out.kind == KIND_F32) reinterpret_cast<float*>(out)[row] = sum;
   else reinterpret_cast<u16*>(out)[row] = p.out.kind == KIND_F16 ? round_to_f16(sum, 0) : round_to_bf16(sum, 0);
@@ -138,10 +155,16 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
 
 }  // namespace
 
-#define GEMV_KERNELS(name, FORMAT)                                                                                           \
-  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name##_gated(const GemvExpertsParams p) { gate_and_up<FORMAT>(p); } \
-  RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name##_down(const GemvExpertsParams p) { down<FORMAT>(p); }
+#define GEMV_KERNEL(name, ...) RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name(const GemvExpertsParams p) { __VA_ARGS__(p); }
+#define GEMV_KERNELS(name, FORMAT)                         \
+  GEMV_KERNEL(name##_gated, gate_and_up<FORMAT, false>)    \
+  GEMV_KERNEL(name##_gated_any, gate_and_up<FORMAT, true>) \
+  GEMV_KERNEL(name##_down, down<FORMAT>)
 
 GEMV_KERNELS(fp8, Format::FP8)
 GEMV_KERNELS(mxfp8, Format::MXFP8)
 GEMV_KERNELS(mxfp4, Format::MXFP4)
+GEMV_KERNELS(bf16, Format::BF16)
+GEMV_KERNELS(fp8_row, Format::FP8_ROW)
+GEMV_KERNELS(nvfp4, Format::NVFP4)
+GEMV_KERNELS(int4, Format::INT4)

@@ -27,6 +27,10 @@ template <class C> struct MixedLayout {
   };
 };
 
+// The weights that a tile multiplies, and which of their matrices.
+DEVICE const MixedWeights& weights_of(const MixedGemmParams& p, const Tile& tile) { return p.b[tile.group == p.shared_group]; }
+DEVICE int matrix_of(const MixedGemmParams& p, const Tile& tile) { return tile.group == p.shared_group ? 0 : tile.group; }
+
 template <class C> DEVICE int first_weight_row(const Tile& tile, int pass, int part) {
   return tile.first_column + (C::GATED ? pass : part) * MixedLayout<C>::PART_ROWS;
 }

@@ -5,6 +5,7 @@
 #include "params/groups.h"
 #include "params/rows.h"
 #include "params/mx_convert.h"
+#include "params/swiglu.h"
 #include "params/nv/gemm.h"
 
 #include "common.cuh"

@@ -68,12 +68,13 @@ template <class C, int TOKENS> struct TileSums {
   }
 
   DEVICE void activate() {
+    const Matrices* biases = weights_of(p, tile).biases;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int column = tile.first_column + warp * WARP_ROWS + lane / 4 + 8 * row;
-      const bool exists = column < p.work.n, biased = exists && p.biases[0].address;
-      const float of_gate = biased ? bias_at(p.biases[0], tile.group, column) : 0;
-      const float of_up = biased ? bias_at(p.biases[1], tile.group, column) : 0;
+      const bool exists = column < p.work.n, biased = exists && biases[0].address;
+      const float of_gate = biased ? bias_at(biases[0], tile.group, column) : 0;
+      const float of_up = biased ? bias_at(biases[1], tile.group, column) : 0;
 #pragma unroll
       for (int j = 0; j < ACCUM / 2; ++j) {
         const int i = j / 2 * 4 + row * 2 + j % 2;

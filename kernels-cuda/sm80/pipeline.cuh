@@ -62,8 +62,8 @@ template <class C, int TOKENS> class StageLoader {
     i64 row_stride;
     u32 row_bytes;
   };
-  DEVICE Part part_of(const CopiedRows& of, int count, int stage_bytes) const {
-    const u8* first = locate(of.rows, tile.group, 0);
+  DEVICE Part part_of(const CopiedRows& of, int matrix, int count, int stage_bytes) const {
+    const u8* first = locate(of.rows, matrix, 0);
     if (!C::BLOCK_FP8 || C::GATED) return {first, of.rows.row_stride, of.bytes};
     const u32 before = tile.first_k_block * stage_bytes, own = tile.k_blocks * stage_bytes;
     return p.parts_in_turn ? Part{first + i64(count) * before, own, own} : Part{first + before, of.rows.row_stride, of.bytes - before};
@@ -71,7 +71,7 @@ template <class C, int TOKENS> class StageLoader {
 
   // Shuffled weights keep their order, in which a stage's share of 16 rows is one run of bytes. Plain rows are swizzled.
   DEVICE void load_weights(int block, int stage, int half) {
-    const Part part = part_of(p.b_rows[half], p.work.n, Layout::ROW_BYTES);
+    const Part part = part_of(weights_of(p, tile).rows[half], matrix_of(p, tile), p.work.n, Layout::ROW_BYTES);
     const bool shuffled = C::MX && p.b_is_shuffled;
     const int row = lane / RUNS, run = lane % RUNS;
     const u32 byte = block * Layout::ROW_BYTES + run * 16;
@@ -88,7 +88,7 @@ template <class C, int TOKENS> class StageLoader {
   }
 
   DEVICE void load_tokens(int block, int stage) {
-    const Part part = part_of(p.a_rows, p.work.m, Layout::PANELS * PANEL_BYTES);
+    const Part part = part_of(p.a_rows, tile.group, p.work.m, Layout::PANELS * PANEL_BYTES);
     const int row = thread() / 8, run = lane % 8;
 #pragma unroll
     for (int i = 0; i < TOKEN_STEPS * Layout::PANELS; ++i) {
@@ -101,15 +101,16 @@ template <class C, int TOKENS> class StageLoader {
   }
 
   DEVICE void load_scales(int block, int stage) {
-    const auto scale = [&](const Scales& of, i64 row) {
-      return of.first + tile.group * of.group_stride + row * of.row_stride + block * of.block_stride;
+    const auto scale = [&](const Scales& of, int matrix, i64 row) {
+      return of.first + matrix * of.group_stride + row * of.row_stride + block * of.block_stride;
     };
     const int half = lane / WARP_ROWS, row = first_row(half) + lane % WARP_ROWS;
+    const MixedWeights& b = weights_of(p, tile);
     u32* to = &shared.b_scales[stage][half][warp * WARP_ROWS + lane % WARP_ROWS];
-    if constexpr (C::MX) cp_async(to, reinterpret_cast<const u32*>(::locate(p.b_scales[half], tile.group, row, 4 * block)));
-    if constexpr (C::BLOCK_FP8) cp_async(to, reinterpret_cast<const u32*>(scale(p.block_scales[half], row >> p.block_scale_shift)));
+    if constexpr (C::MX) cp_async(to, reinterpret_cast<const u32*>(::locate(b.mx_scales[half], matrix_of(p, tile), row, 4 * block)));
+    if constexpr (C::BLOCK_FP8) cp_async(to, reinterpret_cast<const u32*>(scale(b.block_scales[half], matrix_of(p, tile), row >> p.block_scale_shift)));
     if (C::PROMOTES && p.a_factors.first && thread() < tile.rows)
-      cp_async(&shared.a_factors[stage][thread()], scale(p.a_factors, scaled_token));
+      cp_async(&shared.a_factors[stage][thread()], scale(p.a_factors, tile.group, scaled_token));
   }
 };
 

@@ -1,4 +1,4 @@
-"""Low-precision Mixture-of-Experts kernels for NVIDIA Hopper, AMD gfx1250 and CPUs.
+"""Low-precision Mixture-of-Experts kernels for NVIDIA GPUs, AMD gfx1250 and CPUs.
 
 An op runs on the device of its tensors, on the current stream, without copying them. It returns a
 new tensor unless it is given `out`, which may not overlap its inputs. Wrong arguments raise

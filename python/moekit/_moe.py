@@ -192,7 +192,7 @@ def quantize_experts(
             It may have any strides.
         up: Like `gate`.
         down: `[experts, hidden, intermediate]`, or likewise without the first axis.
-        format: gfx1250 runs only the MX formats.
+        format: gfx1250 runs only "fp8" and the MX formats.
     """
     op = "quantize_experts"
     check_format(op, "format", format)

@@ -50,6 +50,7 @@ pub struct CombineArgs<'a> {
     out: ViewMut<'a>,
     bias: Option<[View<'a>; 2]>,
     addend: Option<View<'a>>,
+    addend_weights: Option<View<'a>>,
 }
 
 impl<'a> CombineArgs<'a> {
@@ -57,7 +58,7 @@ impl<'a> CombineArgs<'a> {
     /// `slot_rows` is [`DType::I32`], `[tokens * top_k]`, and `weights` is [`DType::F32`],
     /// `[tokens, top_k]`; both are contiguous.
     pub fn new(rows: View<'a>, slot_rows: View<'a>, weights: View<'a>, out: ViewMut<'a>) -> Self {
-        Self { rows, slot_rows, weights, out, bias: None, addend: None }
+        Self { rows, slot_rows, weights, out, bias: None, addend: None, addend_weights: None }
     }
 
     /// Adds its expert's bias to each row before weighting it. `bias` is `[experts, hidden]`, of any
@@ -73,6 +74,11 @@ impl<'a> CombineArgs<'a> {
     pub fn addend(self, addend: View<'a>) -> Self {
         Self { addend: Some(addend), ..self }
     }
+
+    /// Multiplies each row of the addend by its value of these: FP32, `[tokens, 1]`.
+    pub(crate) fn addend_weights(self, addend_weights: Option<View<'a>>) -> Self {
+        Self { addend_weights, ..self }
+    }
 }
 
 pub(crate) struct BoundCombine {
@@ -83,6 +89,7 @@ pub(crate) struct BoundCombine {
     /// The bias, then each row's expert.
     pub bias: Option<[Operand; 2]>,
     pub addend: Option<Operand>,
+    pub addend_weights: Option<Operand>,
 }
 
 impl Op for Combine {
@@ -115,6 +122,9 @@ impl Checked for Combine {
         };
         let bias = args.bias.map(bind_bias).transpose()?;
         let addend = args.addend.map(|v| binder.matrix("addend", v, dtype, &states)).transpose()?;
-        Ok(BoundCombine { rows, slot_rows, weights, out, bias, addend })
+        let bind_weights =
+            |view| binder.read("addend_weights", view, Expected::dense(DType::F32, &[tokens, 1]));
+        let addend_weights = args.addend_weights.map(bind_weights).transpose()?;
+        Ok(BoundCombine { rows, slot_rows, weights, out, bias, addend, addend_weights })
     }
 }

@@ -63,7 +63,7 @@ pub(crate) struct Coefficients {
 }
 
 impl Activation {
-    /// They are NaN unless it [has them](Self::has_coefficients).
+    /// They are NaN for an activation that no coefficients describe.
     pub(crate) fn coefficients(self) -> Coefficients {
         // Adding -0 changes no value, whereas adding 0 would change -0.
         let plain = Coefficients { limit: f32::INFINITY, alpha: 1.0, up_offset: -0.0 };
@@ -79,7 +79,8 @@ impl Activation {
         }
     }
 
-    /// Whether [`Coefficients`] describe it, which is all that fused kernels take.
+    /// Whether [`Coefficients`] describe it, which is all that a gated GEMM takes.
+    #[cfg(any(feature = "cuda", feature = "rocm"))]
     pub(crate) fn has_coefficients(self) -> bool {
         !self.coefficients().up_offset.is_nan()
     }

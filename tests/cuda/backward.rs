@@ -7,20 +7,30 @@ use crate::driver::Driver;
 use crate::layer::weights;
 use crate::rig::{Rig, stacked};
 
-fn layer(rig: &Rig, config: MoeConfig, tokens: usize, trainable: bool) -> Result<()> {
+/// Between them, these launch every kernel of the backward passes.
+pub fn small_problems(rig: &Rig) -> Result<()> {
+    let config = MoeConfig::new(4, 2, 160, 96).weight_on_input(true).activation(Activation::GeGlu);
+    layer(rig, MoeConfig::new(4, 2, 160, 96), (5, DType::Bf16), true)?;
+    layer(rig, config.format(WeightFormat::Mxfp4), (5, DType::F16), false)?;
+    router(rig, 8192, false)
+}
+
+fn layer(rig: &Rig, config: MoeConfig, input: (usize, DType), trainable: bool) -> Result<()> {
+    let (tokens, dtype) = input;
+    let by_token = || rig.zeros(dtype, &[tokens, config.hidden]);
     let MoeConfig { experts, top_k, hidden, intermediate, .. } = config;
     let floats = |shape: &[usize]| rig.zeros(DType::Bf16, shape);
     let three = |count, width| -> Result<_> {
         let inward = || floats(&stacked(count, [width, hidden]));
         Ok([inward()?, inward()?, floats(&stacked(count, [hidden, width]))?])
     };
-    let (weights, states) = (weights(&rig.stream, &config)?, floats(&[tokens, hidden])?);
+    let (weights, states) = (weights(&rig.stream, &config)?, by_token()?);
     let by_slot = |dtype| rig.zeros(dtype, &[tokens, top_k]);
     let (ids, scores) = (by_slot(DType::I32)?, by_slot(DType::F32)?);
-    let (mut to_states, mut to_scores) = (floats(&[tokens, hidden])?, by_slot(DType::F32)?);
+    let (mut to_states, mut to_scores) = (by_token()?, by_slot(DType::F32)?);
     let mut to_experts = three(Some(experts), intermediate)?;
     let mut to_shared = config.shared.map(|it| three(None, it.intermediate)).transpose()?;
-    let op = MoeLayerBackward::new(config, tokens);
+    let op = MoeLayerBackward::new(config, tokens).dtype(dtype);
     rig.each_kernel(
         if trainable { op.trainable(DType::Bf16) } else { op },
         tokens > 0,
@@ -43,6 +53,21 @@ fn layer(rig: &Rig, config: MoeConfig, tokens: usize, trainable: bool) -> Result
     )
 }
 
+fn router(rig: &Rig, tokens: usize, renormalize: bool) -> Result<()> {
+    let floats = |rows| rig.zeros(DType::Bf16, &[rows, 2048]);
+    let (states, weight, mut to_states, mut to_weight) =
+        (floats(tokens)?, floats(60)?, floats(tokens)?, floats(60)?);
+    let (ids, given) = (rig.zeros(DType::I32, &[tokens, 4])?, rig.zeros(DType::F32, &[tokens, 4])?);
+    let forward =
+        Router::new(tokens, 4, 60, 2048).routing(Routing::default().renormalize(renormalize));
+    rig.each_kernel(RouterBackward::new(forward), true, |plan, workspace| {
+        let router = RouterWeights::new(weight.view());
+        let args = RouterBackwardArgs::new(states.view(), router, ids.view(), given.view());
+        let args = args.hidden_states_gradient(to_states.view_mut());
+        plan.run(&rig.stream, args.weight_gradient(to_weight.view_mut()), workspace)
+    })
+}
+
 #[test]
 fn layers_launch_within_the_drivers_limits() -> Result<()> {
     let driver = Driver::take_turn();
@@ -54,8 +79,8 @@ fn layers_launch_within_the_drivers_limits() -> Result<()> {
             MoeConfig::new(4, 2, 160, 96).gated_shared(32, format).weight_on_input(true),
         ];
         for (config, tokens) in configs.into_iter().flat_map(|it| [0, 1, 8192].map(|n| (it, n))) {
-            layer(&rig, config.format(format), tokens, false)?;
-            layer(&rig, config.format(format), tokens, true)?;
+            layer(&rig, config.format(format), (tokens, DType::Bf16), false)?;
+            layer(&rig, config.format(format), (tokens, DType::Bf16), true)?;
         }
     }
     Ok(())
@@ -66,19 +91,7 @@ fn routers_launch_within_the_drivers_limits() -> Result<()> {
     let driver = Driver::take_turn();
     let rig = Rig::new(&driver, 0)?;
     for (tokens, renormalize) in [(0, false), (1, true), (8192, false), (8192, true)] {
-        let floats = |rows| rig.zeros(DType::Bf16, &[rows, 2048]);
-        let (states, weight, mut to_states, mut to_weight) =
-            (floats(tokens)?, floats(60)?, floats(tokens)?, floats(60)?);
-        let (ids, given) =
-            (rig.zeros(DType::I32, &[tokens, 4])?, rig.zeros(DType::F32, &[tokens, 4])?);
-        let forward =
-            Router::new(tokens, 4, 60, 2048).routing(Routing::default().renormalize(renormalize));
-        rig.each_kernel(RouterBackward::new(forward), true, |plan, workspace| {
-            let router = RouterWeights::new(weight.view());
-            let args = RouterBackwardArgs::new(states.view(), router, ids.view(), given.view());
-            let args = args.hidden_states_gradient(to_states.view_mut());
-            plan.run(&rig.stream, args.weight_gradient(to_weight.view_mut()), workspace)
-        })?;
+        router(&rig, tokens, renormalize)?;
     }
     Ok(())
 }

@@ -66,7 +66,9 @@ fn small_problems(rig: &Rig) -> Result<()> {
         row_ops(rig, 3, 1000, columns)?;
     }
     rig.engine_operands()?;
+    crate::backward::small_problems(rig)?;
     layers(rig, MoeConfig::new(1, 1, 32, 32), 1)?;
+    layers(rig, MoeConfig::new(1, 1, 32, 32).weight_on_input(true), 1)?;
     layers(rig, MoeConfig::new(32, 4, 2880, 2880), 513)
 }
 
@@ -98,17 +100,23 @@ fn a_slice_has_no_pools_and_small_clusters() -> Result<()> {
     Ok(())
 }
 
-/// A fused kernel would leave out the gate, or weight the results.
+/// A gated GEMM would weight the results, or apply another activation.
 #[test]
-fn only_the_composed_layer_gates_a_shared_expert_or_weights_the_input() -> Result<()> {
+fn gated_gemms_are_offered_only_what_they_compute() -> Result<()> {
     let driver = Driver::take_turn();
     let rig = Rig::new(&driver, 0)?;
     for format in WeightFormat::all() {
         let plain = MoeConfig::new(8, 2, 256, 128).format(format);
-        for config in [plain.gated_shared(128, format), plain.weight_on_input(true)] {
-            for tokens in [0, 1, 16, 5000] {
+        for (config, suits) in [
+            (plain.gated_shared(128, format), true),
+            (plain.weight_on_input(true), false),
+            (plain.activation(Activation::GeGlu), false),
+        ] {
+            for tokens in [1, 16, 5000] {
                 let plan = rig.stream.device().plan(MoeLayer::new(config, tokens))?;
-                assert_eq!(plan.alternatives(), ["composed"]);
+                let offered = plan.alternatives().iter().any(|name| name.contains("_gated"));
+                assert_eq!(offered, suits, "{config:?}");
+                assert_eq!(plan.kernel() == "composed", !suits && tokens == 5000, "{config:?}");
                 rig.layer(config, tokens)?;
             }
         }

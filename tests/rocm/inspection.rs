@@ -112,7 +112,12 @@ fn rust_layout(subject: &str) -> Outcome<Vec<usize>> {
     let mut values = Vec::new();
     let headers = |folder| fs::read_dir(format!("{OUT_DIR}/include/{folder}"));
     for header in headers("params")?.chain(headers("gfx1250")?) {
-        for line in fs::read_to_string(header?.path())?.lines() {
+        let header = header?.path();
+        // NVIDIA's own headers are in a folder.
+        if header.is_dir() {
+            continue;
+        }
+        for line in fs::read_to_string(header)?.lines() {
             if line.starts_with(&format!("static_assert({subject}")) {
                 values
                     .push(value_in(line, "==").unwrap_or_default().trim_end_matches(");").parse()?);

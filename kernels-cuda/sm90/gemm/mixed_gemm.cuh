@@ -25,8 +25,8 @@ template <class C> struct MixedGemm {
   DEVICE void init_barriers() {}
 
   DEVICE void prefetch_descriptor(int warp) {
-    if (warp < 2) prefetch_tma_descriptor(&p.b[warp]);
-    else if (warp < 4 && p.scales_use_tma) prefetch_tma_descriptor(&p.scale_descriptors[warp - 2]);
+    if (warp < 2) prefetch_tma_descriptor(&p.b[0].descriptors[warp]);
+    else if (warp < 4 && p.scales_use_tma) prefetch_tma_descriptor(&p.b[0].scale_descriptors[warp - 2]);
     else if (warp == 4 && !C::GATHERS) prefetch_tma_descriptor(&p.a);
   }
 

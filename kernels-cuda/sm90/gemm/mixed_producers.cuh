@@ -42,9 +42,9 @@ DEVICE int factor_place(int token) { return (token & ~14) | (token & 6) << 1 | (
 
 // To TMA, each 16 rows of shuffled weights are one row, with 256 elements for each block of k. Folded ones
 // are swizzled, so there the 16 rows are one matrix, with 8 rows of 128 bytes for each block of k.
-template <class C> DEVICE TmaCoord weight_coord(const MixedGemmParams& p, const Tile& tile, int row, int block) {
-  if (C::FOLDED && p.b_is_shuffled) return {0, block * 8, tile.group * (p.work.n / 16) + row / 16};
-  return C::MX && p.b_is_shuffled ? TmaCoord{block * 256, row / 16, tile.group} : TmaCoord{block * MixedShared<C>::ROW_BYTES, row, tile.group};
+template <class C> DEVICE TmaCoord weight_coord(const MixedGemmParams& p, int matrix, int row, int block) {
+  if (C::FOLDED && p.b_is_shuffled) return {0, block * 8, matrix * (p.work.n / 16) + row / 16};
+  return C::MX && p.b_is_shuffled ? TmaCoord{block * 256, row / 16, matrix} : TmaCoord{block * MixedShared<C>::ROW_BYTES, row, matrix};
 }
 
 // Brings into L2 what the consumers will load for this row in the four stages from `block` on.
@@ -70,6 +70,8 @@ template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MixedGemmP
   PipelineState<C::STAGES> state;
   for_each_pass(p, shared, [&](const Tile& tile, int pass) {
     const int a_rows = C::GATHERS ? 0 : ceil_div<u32>(tile.rows, p.a_box_rows) * p.a_box_rows;
+    const MixedWeights& b = weights_of(p, tile);
+    const int matrix = matrix_of(p, tile);
     const int request_at = pass == shared.passes(p.work, tile) - 1 ? TileCounter::blocks_before_request(tile) : -1;
     for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
       if (block == request_at) shared.tile_counter.request(p.work);
@@ -83,10 +85,10 @@ template <CacheHint B_HINT, class C> DEVICE void produce_by_tma(const MixedGemmP
 #pragma unroll
         for (int part = 0; part < shared.PARTS; ++part) {
           const int row = first_weight_row<C>(tile, pass, part);
-          tma_load<B_HINT>(codes.b[part], &p.b[part], weight_coord<C>(p, tile, row, block), full);
+          tma_load<B_HINT>(codes.b[part], &b.descriptors[part], weight_coord<C>(p, matrix, row, block), full);
           // To TMA, each 32 rows of shuffled scales are one row, with 32 words for each block of k.
-          const TmaCoord scales = {block * 32, row / 32, tile.group};
-          if (C::MX && p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][part], &p.scale_descriptors[part], scales, full);
+          const TmaCoord scales = {block * 32, row / 32, matrix};
+          if (C::MX && p.scales_use_tma) tma_load<B_HINT>(shared.b_scales[state.stage][part], &b.scale_descriptors[part], scales, full);
         }
 #pragma unroll 1
         for (int row = 0; row < a_rows; row += p.a_box_rows) {
@@ -111,15 +113,15 @@ template <class C> DEVICE void produce_by_cp_async(const MixedGemmParams& p, Mix
   for_each_pass(p, shared, [&](const Tile& tile, int pass) {
     const int rows = smaller(tile.rows - first_row, ROWS), weight_row = first_weight_row<C>(tile, pass, half) + lane;
     GatheredRows<ROWS> gathered(p.gather, tile.first_row + first_row, C::GATHERS ? rows : 0);
-    const MxPlane& scales = p.b_scales[half];
-    const u8* words = ::locate(scales, tile.group, weight_row, 0);
+    const MxPlane& scales = weights_of(p, tile).mx_scales[half];
+    const u8* words = ::locate(scales, matrix_of(p, tile), weight_row, 0);
     const float* factors = p.a_factors.first + tile.group * p.a_factors.group_stride;
     if (!C::GATHERS) factors += (tile.first_row + first_row + lane) * p.a_factors.row_stride;
     for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
       if (MixedShared<C>::HAS_GROUP_SCALES && block % 4 == 0) {
 #pragma unroll 1
         for (int row = weight_row; row < smaller(weight_row + shared.PART_ROWS, p.work.n); row += WAVE)
-          prefetch_group_scales(p.group_scales[half], tile.group, row, block);
+          prefetch_group_scales(weights_of(p, tile).group_scales[half], matrix_of(p, tile), row, block);
       }
       shared.pipeline.producer_acquire(state);
       if (C::MX && !p.scales_use_tma && half < shared.PARTS) {

@@ -340,9 +340,10 @@ template <class C, int TOKENS> class MxFp8Consumer {
   DEVICE void activate(int slab, int side, Activations& pairs) const {
     const int column = tile.first_column + side * SLAB_ROWS / 2 + first_weight_row(unhoisted_lane_index());
     const bool exists = column < p.work.n;
+    const Matrices* given = weights_of(p, tile).biases;
     float biases[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) biases[i] = exists && p.biases[0].address ? bias_at(p.biases[i], tile.group, column) : 0;
+    for (int i = 0; i < 2; ++i) biases[i] = exists && given[0].address ? bias_at(given[i], tile.group, column) : 0;
     const auto activated = [&](float gate, float up) { return activate_quickly(p.activation, gate + biases[0], up + biases[1]); };
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; ++i) {

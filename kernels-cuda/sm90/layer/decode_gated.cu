@@ -1,5 +1,6 @@
 // The decode layer's second kernel. A team of four blocks takes 128 activations of one expert at a time, and each
 // block has 32 of them. With block FP8 those share a scale, and the team is a cluster.
+#include "common/gemv.cuh"
 #include "sm90/layer/decode_fp8.cuh"
 #include "sm90/layer/decode_mx.cuh"
 #include "sm90/layer/decode_schedule.cuh"
@@ -109,6 +110,15 @@ template <class Mainloop> class Gated {
     return __reduce_max_sync(~0u, bits_of(exchange.largest[lane_index() % DECODE_CLUSTER].x));
   }
 
+  // By a whole warp.
+  DEVICE float shared_gate(int token) const {
+    const int parts = ceil_div(all.hidden, WAVE * PACK);
+    float logit = 0;
+#pragma unroll 1
+    for (int part = lane_index(); part < parts; part += WAVE) logit += p.gate_parts[token * parts + part];
+    return quotient(1, 1 + exponential(-wave_reduce(logit, [](float a, float b) { return a + b; })));
+  }
+
   // A warp takes a token, and a lane one of its activations. The routing weight goes into their scale.
   DEVICE void epilogue(int first_token) const {
     constexpr int TOKENS = WIDTH / EPILOGUE_WARPS;
@@ -127,7 +137,7 @@ template <class Mainloop> class Gated {
         if (const Matrices& given = p.weights[2 * unit.is_shared + half].biases; given.address && exists) biases[half] = bias_at(given, unit.expert, channel);
 #pragma unroll
       for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
-        weights[i] = 1;
+        weights[i] = unit.is_shared && p.gate_parts && token < all.tokens ? shared_gate(token) : 1;
         is_used[i] = token < all.tokens && (unit.is_shared || schedule.weight_of(token, unit.expert, weights[i]));
         if (!is_used[i] && team_rank() == 0 && lane == 0) out.scales[u64(unit.tile) * WIDTH + token] = 0;
       }
@@ -136,7 +146,7 @@ template <class Mainloop> class Gated {
 #pragma unroll
       for (int i = 0, token = first_token; i < TOKENS; ++i, token += EPILOGUE_WARPS) {
         const auto total = [&](int half) { return shared.rest.sums.total(token, half * DECODE_HALF_ROWS + lane) + biases[half]; };
-        values[i] = exists ? activate_quickly(p.activation, total(0), total(1)) : 0;
+        values[i] = exists ? activate_any(p.activation, p.formulas[unit.is_shared], total(0), total(1)) : 0;
       }
       shared.rest.sums.pipeline.consumer_release(0);
       turn.advance();

@@ -48,7 +48,8 @@ DEVICE void logits(const DecodeInputParams& p) {
   p.logits[(own_token * p.experts + expert) * LOGIT_PARTS + part] = logit;
 }
 
-// A warp takes 256 values of one token, and fills out the last tile with zeros.
+// A warp takes 256 values of one token, and fills out the last tile with zeros. It also has their part of the shared
+// expert's gate.
 DEVICE void quantize(const DecodeInputParams& p) {
   const u32 warp = (block_index() - p.logit_blocks) * WARPS + wave_index(), across = ceil_div(p.hidden, WAVE * PACK);
   const u32 token = warp / across, column = (warp % across * WAVE + lane_index()) * PACK, tile = column / DECODE_K;
@@ -56,6 +57,14 @@ DEVICE void quantize(const DecodeInputParams& p) {
   if (token >= p.tokens) return;
   const Floats values = load_any(p.hidden_states, token, column, p.hidden);
   const bool exists = tile < k_tiles(p.hidden);
+  if (p.shared_gate.address) {
+    const Floats gate = load_any(p.shared_gate, 0, column, p.hidden);
+    float part = 0;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) part = fmaf(gate.of[i], values.of[i], part);
+    part = wave_reduce(part, [](float a, float b) { return a + b; });
+    if (lane_index() == 0) p.gate_parts[warp] = part;
+  }
   float scale = 1;
   if (p.is_mx) {
     // It is quantized to MXFP8, as on every backend, and expanded again.

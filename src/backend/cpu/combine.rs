@@ -34,8 +34,8 @@ unsafe fn combine_token(
     [sums, values]: &mut [Vec<f32>; 2],
 ) {
     sums.fill(0.0);
-    // SAFETY: `bind` checked a row and a weight for each slot and an expert for each row, and
-    // `index_below` bounds what they hold.
+    // SAFETY: `bind` checked a row and a weight for each slot, an expert for each row and a weight for
+    // each token's addend, and `index_below` bounds what they hold.
     unsafe {
         for slot in token * op.top_k..(token + 1) * op.top_k {
             let Some(row) = bound.slot_rows.index_below(slot, op.capacity) else { continue };
@@ -49,7 +49,9 @@ unsafe fn combine_token(
             sums.iter_mut().zip(&*values).for_each(|(sum, value)| *sum += weight * value);
         }
         if let Some(addend) = &bound.addend {
-            addend.add_floats(&[token, 0], sums);
+            addend.load_floats(&[token, 0], values);
+            let weight = bound.addend_weights.map_or(1.0, |all| *all.as_ptr::<f32>().add(token));
+            sums.iter_mut().zip(&*values).for_each(|(sum, value)| *sum += weight * value);
         }
         bound.out.store_floats(&[token, 0], sums);
     }

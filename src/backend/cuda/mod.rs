@@ -3,8 +3,8 @@
 mod built;
 mod context;
 mod driver;
+mod planners;
 mod probe;
-mod sm90;
 mod targets;
 
 use std::sync::Arc;
@@ -18,5 +18,5 @@ use super::gpu::{self, GpuDriver};
 fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     let driver: Arc<dyn GpuDriver> = cuda.clone();
     gpu::register(&driver, kernels);
-    sm90::register(cuda, kernels);
+    planners::register(cuda, kernels);
 }

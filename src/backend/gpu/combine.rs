@@ -44,6 +44,7 @@ impl Kernel<Combine> for CombineKernel {
             slot_rows: args.slot_rows.as_ptr(),
             weights: args.weights.as_ptr(),
             row_experts: pointer(row_experts),
+            addend_weights: pointer(args.addend_weights.as_ref()),
             top_k: self.op.top_k as i32,
             capacity: self.op.capacity as i32,
             experts: bias.map_or(0, |bias| bias.shape()[0] as i32),

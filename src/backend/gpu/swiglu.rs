@@ -31,20 +31,26 @@ pub(super) fn plan(
     Ok(SwiGluKernel { op: *op, plain: load("swiglu_plain")?, general: load(general)? })
 }
 
+impl Formula {
+    pub fn of(activation: Activation) -> Self {
+        let (kind, [first, second]) = match activation {
+            Activation::GeGlu => (FORMULA_GEGLU, GELU),
+            Activation::Situ { .. } => (FORMULA_SITU, activation.numbers()),
+            Activation::ClampedSilu { .. } => (FORMULA_CLAMPED_SILU, activation.numbers()),
+            Activation::SwiGlu
+            | Activation::Clamped { .. }
+            | Activation::GptOss { .. }
+            | Activation::ReGlu => (FORMULA_NONE, [0.0; 2]),
+        };
+        Self { kind, first, second }
+    }
+}
+
 impl Kernel<SwiGlu> for SwiGluKernel {
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundSwiGlu, _: usize) -> Result<()> {
         let (gate_up, out) = (Matrices::of(&args.gate_up), Matrices::of(&args.out));
         let bias = |index: usize| args.biases.as_ref().map(|both| &both[index]);
         let Coefficients { limit, alpha, up_offset } = self.op.activation.coefficients();
-        let (formula, [first, second]) = match self.op.activation {
-            Activation::GeGlu => (FORMULA_GEGLU, GELU),
-            it @ Activation::Situ { .. } => (FORMULA_SITU, it.numbers()),
-            it @ Activation::ClampedSilu { .. } => (FORMULA_CLAMPED_SILU, it.numbers()),
-            Activation::SwiGlu
-            | Activation::Clamped { .. }
-            | Activation::GptOss { .. }
-            | Activation::ReGlu => Default::default(),
-        };
         let interleaved = self.op.layout == GateLayout::Interleaved;
         let params = |tiling| SwiGluParams {
             tiling,
@@ -58,9 +64,7 @@ impl Kernel<SwiGlu> for SwiGluKernel {
             limit,
             alpha,
             up_offset,
-            formula,
-            first,
-            second,
+            formula: Formula::of(self.op.activation),
         };
         let plain =
             self.op.activation == Activation::SwiGlu && !interleaved && args.biases.is_none();

@@ -8,23 +8,16 @@ use super::parts::{Buffer, Parts};
 use super::projection::{Projection, Shape};
 use super::route::{RouteStep, Routed};
 use super::run::{LayerKernel, Run};
-use super::shared_gate::SharedGate;
 use super::sorting::Sorting;
 use super::timeline::Cost;
-use crate::ops::{MoeConfig, MoeLayer, SwiGlu, SwiGluArgs};
+use crate::ops::{MoeLayer, SwiGlu, SwiGluArgs};
 use crate::{DType, Plan, Result};
-
-/// Whether the layer has a part that no backend's own candidates compute.
-pub(super) fn is_only_choice(config: &MoeConfig) -> bool {
-    config.has_shared_gate() || config.weight_on_input || !config.activation.has_coefficients()
-}
 
 pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> {
     let (route, combine) = (RouteStep::plan(op, parts)?, CombineStep::plan(op, parts)?);
     let mut plan_experts = |shape| ComposedExperts::plan(&shape, parts);
     let experts = plan_experts(ExpertsShape::routed(op))?;
     let shared = ExpertsShape::shared(op).map(plan_experts).transpose()?;
-    let gate = op.config.has_shared_gate().then(|| SharedGate::plan(op, parts)).transpose()?;
     Ok(Box::new(move |run| {
         let mut routed = route.run(run)?;
         shared
@@ -32,10 +25,7 @@ pub(super) fn plan(op: &MoeLayer, parts: &mut Parts<'_>) -> Result<LayerKernel> 
             .try_for_each(|shared| shared.run(run, ExpertsArgs::shared(run.args), None))?;
         let ids = routed.ids;
         experts.run(run, ExpertsArgs::routed(run.args, &ids), Some(&mut routed))?;
-        let mut addend = shared.as_ref().map(|shared| &shared.rows.results);
-        if let Some((gate, results)) = gate.as_ref().zip(addend) {
-            addend = Some(gate.run(run, results)?);
-        }
+        let addend = shared.as_ref().map(|shared| &shared.rows.results);
         combine.run(run, &routed, &experts.rows, addend).map(|()| routed.ids)
     }))
 }
@@ -56,10 +46,9 @@ struct ComposedExperts {
 impl ComposedExperts {
     fn plan(shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         let &ExpertsShape { layer, rows, intermediate, .. } = shape;
-        let (hidden, activation) = (layer.config.hidden, layer.config.activation);
-        let activation = shape.groups.map_or(activation.of_shared_expert(), |_| activation);
+        let (hidden, activation) = (layer.config.hidden, shape.activation());
         let sorting = shape.groups.map(|held| Sorting::plan(shape, held, parts)).transpose()?;
-        let weights_input = sorting.is_some() && layer.config.weight_on_input;
+        let weights_input = shape.weights_input();
         let project = |inputs, outputs| Shape { experts: *shape, inputs, outputs };
         let results = match &sorting {
             // The sorted rows have been multiplied before the results are written.

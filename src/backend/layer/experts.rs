@@ -3,7 +3,7 @@
 use super::parts::{Buffer, Parts};
 use super::timeline::Load;
 use crate::ops::layer::BoundLayer;
-use crate::ops::{ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, WeightFormat};
+use crate::ops::{Activation, ExpertBiases, ExpertWeights, MoeLayer, SharedExpert, WeightFormat};
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
@@ -46,8 +46,23 @@ impl ExpertsShape {
 
     /// Whether these experts multiply the codes of the layer's FP8 input as they are.
     pub fn takes_codes(&self) -> bool {
-        let is_weighted = self.groups.is_some() && self.layer.config.weight_on_input;
-        self.layer.fp8_input && self.format == WeightFormat::Fp8 && !is_weighted
+        self.layer.fp8_input && self.format == WeightFormat::Fp8 && !self.weights_input()
+    }
+
+    /// Whether the routing weights multiply these experts' input, and not their results.
+    pub fn weights_input(&self) -> bool {
+        self.groups.is_some() && self.layer.config.weight_on_input
+    }
+
+    pub fn activation(&self) -> Activation {
+        let activation = self.layer.config.activation;
+        self.groups.map_or(activation.of_shared_expert(), |_| activation)
+    }
+
+    /// Whether a tiled GEMM can gather their input and apply their activation.
+    #[cfg(any(feature = "cuda", feature = "rocm"))]
+    pub fn suits_gated_gemm(&self) -> bool {
+        self.activation().has_coefficients() && !self.weights_input()
     }
 
     /// The load of the shared expert, which does not depend on the routing.

@@ -15,10 +15,10 @@ mod shared_gate;
 mod sorting;
 mod timeline;
 
-#[cfg(feature = "cuda")]
-pub(super) use fp8_input::CodeCopy;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 pub(super) use {combine::*, experts::*, route::*, timeline::Cost};
+#[cfg(feature = "cuda")]
+pub(super) use {fp8_input::CodeCopy, shared_gate::SharedGate};
 pub(super) use {parts::*, run::*};
 
 use super::ranking::{Candidate, Grounds};
@@ -52,9 +52,6 @@ impl Layer {
         planning: &Planning<'_>,
         mut candidates: Vec<Candidate<Builder<'a>>>,
     ) -> Result<Self> {
-        if composed::is_only_choice(&op.config) {
-            candidates.clear();
-        }
         let composed: Builder<'_> = Box::new(|parts| composed::plan(op, parts));
         candidates.push(("composed".to_owned(), Grounds::Rule(COMPOSED_GROUNDS), composed));
         let (ranking, build) = Ranking::pick(candidates, planning);

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-/// Low-precision Mixture-of-Experts kernels for NVIDIA Hopper, AMD gfx1250 and CPUs.
+/// Low-precision Mixture-of-Experts kernels for NVIDIA GPUs, AMD gfx1250 and CPUs.
 #[derive(Parser)]
 #[command(version)]
 enum Command {

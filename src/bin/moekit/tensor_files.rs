@@ -179,7 +179,8 @@ mod tests {
     fn an_empty_batch_of_any_length_has_no_tokens() -> Result<()> {
         let states = TensorView::new(Dtype::BF16, vec![0, 1 << 40, 1 << 40, 16], &[])?;
         let file = safetensors::serialize([("hidden_states", states)], None)?;
-        assert_eq!(Input::from_tensors(&SafeTensors::deserialize(&file)?, 16, false)?.tokens(), 0);
+        let needs = Needs { hidden: 16, token_ids: false, router_hidden: None };
+        assert_eq!(Input::from_tensors(&SafeTensors::deserialize(&file)?, needs)?.tokens(), 0);
         Ok(())
     }
 }

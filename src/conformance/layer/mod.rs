@@ -160,7 +160,13 @@ fn cases_in(format: WeightFormat) -> impl Iterator<Item = Case> {
         spec.router.given_ids = Some(Integers::i32(ids));
         Spec { weight_on_input: true, given_weights: true, ..spec }
     };
+    let limits = Activation::ClampedSilu { limit: 0.5, shared_limit: 1.5 };
+    let limited = |sizes| alike(Spec { activation: limits, ..Spec::sized(sizes) });
     let specs = [
+        ("shared_limit", limited([70, 2, 4, 144, 96])),
+        ("shared_limit_few_tokens", limited([5, 2, 4, 144, 96])),
+        ("weight_on_input_few_tokens", on_input(alike(Spec::sized([5, 1, 4, 272, 160])))),
+        ("shared_gated_few_tokens", gated(Spec::sized([7, 2, 4, 528, 160]))),
         ("weight_on_input", on_input(alike(Spec::sized([70, 1, 4, 272, 160])))),
         ("weight_on_input_on_a_shard", on_input(Spec { held: Some(2..5), ..oss.clone() })),
         ("weight_on_input_f16_odd", on_input(typed(DType::F16, Margins::ODD))),

@@ -222,7 +222,7 @@ impl Model {
     pub fn terms<'a>(&'a self, state: &[f64], route: &Route) -> Vec<Term<'a>> {
         let (config, held) = (self.spec.config(), self.spec.held());
         let term = |matrices: &'a [Matrices; 3],
-                    expert,
+                    (expert, activation),
                     biases: Option<&[Vec<f64>; 3]>,
                     weight,
                     state: &[f64]| {
@@ -231,9 +231,8 @@ impl Model {
             };
             let input = matrices[0].quantized_input(state, config.input_scales);
             let pairs = project(0, &input).into_iter().zip(project(1, &input));
-            let activated: Vec<_> = pairs
-                .map(|(g, u)| swiglu::oracle(config.activation, g.value(), u.value()))
-                .collect();
+            let activated: Vec<_> =
+                pairs.map(|(g, u)| swiglu::oracle(activation, g.value(), u.value())).collect();
             Term { matrices, weight, down: project(2, &activated), activated }
         };
         let routed = route.iter().filter_map(|&(expert, weight)| {
@@ -243,13 +242,26 @@ impl Model {
             let weighted =
                 |x: &f64| rounded(self.spec.router.dtype, rounded(DType::F32, x * before));
             let state: Vec<_> = state.iter().map(weighted).collect();
-            Some(term(&self.experts, expert, self.biases.as_ref(), after, &state))
+            Some(term(
+                &self.experts,
+                (expert, config.activation),
+                self.biases.as_ref(),
+                after,
+                &state,
+            ))
         });
         let gate = self.shared_gate.as_ref().map_or(1.0, |gate| {
             let logit: f64 = gate.iter().zip(state).map(|(w, x)| w * x).sum();
             1.0 / (1.0 + (-logit).exp())
         });
-        routed.chain(self.shared.iter().map(|shared| term(shared, 0, None, gate, state))).collect()
+        let activation = match config.activation {
+            Activation::ClampedSilu { shared_limit, .. } => {
+                Activation::ClampedSilu { limit: shared_limit, shared_limit }
+            }
+            other => other,
+        };
+        let shared = |shared| term(shared, (0, activation), None, gate, state);
+        routed.chain(self.shared.iter().map(shared)).collect()
     }
 
     /// On random data the activations' quantization would not come out the same after any rounding

@@ -15,6 +15,8 @@ kernel_params! {
         slot_rows: *const i32,
         weights: *const f32,
         row_experts: *const i32,
+        /// Null, or one for each token.
+        addend_weights: *const f32,
         top_k: i32,
         capacity: i32,
         experts: i32,

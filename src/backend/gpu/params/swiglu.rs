@@ -5,9 +5,17 @@ use super::rows::{Matrices, Tiling};
 kernel_params! {
     const SWIGLU_ROWS: i32 = 4;
     const SWIGLU_COLUMNS: i32 = 128;
+    const FORMULA_NONE: i32 = 0;
     const FORMULA_GEGLU: i32 = 1;
     const FORMULA_SITU: i32 = 2;
     const FORMULA_CLAMPED_SILU: i32 = 3;
+
+    /// An activation that no coefficients describe.
+    struct Formula {
+        kind: i32,
+        first: f32,
+        second: f32,
+    }
 
     struct SwiGluParams {
         /// Of `out`.
@@ -23,9 +31,7 @@ kernel_params! {
         limit: f32,
         alpha: f32,
         up_offset: f32,
-        /// `swiglu_other` reads these three in place of the coefficients.
-        formula: i32,
-        first: f32,
-        second: f32,
+        /// `swiglu_other` reads it in place of the coefficients.
+        formula: Formula,
     }
 }

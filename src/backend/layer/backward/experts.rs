@@ -52,7 +52,7 @@ pub(super) struct ExpertsBackward {
 /// The gate and up projections, as the forward pass computes them.
 enum Inward {
     /// The gather quantizes the rows itself.
-    Fp8(RowProduct),
+    Fp8(Box<RowProduct>),
     /// It leaves floats in the buffer.
     Other(Box<Projection>, Buffer),
 }
@@ -71,7 +71,7 @@ impl ExpertsBackward {
             shape.layer.config.activation = layer.config.activation.of_shared_expert();
         }
         let inward = match shape.format.scaling() {
-            Scaling::Tile => Inward::Fp8(RowProduct::plan(&shape, [width, hidden], parts)?),
+            Scaling::Tile => Inward::Fp8(RowProduct::plan(&shape, [width, hidden], parts)?.into()),
             Scaling::Mx(_) | Scaling::WeightOnly(_) => {
                 let shape = Shape { experts: shape, inputs: hidden, outputs: width };
                 let projection = Projection::plan(shape, layer.dtype, parts)?;

@@ -83,6 +83,7 @@ impl Choice {
     fn all(shape: ExpertsShape, units: usize) -> Vec<Self> {
         use WeightFormat::*;
         let weights = match shape.format {
+            _ if !shape.suits_gated_gemm() => return Vec::new(),
             Fp8 => Weights::BlockFp8,
             Mxfp8 => Weights::Mxfp8,
             Mxfp4 => Weights::Mxfp4,
