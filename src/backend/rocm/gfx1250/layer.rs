@@ -15,6 +15,7 @@ use crate::backend::layer::{
 };
 use crate::backend::ranking::{Estimate, Grounds};
 use crate::format::{BLOCK, Fp8, Fp8Scales, Mx, MxLayout, MxScaleRule, ScaleBlock, mx_block};
+use crate::ops::layer::{CopyFp8, CopyFp8Args};
 use crate::ops::mx::Plane;
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{
@@ -155,6 +156,8 @@ fn scaled(matrix: &Weight<Operand>) -> Scaled {
 enum Tokens {
     BlockFp8(Plan<Quantize>, Quantized),
     Mx(Plan<MxQuantize>, Quantized),
+    /// Block-FP8 experts [take the codes](ExpertsShape::takes_codes) of an FP8 input as they are.
+    Given(Plan<CopyFp8>, Quantized),
 }
 
 impl Tokens {
@@ -164,6 +167,8 @@ impl Tokens {
         Ok(if mx {
             let quantize = MxQuantize::new(DType::E4M3, tokens, config.hidden).layout(MX_ROWS);
             Self::Mx(parts.plan(quantize.input(dtype))?, rows)
+        } else if op.fp8_input {
+            Self::Given(parts.plan(CopyFp8)?, rows)
         } else {
             let quantize = Quantize::new(tokens, config.hidden, ScaleBlock::Row).input(dtype);
             Self::BlockFp8(parts.plan(quantize.scales(config.input_scales))?, rows)
@@ -171,19 +176,28 @@ impl Tokens {
     }
 
     fn quantize(&self, run: &Run<'_>) -> Result<Scaled> {
-        let (Self::BlockFp8(_, rows) | Self::Mx(_, rows)) = self;
+        let (Self::BlockFp8(_, rows) | Self::Mx(_, rows) | Self::Given(_, rows)) = self;
         let input = run.view(&run.args.hidden_states);
         let (codes, scales) = (run.write(&rows.codes), run.write(&rows.scales));
-        match self {
+        let written = rows.codes.bytes() + rows.scales.bytes();
+        let (stage, read) = match self {
             Self::BlockFp8(plan, _) => {
                 run.part(plan, QuantizeArgs::new(input, Fp8::new(codes, scales, ScaleBlock::Row)))?;
+                ("quantize input", run.args.hidden_states.bytes())
             }
             Self::Mx(plan, _) => {
                 run.part(plan, MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS)))?;
+                ("quantize input", run.args.hidden_states.bytes())
             }
-        }
-        let bytes = run.args.hidden_states.bytes() + rows.codes.bytes() + rows.scales.bytes();
-        run.timeline.end("quantize input", None, Cost::default().plus_bytes(bytes))?;
+            Self::Given(plan, _) => {
+                let from = run.args.fp8.expect("`bind` matched it with the descriptor");
+                let [codes, scales] = [&rows.codes, &rows.scales].map(|it| run.at(it).with_rank(3));
+                let to = Fp8::new(codes, scales, ScaleBlock::Row);
+                run.part(plan, CopyFp8Args { from, to, slot_rows: None, swizzled: false })?;
+                ("copy codes", written)
+            }
+        };
+        run.timeline.end(stage, None, Cost::default().plus_bytes(read + written))?;
         Ok(rows.at(run))
     }
 }
