@@ -170,7 +170,7 @@ def _by_grouped_mm(
     activated = torch.nn.functional.silu(gate) * up * weights.flatten()[slots, None].to(x.dtype)
     rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=x.device))
     results: Tensor = torch._grouped_mm(activated, down.mT, ends)
-    return results[rows].unflatten(0, ids.shape).sum(1)
+    return results[rows].view(*ids.shape, -1).sum(1)
 
 
 def _torch_layer(function: Callable[..., Tensor], layer: Layer) -> list[Call]:

@@ -294,7 +294,7 @@ def layer_workspace_bytes(tokens: int, *arguments: Any, **options: Any) -> int:
     The hidden states and the routes may have any number of rows, such as none. With `counts`,
     `tokens` is the capacity. Fewer tokens usually need less, but not always.
     """
-    flat = (*_flatten_layer(*arguments, **options)[1], tokens)
+    flat: tuple[Any, ...] = (*_flatten_layer(*arguments, **options)[1], tokens)
     return _native.layer(*flat) or 0
 
 

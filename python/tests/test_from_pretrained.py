@@ -357,7 +357,7 @@ def test_gradients_pass_through_an_fp8_checkpoint(published, tmp_path):
     plain = rewrite(published, tmp_path, unpublish, quantization_config=None)
     theirs = AutoModelForCausalLM.from_pretrained(plain)
     for model in (ours, theirs):
-        model.float()(TOKENS, labels=TOKENS).loss.backward()
+        model.to(torch.float32)(TOKENS, labels=TOKENS).loss.backward()
     got, exact = (model.model.embed_tokens.weight.grad for model in (ours, theirs))
     assert (got - exact).norm() < 0.2 * exact.norm()
 

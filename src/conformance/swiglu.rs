@@ -69,7 +69,8 @@ pub fn cases() -> Vec<Case> {
     for (index, name) in ["reglu", "geglu", "situ", "clamped_silu"].into_iter().enumerate() {
         let spec = Spec { activation: ACTIVATIONS[3 + index], ..Spec::new(Rows::matrix(9, 200)) };
         let (biases, layout) = (Biases::ByRow(DType::F32), GateLayout::Interleaved);
-        let odd = Spec { biases, layout, margins: Margins::ODD, ..spec.clone() };
+        let dtype = FLOATS[index % 3];
+        let odd = Spec { dtype, biases, layout, margins: Margins::ODD, ..spec.clone() };
         specs.push((name.to_owned(), Spec { dtype: DType::F32, ..spec }));
         specs.push((format!("{name}_odd"), odd));
     }

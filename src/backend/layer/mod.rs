@@ -15,10 +15,10 @@ mod shared_gate;
 mod sorting;
 mod timeline;
 
-#[cfg(any(feature = "cuda", feature = "rocm"))]
-pub(super) use {combine::*, experts::*, route::*, timeline::Cost};
 #[cfg(feature = "cuda")]
-pub(super) use {fp8_input::CodeCopy, shared_gate::SharedGate};
+pub(super) use shared_gate::SharedGate;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+pub(super) use {combine::*, experts::*, fp8_input::CodeCopy, route::*, timeline::Cost};
 pub(super) use {parts::*, run::*};
 
 use super::ranking::{Candidate, Grounds};

@@ -10,12 +10,11 @@ use crate::backend::Planning;
 use crate::backend::gpu::params::groups::{GROUPS_SPANS, GroupTable};
 use crate::backend::gpu::sort::SortPlan;
 use crate::backend::layer::{
-    Buffer, Builder, CombineStep, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Layer, Parts,
-    RouteStep, Run,
+    Buffer, Builder, CodeCopy, CombineStep, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Layer,
+    Parts, RouteStep, Run,
 };
 use crate::backend::ranking::{Estimate, Grounds};
 use crate::format::{BLOCK, Fp8, Fp8Scales, Mx, MxLayout, MxScaleRule, ScaleBlock, mx_block};
-use crate::ops::layer::{CopyFp8, CopyFp8Args};
 use crate::ops::mx::Plane;
 use crate::ops::permute::{BoundSort, Sort};
 use crate::ops::{
@@ -50,10 +49,9 @@ fn fused<'a>(
 ) -> Builder<'a> {
     Box::new(move |parts| {
         let (route, combine) = (RouteStep::plan(op, parts)?, CombineStep::plan(op, parts)?);
-        let is_mx = |choice: Choice| choice.gated.0.weights != Weights::BlockFp8;
-        let tokens = Tokens::plan(op, is_mx(routed), parts)?;
-        let differs = shared.filter(|&shared| is_mx(shared) != is_mx(routed));
-        let others = differs.map(|shared| Tokens::plan(op, is_mx(shared), parts)).transpose()?;
+        let tokens = Tokens::plan(routed, parts)?;
+        let differs = shared.filter(|shared| shared.is_mx() != routed.is_mx());
+        let others = differs.map(|shared| Tokens::plan(shared, parts)).transpose()?;
         let experts = Experts::plan(chip, routed, parts)?;
         let shared = shared.map(|shared| Experts::plan(chip, shared, parts)).transpose()?;
         Ok(Box::new(move |run| {
@@ -80,6 +78,10 @@ struct Choice {
 }
 
 impl Choice {
+    fn is_mx(&self) -> bool {
+        self.gated.0.weights != Weights::BlockFp8
+    }
+
     /// Each gated GEMM that can run these experts, the best first, with the best down GEMM.
     fn all(shape: ExpertsShape, units: usize) -> Vec<Self> {
         use WeightFormat::*;
@@ -156,19 +158,18 @@ fn scaled(matrix: &Weight<Operand>) -> Scaled {
 enum Tokens {
     BlockFp8(Plan<Quantize>, Quantized),
     Mx(Plan<MxQuantize>, Quantized),
-    /// Block-FP8 experts [take the codes](ExpertsShape::takes_codes) of an FP8 input as they are.
-    Given(Plan<CopyFp8>, Quantized),
+    Given(CodeCopy, Quantized),
 }
 
 impl Tokens {
-    fn plan(op: &MoeLayer, mx: bool, parts: &mut Parts<'_>) -> Result<Self> {
-        let &MoeLayer { tokens, config, dtype, .. } = op;
+    fn plan(choice: Choice, parts: &mut Parts<'_>) -> Result<Self> {
+        let (MoeLayer { tokens, config, dtype, .. }, mx) = (choice.shape.layer, choice.is_mx());
         let rows = Quantized::new(mx, [tokens, config.hidden], parts)?;
         Ok(if mx {
             let quantize = MxQuantize::new(DType::E4M3, tokens, config.hidden).layout(MX_ROWS);
             Self::Mx(parts.plan(quantize.input(dtype))?, rows)
-        } else if op.fp8_input {
-            Self::Given(parts.plan(CopyFp8)?, rows)
+        } else if let Some(copy) = CodeCopy::plan(&choice.shape, parts)? {
+            Self::Given(copy, rows)
         } else {
             let quantize = Quantize::new(tokens, config.hidden, ScaleBlock::Row).input(dtype);
             Self::BlockFp8(parts.plan(quantize.scales(config.input_scales))?, rows)
@@ -189,11 +190,9 @@ impl Tokens {
                 run.part(plan, MxQuantizeArgs::new(input, Mx::new(codes, scales, MX_ROWS)))?;
                 ("quantize input", run.args.hidden_states.bytes())
             }
-            Self::Given(plan, _) => {
-                let from = run.args.fp8.expect("`bind` matched it with the descriptor");
-                let [codes, scales] = [&rows.codes, &rows.scales].map(|it| run.at(it).with_rank(3));
-                let to = Fp8::new(codes, scales, ScaleBlock::Row);
-                run.part(plan, CopyFp8Args { from, to, slot_rows: None, swizzled: false })?;
+            Self::Given(copy, _) => {
+                let to = Fp8::new(run.at(&rows.codes), run.at(&rows.scales), ScaleBlock::Row);
+                copy.to_rows(run, to, None)?;
                 ("copy codes", written)
             }
         };
@@ -269,13 +268,12 @@ struct Experts {
 impl Experts {
     fn plan(chip: &Gfx1250, choice: Choice, parts: &mut Parts<'_>) -> Result<Self> {
         let (Choice { shape, gated, down, .. }, units) = (choice, units(parts.planning));
-        let mx = gated.0.weights != Weights::BlockFp8;
         let results = parts.buffer(DType::Bf16, &[shape.rows, shape.layer.config.hidden])?;
         Ok(Self {
             shape,
             order: shape.groups.map(|_| Order::plan(chip, &shape.layer, parts)).transpose()?,
             gated: Launcher::new(chip, gated.0, &gated.1, units)?,
-            activated: Quantized::new(mx, [shape.rows, shape.intermediate], parts)?,
+            activated: Quantized::new(choice.is_mx(), [shape.rows, shape.intermediate], parts)?,
             down: Launcher::new(chip, down.0, &down.1, units)?,
             rows: ExpertRows::new(&shape, results, parts)?,
         })
