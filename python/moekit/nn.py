@@ -287,7 +287,7 @@ class MoeLayer(LoadsWhole):
         This runs between a GPU's kernels, so it builds no named tuple and no view. It keeps nothing
         from one call to the next either, so no change to the layer can go unseen.
         """
-        tokens = self._checked_tokens(hidden_states) if scales is None else hidden_states
+        tokens = _checked_tokens(hidden_states, self.hidden) if scales is None else hidden_states
         traced, ids_held = is_traced(), self.held_experts
         # `Module.__getattr__` takes most of a microsecond for each buffer. One that has been made a
         # parameter, or given a parametrization, is no longer among them.
@@ -337,14 +337,6 @@ class MoeLayer(LoadsWhole):
     def _named(self, names: Sequence[str]) -> list[Any]:
         return [getattr(self, name) for name in names]
 
-    def _checked_tokens(self, hidden_states: Tensor) -> Tensor:
-        shape = hidden_states.shape if isinstance(hidden_states, Tensor) else ()
-        if not shape or shape[-1] != self.hidden:
-            _check_tensor("hidden_states", hidden_states)
-            rule = f"have a last axis of {self.hidden}"
-            raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {list(shape)}")
-        return hidden_states.contiguous()
-
     def _routes(
         self, ids: Tensor | None, weights: Tensor | None, input_ids: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -355,10 +347,7 @@ class MoeLayer(LoadsWhole):
                 raise ValueError(f"{_OP}: `input_ids` must {rule}, but got None")
             _check_tensor("input_ids", input_ids)
             ids = token_table.index_select(0, input_ids.flatten())
-        return (
-            None if ids is None else _rows("ids", ids),
-            None if weights is None else _rows("weights", weights).float(),
-        )
+        return _route_rows(ids, weights)
 
     def _hold(self, names: Sequence[str], tensors: Sequence[Tensor | None] | None) -> None:
         # A tensor that is given twice stays one.
@@ -417,6 +406,22 @@ def _extra_names(prefix: str, format: str | None, parts: Sequence[Tensor]) -> tu
 def _check_tensor(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{_OP}: `{name}` must be a torch.Tensor, but got {type(tensor).__name__}")
+
+
+def _checked_tokens(hidden_states: Tensor, hidden: int) -> Tensor:
+    shape = hidden_states.shape if isinstance(hidden_states, Tensor) else ()
+    if not shape or shape[-1] != hidden:
+        _check_tensor("hidden_states", hidden_states)
+        rule = f"have a last axis of {hidden}"
+        raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {list(shape)}")
+    return hidden_states.contiguous()
+
+
+def _route_rows(ids: Tensor | None, weights: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        None if ids is None else _rows("ids", ids),
+        None if weights is None else _rows("weights", weights).float(),
+    )
 
 
 def _rows(name: str, tensor: Tensor) -> Tensor:

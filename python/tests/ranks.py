@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from moekit import ClampedSilu
 from moekit.distributed import ExpertParallel
 from moekit.nn import MoeLayer
 
@@ -82,6 +83,12 @@ class Rank:
         shard = MoeLayer(part.experts, part.router, shared=whole.shared, first_expert=held.start)
         self.compare(ExpertParallel(shard), whole, (9,), torch.float32)
 
+    def check_a_shared_expert_keeps_its_own_limit(self):
+        whole = self.load(MoeLayer)
+        shard = self.load(MoeLayer, experts=range(self.rank, 16, self.ranks))
+        whole.activation = shard.activation = ClampedSilu(0.1, shared_limit=5)
+        self.compare(ExpertParallel(shard), whole, (9,), torch.float32)
+
     def check_given_routes(self):
         parallel, whole = self.load(ExpertParallel), self.load(MoeLayer)
         ids = torch.tensor([[0, 0, 0], [15, 14, 15], [-1, 16, 2**32], [3, -7, 12], [0, 5, 10]])
@@ -116,7 +123,7 @@ class Rank:
             with pytest.raises(ValueError, match="one type and top-k"):
                 parallel(*unlike) if self.is_last else parallel(x)
         with pytest.raises(NotImplementedError, match="no backward pass"):
-            parallel(x.requires_grad_()).sum().backward()
+            self.load(ExpertParallel, capacity=3)(x.requires_grad_()).sum().backward()
         self.compare(parallel, whole, (4,))
 
     def check_any_set_of_experts(self):

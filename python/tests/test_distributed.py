@@ -1,4 +1,4 @@
-"""Expert parallelism against one device. ranks.py has the checks, which every process makes."""
+"""Expert parallelism against one device. Every process makes the checks of one program."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import training_ranks
 from reference import assert_same_tokens, randn, random_experts
 
 import moekit
@@ -27,8 +28,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_ranks_match_one_device(folder, tmp_path, device, count):
+@pytest.mark.parametrize(
+    ("program", "count"), [(ranks, 2), (ranks, 4), (training_ranks, 2)], ids=["2", "4", "training"]
+)
+def test_ranks_match_one_device(folder, tmp_path, device, program, count):
     if device == "cuda" and torch.cuda.device_count() < count:
         pytest.skip(f"PyTorch sees fewer than {count} GPUs")
     settings = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
@@ -37,7 +40,7 @@ def test_ranks_match_one_device(folder, tmp_path, device, count):
     deadline = time.monotonic() + 300
     try:
         for rank, log in enumerate(logs):
-            command = [sys.executable, ranks.__file__, folder, str(rank), str(count), device]
+            command = [sys.executable, program.__file__, folder, str(rank), str(count), device]
             with log.open("w") as file:
                 options = {"env": os.environ | settings, "stdout": file, "stderr": file}
                 processes.append(subprocess.Popen(command, **options))
@@ -50,7 +53,7 @@ def test_ranks_match_one_device(folder, tmp_path, device, count):
         print(*outputs, sep="\n")
     assert codes == [0] * count
     for output in outputs:
-        assert [line for line in output.splitlines() if line in ranks.CHECKS] == ranks.CHECKS
+        assert [line for line in output.splitlines() if line in program.CHECKS] == program.CHECKS
 
 
 def test_one_rank_with_a_capacity_replays_the_local_layer(gpu, tmp_path):

@@ -1,4 +1,4 @@
-"""One of the two ranks of test_training_ranks.py: `training_ranks.py FOLDER RANK DEVICE`."""
+"""One of the two ranks of test_distributed.py: `training_ranks.py FOLDER RANK 2 DEVICE`."""
 
 import copy
 import sys
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import moekit
+import moekit.transformers
 from moekit import _training_weights
 from moekit.distributed import ExpertParallel
 from moekit.nn import MoeLayer
@@ -46,16 +47,16 @@ def check_frozen_experts_in_parallel(rank, device):
     settings = {"shared": experts(*floats()), "shared_gate": torch.randn(1, HIDDEN) / 8}
     whole, held = MoeLayer(experts(*routed), router, **settings), [[5, 0, 3, 2], [1, 4]][rank]
     shard = MoeLayer(experts(*(it[held] for it in routed)), router, held_experts=held, **settings)
-    parallel = ExpertParallel(shard)
-    for layer in (whole, parallel.shard):
+    for layer in (whole, shard):
         layer.router_weight = torch.nn.Parameter(layer.router_weight)
+        layer.shared_gate = torch.nn.Parameter(layer.shared_gate)
+    parallel = ExpertParallel(shard)
     torch.manual_seed(rank)
     for tokens in (9 + rank, 5 * rank):
         x, given = torch.randn(tokens, HIDDEN, requires_grad=True), torch.randn(tokens, HIDDEN)
-        ours = grad(parallel(x), [x, parallel.shard.router_weight], given)
-        for got, expected in zip(
-            ours, grad(whole(x), [x, whole.router_weight], given), strict=True
-        ):
+        ours = grad(parallel(x), [x, shard.router_weight, shard.shared_gate], given)
+        exact = grad(whole(x), [x, whole.router_weight, whole.shared_gate], given)
+        for got, expected in zip(ours, exact, strict=True):
             assert_close(got, expected)
 
 
@@ -74,6 +75,9 @@ def check_trainable_experts_in_parallel(rank, device):
         # An expert gets the same rows in the same order as on one device.
         for got, exact in zip(ours[2:], expected[2:], strict=True):
             assert torch.equal(got, exact[held.start : held.stop])
+        # The first layer of a model has inputs that need no gradient.
+        alone = grad(parallel(x.detach(), ids, weights.detach()), [*parallel.parameters()], own)
+        assert all(map(torch.equal, alone, ours[2:]))
 
 
 def check_ranks_that_disagree_raise_and_do_not_hang(rank, device):
@@ -132,7 +136,7 @@ def main(folder, rank, device):
     torch.set_default_device(device)
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
-        init_method=(folder / "rendezvous").as_uri(),
+        init_method=(folder / f"rendezvous-training-{device}").as_uri(),
         rank=rank,
         world_size=2,
         timeout=timedelta(seconds=120),
@@ -146,4 +150,4 @@ def main(folder, rank, device):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[4])
