@@ -18,6 +18,6 @@ for version in "$oldest" "$newest"; do
     # The other files test moekit beside transformers, the peers or several processes.
     pytest --quiet --show-capture=no -p no:cacheprovider \
         python/tests/test_{changes,deep_gemm,formats,fp4,gemm,gradients,interop,layer}.py \
-        python/tests/test_{module,mx,ops,processes,state_dict,torch}.py
+        python/tests/test_{engine_operands,module,mx,ops,processes,state_dict,torch,training}.py
     rm -rf "$work/torch"
 done

@@ -291,3 +291,13 @@ def test_wrong_arguments():
             TrainableExperts(*arguments, **settings)
     with pytest.raises(ValueError, match="must have shape"):
         trainable()(randn(2, 32), ints([[0], [1]]), torch.ones(2, 1))
+
+
+def test_the_benchmark_times_only_right_gradients(run, device, monkeypatch):
+    options = "--device", device, "--shapes", "small", "--tokens", "32", "--no-compile"
+    status, output = run("benches/training.py", *options)
+    assert (status, output.count("times PyTorch's best speed")) == (0, 1), output
+    forward = TrainableExperts.forward
+    monkeypatch.setattr(TrainableExperts, "forward", lambda *given: 1.2 * forward(*given))
+    status, output = run("benches/training.py", *options)
+    assert (status, output.count("WRONG")) == (1, 1), output
