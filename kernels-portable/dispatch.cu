@@ -40,7 +40,7 @@ DEVICE void assign_token(const DispatchParams& p, int rank, int token, bool goes
 }  // namespace
 
 // A block takes a rank, and each of its threads a token at a time.
-KERNEL(ROW_THREADS) dispatch_assign(const DispatchParams p) {
+RESIDENT_KERNEL(ROW_THREADS, 1) dispatch_assign(const DispatchParams p) {
   SHARED int of_wave[WAVES];
   pdl_launch_and_wait();
   const int rank = block_index();

@@ -150,5 +150,5 @@ template <int KIND, bool WIDE> DEVICE void dequantize(const Params& p) {
 
 TYPED_KERNELS(quantize_row, ConversionParams, 4)
 TYPED_KERNELS(quantize_column, ConversionParams, 3)
-TYPED_KERNELS(quantize_tile, ConversionParams, 4)
+TYPED_KERNELS(quantize_tile, ConversionParams, 3)
 TYPED_KERNELS(dequantize, ConversionParams, 4)

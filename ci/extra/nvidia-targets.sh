@@ -1,12 +1,12 @@
 # shellcheck shell=bash
 # Builds for every NVIDIA card that a release serves, and runs each target's host code on the
-# stand-in driver. ptxas warns of a kernel that spills, and none of the mma.sync GEMMs may.
-need_nvcc
+# stand-in driver. ptxas warns of a kernel that spills, which none may but a few of Hopper's.
+work=$(mktemp --directory)
+trap 'rm -rf "$work"' EXIT
+# Only a kernel that is really compiled can warn, so the cache starts out empty.
+export MOEKIT_KERNEL_CACHE=$work/kernels NVCC_APPEND_FLAGS=-Xptxas=--warn-on-spills
+MOEKIT_CUDA_ARCHS=8.0,8.9,10.0,12.0 cargo_with cuda check --lib 2>&1 | tee "$work/log"
+! grep spilled "$work/log" || fail "those kernels spill registers"
+
 unset MOEKIT_CUDA_ARCHS
-export CARGO_TARGET_DIR=$TARGET/nvidia-targets NVCC_APPEND_FLAGS=-Xptxas=--warn-on-spills
-# Only a kernel that is really compiled can warn.
-rm -rf "$CARGO_TARGET_DIR/debug/build"/moekit-*
-unset MOEKIT_KERNEL_CACHE
 cargo_with cuda test --test cuda
-! grep --extended-regexp '^cargo::warning=sm8[09]_.*spill' "$CARGO_TARGET_DIR/debug/build"/moekit-*/output ||
-    fail "those kernels spill registers"

@@ -47,7 +47,7 @@ template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int ex
   if (bytes > 0) prefetch_l2_bulk(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
 }
 
-// A block makes 16 activations of one slot. Only ANY has the registers for every formula, and for a weighted input.
+// A block makes 16 activations of one slot. Only ANY has every formula, and can weight its input.
 template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p) {
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<2 * GEMV_COLUMNS> all;
@@ -68,8 +68,8 @@ template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p
 
   float sums[2][2] = {};
   for (int k = warp * DOT_K; k < p.k; k += GEMV_WARPS * DOT_K) {
-    // There may be registers for only one side's weights at a time.
-    constexpr int AT_ONCE = F == Format::BF16 ? 1 : 2;
+    // INT4's zero points leave registers for only one side's weights at a time.
+    constexpr int AT_ONCE = F == Format::INT4 ? 1 : 2;
     DotWeights<F> weights[2];
 #pragma unroll
     for (int side = 0; side < AT_ONCE; ++side) weights[side].load(rows[side], expert, k, p.k - k);
@@ -78,7 +78,7 @@ template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p
     const float scale = inputs[warp].fill<F, true>(input, p.scale_rule);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      if (side == AT_ONCE) weights[side].load(rows[side], expert, k, p.k - k);
+      if (side >= AT_ONCE) weights[side].load(rows[side], expert, k, p.k - k);
       weights[side].add_product(sums[side], inputs[warp], scale);
     }
   }
@@ -96,7 +96,8 @@ template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p
 
 // A block makes 16 outputs of one token, from all of its slots.
 template <Format F> DEVICE void down(const GemvExpertsParams& p) {
-  constexpr int AT_ONCE = F == Format::MXFP4 ? 4 : F == Format::BF16 ? 1 : 2;
+  // Four of MXFP4's spill a few registers, so only Hopper, on which that was timed, takes so many.
+  constexpr int AT_ONCE = F == Format::MXFP4 && __CUDA_ARCH__ == 900 ? 4 : F == Format::BF16 ? 1 : 2;
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<GEMV_COLUMNS> all;
   const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, segments = ceil_div(p.k, DOT_K);
@@ -155,11 +156,12 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
 
 }  // namespace
 
-#define GEMV_KERNEL(name, ...) RESIDENT_KERNEL(GEMV_THREADS, GEMV_RESIDENT) nv_direct_##name(const GemvExpertsParams p) { __VA_ARGS__(p); }
-#define GEMV_KERNELS(name, FORMAT)                         \
-  GEMV_KERNEL(name##_gated, gate_and_up<FORMAT, false>)    \
-  GEMV_KERNEL(name##_gated_any, gate_and_up<FORMAT, true>) \
-  GEMV_KERNEL(name##_down, down<FORMAT>)
+#define GEMV_KERNEL(name, blocks, ...) RESIDENT_KERNEL(GEMV_THREADS, blocks) nv_direct_##name(const GemvExpertsParams p) { __VA_ARGS__(p); }
+// A block that needs more registers has its multiprocessor to itself.
+#define GEMV_KERNELS(name, FORMAT)                                                                  \
+  GEMV_KERNEL(name##_gated, FORMAT == Format::BF16 ? 1 : GEMV_RESIDENT, gate_and_up<FORMAT, false>) \
+  GEMV_KERNEL(name##_gated_any, 1, gate_and_up<FORMAT, true>)                                       \
+  GEMV_KERNEL(name##_down, GEMV_RESIDENT, down<FORMAT>)
 
 GEMV_KERNELS(fp8, Format::FP8)
 GEMV_KERNELS(mxfp8, Format::MXFP8)

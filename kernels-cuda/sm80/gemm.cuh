@@ -71,6 +71,8 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
     for (int i = 0; i < 4; ++i) decoder.template decode<true>(weights[i / 2][i % 2], codes.b[i / 2], i / 2, i % 2);
 #pragma unroll
     for (int eight = 0; eight < TOKENS / 8; ++eight) {
+      // Rows beyond the last need no work. The branch also keeps the compiler from loading all tokens first, and spilling.
+      if (eight > 0 && eight % 2 == 0 && 8 * eight >= tile.rows) break;
       float partial[2][4] = {};
 #pragma unroll
       for (int run = 0; run < 2; ++run) {

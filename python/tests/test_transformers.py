@@ -3,10 +3,7 @@
 import copy
 import gc
 import io
-import runpy
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +24,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from moekit.nn import MoeLayer
 from moekit.transformers import _blocks, replace_moe_blocks
 
-ROOT = Path(__file__).parents[2]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FORMATS = ["fp8", "mxfp8", "mxfp4"]
 # Two roundings to E4M3, of the hidden states and of the activations: the weights here are exact.
@@ -341,16 +337,6 @@ def test_a_second_call_finishes_an_interrupted_one():
     model = tiny_model("mixtral")
     replace_moe_blocks(model.model.layers[0])
     assert replace_moe_blocks(model) == ["model.layers.1.mlp"]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(program, *arguments):
-        monkeypatch.setattr(sys, "argv", [program, *arguments])
-        status = runpy.run_path(str(ROOT / program))["main"]()
-        return status, capsys.readouterr().out
-
-    return run
 
 
 def test_the_benchmark_times_only_right_outputs(run, device, monkeypatch):

@@ -212,7 +212,8 @@ impl Rig<'_> {
         let (mut out, counts) = (self.zeros(dtype, &shape)?, self.zeros(DType::I32, &[batch])?);
         let op = SwiGlu::new(rows, width).batch(batch).dtype(dtype);
         let clamped = op.activation(Activation::Clamped { limit: 10.0 });
-        for (op, counts) in [(op, None), (clamped, Some(counts.view()))] {
+        let other = op.activation(Activation::GeGlu);
+        for (op, counts) in [(op, None), (clamped, Some(counts.view())), (other, None)] {
             self.each_kernel(op, none_is_zero(&shape), |plan, workspace| {
                 let args = SwiGluArgs::new(gate_up.view(), out.view_mut());
                 let args = counts.into_iter().fold(args, SwiGluArgs::valid_rows);
