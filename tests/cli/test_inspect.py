@@ -162,6 +162,8 @@ def test_which_modules_are_quantized(moekit, folder_of, scheme, stored):
         ({"quant_method": "bitsandbytes"}, ["bitsandbytes"]),
         ({"bits": 4}, ["quant_method", "missing"]),
         ({"quant_algo": "W4A16_AWQ"}, ["W4A16_AWQ"]),
+        ({"quant_algo": "NVFP4", "group_size": "16"}, ['`group_size` "16"']),
+        (GPTQ | {"group_size": "128"}, ['`group_size` "128"']),
     ],
 )
 def test_formats_that_would_not_load(moekit, folder_of, scheme, saying):

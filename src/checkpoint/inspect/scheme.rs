@@ -41,7 +41,7 @@ impl Scheme {
         if is_act_order(settings) {
             Self::act_order()
         } else if !group.is_i64() {
-            Self::Unsupported("INT4 without a `group_size`".into())
+            Self::Unsupported(format!("INT4 with the `group_size` {group}"))
         } else {
             Self::int4(group, true)
         }
@@ -51,14 +51,16 @@ impl Scheme {
     pub fn of_modelopt(settings: &Value) -> Self {
         let size = &settings["group_size"];
         let sized = |usual: usize| size.is_null() || *size == usual;
-        match settings["quant_algo"].as_str() {
+        let algorithm = &settings["quant_algo"];
+        match algorithm.as_str() {
             Some("FP8") => Self::FP8_BY_TENSOR,
             Some("FP8_PER_CHANNEL_PER_TOKEN") => Self::FP8_BY_ROW,
             Some("FP8_PB_WO") if sized(TILE[0]) => Self::fp8(TILE),
             Some("MXFP8") if sized(MX_RUN[1]) => Self::MXFP8,
             Some("MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8") if sized(MX_RUN[1]) => Self::MXFP4,
             Some("NVFP4" | "W4A16_NVFP4") if sized(NVFP4_RUN[1]) => Self::NVFP4,
-            _ => Self::Unsupported(format!("ModelOpt's {}", settings["quant_algo"])),
+            _ if size.is_null() => Self::Unsupported(format!("ModelOpt's {algorithm}")),
+            _ => Self::Unsupported(format!("ModelOpt's {algorithm} with the `group_size` {size}")),
         }
     }
 
