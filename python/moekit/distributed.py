@@ -241,7 +241,7 @@ class ExpertParallel(LoadsWhole):
         input_ids: Tensor | None,
     ) -> tuple[Tensor, Routes]:
         """Checks all that the experts' ranks would, while a refusal can still reach every rank."""
-        tokens = _rows("hidden_states", _checked_tokens(hidden_states, self.shard.hidden))
+        tokens = _rows("hidden_states", _checked_tokens(OP, hidden_states, self.shard.hidden))
         if isinstance(self.shard, MoeLayer):
             ids, weights = self.shard._routes(ids, weights, input_ids)
         else:

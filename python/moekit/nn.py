@@ -287,7 +287,9 @@ class MoeLayer(LoadsWhole):
         This runs between a GPU's kernels, so it builds no named tuple and no view. It keeps nothing
         from one call to the next either, so no change to the layer can go unseen.
         """
-        tokens = _checked_tokens(hidden_states, self.hidden) if scales is None else hidden_states
+        tokens = (
+            _checked_tokens(_OP, hidden_states, self.hidden) if scales is None else hidden_states
+        )
         traced, ids_held = is_traced(), self.held_experts
         # `Module.__getattr__` takes most of a microsecond for each buffer. One that has been made a
         # parameter, or given a parametrization, is no longer among them.
@@ -408,12 +410,12 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{_OP}: `{name}` must be a torch.Tensor, but got {type(tensor).__name__}")
 
 
-def _checked_tokens(hidden_states: Tensor, hidden: int) -> Tensor:
+def _checked_tokens(op: str, hidden_states: Tensor, hidden: int) -> Tensor:
     shape = hidden_states.shape if isinstance(hidden_states, Tensor) else ()
     if not shape or shape[-1] != hidden:
         _check_tensor("hidden_states", hidden_states)
         rule = f"have a last axis of {hidden}"
-        raise ValueError(f"{_OP}: `hidden_states` must {rule}, but got {list(shape)}")
+        raise ValueError(f"{op}: `hidden_states` must {rule}, but got {list(shape)}")
     return hidden_states.contiguous()
 
 

@@ -9,7 +9,7 @@ from ._backward import float_experts
 from ._interop import shape_of
 from ._training_weights import may_keep
 from ._types import Activation, flatten_activation, flatten_biases
-from .nn import _FLOATS, _check_tensor, _rows
+from .nn import _FLOATS, _check_tensor, _checked_tokens, _rows
 
 __all__ = ["TrainableExperts"]
 
@@ -71,10 +71,11 @@ class TrainableExperts(Module):
             ids: Each token's experts: `[..., top_k]`. Those of no expert here are dropped.
             weights: Their weights, of any float type.
         """
+        tokens = _rows("hidden_states", _checked_tokens(_OP, hidden_states, self.hidden))
         projections = [self.gate_up_proj, self.down_proj]
         biases = [getattr(self, name) for name in _BIASES]
         out = float_experts(
-            (_rows("hidden_states", hidden_states), _rows("ids", ids), _rows("weights", weights)),
+            (tokens, _rows("ids", ids), _rows("weights", weights)),
             projections,
             [] if biases[0] is None else biases,
             flatten_activation(_OP, self.activation),

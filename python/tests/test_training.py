@@ -289,7 +289,7 @@ def test_wrong_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             TrainableExperts(*arguments, **settings)
-    with pytest.raises(ValueError, match="must have shape"):
+    with pytest.raises(ValueError, match="`hidden_states` must have a last axis of 160"):
         trainable()(randn(2, 32), ints([[0], [1]]), torch.ones(2, 1))
 
 
