@@ -2,6 +2,7 @@
 # Runs the tests on a GPU, and fails if there is none: `MOEKIT_REQUIRE=cuda ci/test hardware`.
 [[ ${MOEKIT_REQUIRE:-} =~ ^(cuda|rocm)$ ]] || fail "set MOEKIT_REQUIRE to cuda or rocm"
 export MOEKIT_DEVICE=$MOEKIT_REQUIRE
+unset MOEKIT_CUDA_ARCHS
 [[ $MOEKIT_REQUIRE != cuda ]] || need_nvcc_for_driver
 pack=$TARGET/hardware
 rm -rf "$pack"

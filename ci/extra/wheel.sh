@@ -2,6 +2,7 @@
 # Builds the manylinux wheel, which stays in target/wheels. Then it installs that into a new
 # environment whose path has no compiler of any kind, and runs the layer from there.
 need_python numpy torch
+unset MOEKIT_CUDA_ARCHS
 work=$(mktemp --directory)
 trap 'rm -rf "$work"' EXIT
 rm -rf "$TARGET/wheels"
@@ -20,7 +21,8 @@ import moekit, torch
 assert moekit.__file__.startswith(sys.prefix), moekit.__file__
 assert moekit.backends() == [*sys.argv[1].split(","), "cpu"], moekit.backends()
 library = open(moekit._native.__file__, "rb").read()
-for kernel in b".text.sm90_decode_input", b"amdgcn-amd-amdhsa--gfx1250":
+nvidia = b".text.sm80_bf16_", b".text.sm89_fp8_", b".text.sm90_decode_input"
+for kernel in *nvidia, b"amdgcn-amd-amdhsa--gfx1250":
     assert kernel in library, kernel
 weight = moekit.quantize(torch.full((4, 128, 128), 1 / 128), "tile")
 router = moekit.Router(torch.zeros(4, 128), top_k=2)
