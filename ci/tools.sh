@@ -50,6 +50,9 @@ need_python() {
     python -m pip install --quiet --no-compile --constraint ci/python.txt "$@"
 }
 
+# Most tests keep only one core busy, so two files run at a time.
+pytest_in_pairs() { OMP_NUM_THREADS=1 pytest --quiet -p no:cacheprovider --numprocesses 2 --dist loadfile "$@"; }
+
 # need_conda NAME PACKAGE...: installs them from conda-forge, and sets CONDA to their folder.
 need_conda() {
     CONDA=$CACHE/conda-$1

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Installs the package as a user does, but in the dev profile, and tests what was installed.
 need_cargo_tool clippy clippy
-need_python accelerate matplotlib maturin mypy numpy peft pytest torch safetensors transformers
+need_python accelerate matplotlib maturin mypy numpy peft pytest pytest-xdist torch safetensors transformers
 backends=$(matrix wheel)
 cargo_with "$backends" clippy --package moekit-python --no-deps -- --deny warnings
 
@@ -14,4 +14,4 @@ built=$(python -c 'import moekit; print(*moekit.backends(), sep=",")')
 
 mypy --config-file python/pyproject.toml --cache-dir "$TARGET/mypy" \
     python/moekit python/build_backend.py python/examples benches/peers benches/*.py
-pytest --quiet -p no:cacheprovider python
+pytest_in_pairs python
