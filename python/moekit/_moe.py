@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _library, _native
@@ -278,48 +279,6 @@ def moe_layer(
         dtype: For a new result from FP8 hidden states. By default `bfloat16`.
         out: Like `hidden_states`. It may be that very tensor, but may not overlap it otherwise.
     """
-    out, arguments = _flatten_layer(
-        hidden_states, experts, router, ids=ids, weights=weights, activation=activation,
-        biases=biases, shared=shared, shared_gate=shared_gate, weight_on_input=weight_on_input,
-        power_of_two=power_of_two, first_expert=first_expert, total_experts=total_experts,
-        expert_map=expert_map, counts=counts, workspace=workspace, dtype=dtype, out=out,
-    )  # fmt: skip
-    _library.layer(*arguments)
-    return out
-
-
-def layer_workspace_bytes(tokens: int, *arguments: Any, **options: Any) -> int:
-    """The workspace that `moe_layer(*arguments, **options)` would need for this many tokens.
-
-    The hidden states and the routes may have any number of rows, such as none. With `counts`,
-    `tokens` is the capacity. Fewer tokens usually need less, but not always.
-    """
-    flat: tuple[Any, ...] = (*_flatten_layer(*arguments, **options)[1], tokens)
-    return _native.layer(*flat) or 0
-
-
-def _flatten_layer(
-    hidden_states: Tensor | Pair,
-    experts: Experts,
-    router: Router | None = None,
-    *,
-    ids: Tensor | None = None,
-    weights: Tensor | None = None,
-    activation: Activation = None,
-    biases: tuple[Tensor, Tensor, Tensor] | None = None,
-    shared: Experts | None = None,
-    shared_gate: Tensor | None = None,
-    weight_on_input: bool = False,
-    power_of_two: bool = False,
-    first_expert: int = 0,
-    total_experts: int | None = None,
-    expert_map: Tensor | None = None,
-    counts: Tensor | None = None,
-    workspace: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and the arguments of the native function."""
     op = "moe_layer"
     routed, format = flatten_experts(op, "experts", experts)
     shared_parts, shared_format = flatten_shared(op, shared, shared_gate)
@@ -338,10 +297,35 @@ def _flatten_layer(
         out = empty_like(op, "hidden_states", hidden_states, new_type)
     if dtype is not None and dtype != out.dtype:
         raise ValueError(f"{op}: `dtype` must be that of the result, {out.dtype}, but got {dtype}")
-    return out, (
+    arguments: tuple[Any, ...] = (
         hidden_states, ids, weights, routed, flatten_biases(op, biases, 3), shared_parts,
         weight, logit_bias, correction_bias, out,
         scoring, renormalize, scale, groups, kept_groups, top_k,
         limit, alpha, power_of_two, format, shared_format, first_expert, total_experts,
         weight_on_input, scales, expert_map, counts, workspace,
     )  # fmt: skip
+    if isinstance(workspace, _WorkspaceQuery):
+        arguments = *arguments[:-1], None, workspace.tokens
+        workspace.bytes = _native.layer(*arguments) or 0
+    else:
+        _library.layer(*arguments)
+    return out
+
+
+@dataclass
+class _WorkspaceQuery:
+    """In place of a workspace, it has `moe_layer` run nothing and give the size that it needs."""
+
+    tokens: int
+    bytes: int = 0
+
+
+def layer_workspace_bytes(tokens: int, *arguments: Any, **options: Any) -> int:
+    """The workspace that `moe_layer(*arguments, **options)` would need for this many tokens.
+
+    The hidden states and the routes may have any number of rows, such as none. With `counts`,
+    `tokens` is the capacity. Fewer tokens usually need less, but not always.
+    """
+    options["workspace"] = query = _WorkspaceQuery(tokens)
+    moe_layer(*arguments, **options)
+    return query.bytes

@@ -69,17 +69,12 @@ pub fn layer_backward(
         (call.sizes("hidden_states", hidden_states)?, call.sizes("ids", ids)?);
     let first = call.count("first_expert", first_expert)?;
     let held = first..first + parameters.held;
-    let mut config = MoeConfig::new(top_k.max(held.end), top_k, hidden, parameters.intermediate)
+    let config = MoeConfig::new(top_k.max(held.end), top_k, hidden, parameters.intermediate)
         .activation(activation(limit, alpha))
         .format(format)
         .weight_on_input(weight_on_input)
         .input_scales(fp8_scales(power_of_two));
-    if let Some((intermediate, format)) = parameters.shared {
-        config = match parameters.weights.shared_gate {
-            Some(_) => config.gated_shared(intermediate, format),
-            None => config.shared(intermediate, format),
-        };
-    }
+    let config = parameters.with_shared(config);
     let op = MoeLayerBackward::new(config, tokens).dtype(hidden_states.dtype()).held_experts(held);
     let all = parameters.weights;
     let args = MoeLayerBackwardArgs::new(hidden_states, all, ids, weights, out_gradient, to);

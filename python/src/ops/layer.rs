@@ -105,18 +105,13 @@ pub fn layer(
         _ => return Err(call.invalid("router", "be given unless ids and weights are", None::<()>)),
     };
     let total = call.optional_count("total_experts", total_experts)?.unwrap_or(known_experts);
-    let mut config = MoeConfig::new(total, top_k, hidden, intermediate)
+    let config = MoeConfig::new(total, top_k, hidden, intermediate)
         .routing(routing(&call, scoring, renormalize, scale, groups, kept_groups)?)
         .activation(activation(limit, alpha))
         .format(format)
         .weight_on_input(weight_on_input)
         .input_scales(fp8_scales(power_of_two));
-    if let Some((intermediate, format)) = parameters.shared {
-        config = match parameters.weights.shared_gate {
-            Some(_) => config.gated_shared(intermediate, format),
-            None => config.shared(intermediate, format),
-        };
-    }
+    let config = parameters.with_shared(config);
 
     let dtype = input.filter(|_| scales.is_none()).unwrap_or(out.view()).dtype();
     let layer = |tokens| {

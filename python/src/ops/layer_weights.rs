@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use moekit::format::{Fp8, ScaleBlock};
-use moekit::ops::{ExpertBiases, ExpertWeights, MoeLayer, MoeWeights, WeightFormat};
+use moekit::ops::{ExpertBiases, ExpertWeights, MoeConfig, MoeLayer, MoeWeights, WeightFormat};
 use moekit::{Op, View};
 
 use super::routing::router_weights;
@@ -51,7 +51,18 @@ pub struct Parameters<'a> {
     /// How many experts the router chooses from.
     pub routed_experts: Option<usize>,
     /// The shared expert's width and format.
-    pub shared: Option<(usize, WeightFormat)>,
+    shared: Option<(usize, WeightFormat)>,
+}
+
+impl Parameters<'_> {
+    /// Adds the shared expert, if there is one.
+    pub fn with_shared(&self, config: MoeConfig) -> MoeConfig {
+        match (self.shared, self.weights.shared_gate) {
+            (Some((width, format)), Some(_)) => config.gated_shared(width, format),
+            (Some((width, format)), None) => config.shared(width, format),
+            (None, _) => config,
+        }
+    }
 }
 
 /// The formats, the length of each list, and which of the router's tensors are there.

@@ -313,8 +313,7 @@ impl Experts {
     fn gating(&self, run: &Run<'_>, args: ExpertsArgs<'_>, activated: &Scaled) -> Gating {
         let MoeLayer { tokens, config, .. } = self.shape.layer;
         let (up, up_scales, up_strides) = scaled(&args.weights.up).as_weights();
-        let of_shared = config.activation.of_shared_expert();
-        let activation = self.shape.groups.map_or(of_shared, |_| config.activation).coefficients();
+        let activation = self.shape.activation().coefficients();
         let row_slots = self.order.as_ref().map(|order| run.at(&order.row_slots));
         Gating {
             up,
