@@ -27,9 +27,10 @@ def layer(device):
 
 
 def first_call(layer, x):
-    """A copy has other addresses, and a new thread remembers nothing."""
+    """A copy has other addresses, and a new thread remembers nothing, not even the grad mode."""
+    call = torch.set_grad_enabled(torch.is_grad_enabled())(copy.deepcopy(layer).__call__)
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(copy.deepcopy(layer), x).result()
+        return pool.submit(call, x).result()
 
 
 def swap_the_biases_of_the_router(layer):

@@ -111,7 +111,8 @@ impl Layer {
         self.check_batch(names, hidden_states, routes)?;
         let dtype = super::element_type(OP, names[0], hidden_states.dtype())?;
         let tokens = rows::count(hidden_states.dims());
-        let plan = self.plan(MoeLayer::new(self.config, tokens).dtype(dtype))?;
+        let op = MoeLayer::new(self.config, tokens).dtype(dtype);
+        let plan = self.plan(op.expect_routes(routes.len() == 2))?;
 
         let mut batch = vec![rows::evenly_spaced(hidden_states)?];
         for tensor in routes {

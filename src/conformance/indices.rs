@@ -92,10 +92,11 @@ fn written_late(rig @ Rig { device, stream }: &Rig) -> Outcome {
         let a = Fp8::zeros(stream, &[rows, DEPTH], ScaleBlock::Row)?;
         let op = Gemm::new(rows, COLUMNS, DEPTH).output(DType::F32);
         let producer = device.plan_with(op, &PlanOptions::new().max_compute_units(1))?;
+        let mut workspace = stream.workspace(producer.workspace_bytes())?;
         let (mut late, buffers) = (stream.zeros(DType::F32, &[rows, COLUMNS])?, call.buffers(rig)?);
 
         let args = GemmArgs::new(a.view(), b.view(), late.view_mut()).addend(addend.view());
-        producer.run(stream, args, None)?;
+        producer.run(stream, args, workspace.view_mut())?;
         let indices = late.view().reinterpret(DType::I32, &[bits.len()])?.narrow(0, 0..len)?;
         let got = call.run_in(rig, indices, buffers)?;
         ensure!(got == call.run(rig)?, "{} read its indices too early", call.name);

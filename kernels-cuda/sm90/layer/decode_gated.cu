@@ -9,9 +9,6 @@ using namespace nv;
 
 namespace {
 
-// Of each of the shared expert's matrices: about what memory delivers while the router runs.
-constexpr int PREFETCH_BYTES = 4 << 20, PIECE = 4096;
-
 // What a team takes at a time.
 struct Unit {
   int is_shared, expert;
@@ -46,14 +43,6 @@ template <class Mainloop> class Gated {
   Schedule<WIDTH, WARPS>& schedule = shared.rest.schedule;
 
   static DEVICE u32 team_rank() { return blockIdx.x % DECODE_CLUSTER; }
-
-  // The shared expert needs no routing, so its weights can be on their way while the router runs.
-  DEVICE void prefetch_shared_expert(int matrix) const {
-    const Rows& codes = p.shared_codes[matrix];
-    const i64 bytes = smaller<i64>(((matrix < 2 ? all.widths[1] : all.hidden) - 1) * codes.row_stride, PREFETCH_BYTES);
-#pragma unroll 1
-    for (int at = block_index() * PIECE; at < bytes; at += block_count() * PIECE) prefetch_l2_bulk(codes.first + at, smaller<int>(PIECE, bytes - at));
-  }
 
   // The shared expert comes first, while it is still in L2.
   DEVICE void for_each_unit(auto use) const {
@@ -183,7 +172,7 @@ template <class Mainloop> class Gated {
     sync_block();
     if (!Mainloop::IS_MX) cluster_sync_relaxed();
     if (!Mainloop::IS_MX && warp < 4 && (warp < 2 ? all.held : all.widths[1]) > 0 && elect_one()) prefetch_tma_descriptor(&p.weights[warp].descriptor);
-    if (warp >= 4 && warp < 7 && all.widths[1] > 0 && elect_one()) prefetch_shared_expert(warp - 4);
+    if (warp >= 4 && warp < 9 && elect_one()) prefetch_weights(p.prefetches[warp - 4]);
     static_assert(sizeof(shared.pipeline.codes) >= sizeof(float[WIDTH][DECODE_CHOSEN_EXPERTS]));
     schedule.route(p, reinterpret_cast<float*>(shared.pipeline.codes));
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "sm90/pipeline/pdl_handover.cuh"
+#include "sm90/pipeline/prefetch.cuh"
 
 namespace nv {
 
@@ -50,6 +51,7 @@ template <class Kernel> DEVICE void run_warp_specialized(Kernel kernel, const Wo
 
   if (warp < CONSUMER_WARPS) {
     if (work.k_blocks > 0 && elect_one()) kernel.prefetch_descriptor(warp);
+    if (Kernel::GATED && warp < 2 && elect_one()) prefetch_weights(work.prefetches[warp]);
     warpgroup_reg_alloc<CONSUMER_REGISTERS>();
     // With early weights, consumers touch no global memory until a producer has waited for what it needs.
     if (work.early < EARLY_WEIGHTS) pdl_wait();

@@ -117,7 +117,7 @@ pub fn layer(
     let layer = |tokens| {
         let make = if counts.is_some() { MoeLayer::batched } else { MoeLayer::new };
         let op = make(config, tokens).dtype(dtype).fp8_input(scales.is_some());
-        op.held_experts(first..first + held)
+        op.expect_routes(weights.is_some() || counts.is_some()).held_experts(first..first + held)
     };
     if let Some(tokens) = call.optional_count("tokens", planned_tokens)? {
         return call.workspace_bytes(layer(tokens)).map(Some);

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUresult};
+use cudarc::driver::sys::{
+    self, CUdevice_attribute as Attribute, CUlaunchAttributeID as AttributeId, CUresult,
+};
 
 use super::built::Built;
 use super::context::{Context, call, check};
@@ -24,6 +26,8 @@ pub(crate) struct Cuda {
     context: Context,
     /// Whether it can allocate in stream order. Many virtual GPUs cannot.
     has_pools: bool,
+    /// Of its memory, in bytes a second.
+    pub(super) peak_bandwidth: f64,
     modules: Modules,
 }
 
@@ -31,15 +35,21 @@ impl Cuda {
     pub fn open(info: &DeviceInfo) -> Result<Self> {
         let built = info.target.as_ref().and_then(|target| Built::named(&target.name));
         let (built, id) = (built.expect("`probe` chose one"), info.id);
-        let (mut device, mut pools) = (0, 0);
-        let which = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
-        // SAFETY: `probe` initialized the driver, and both calls only write their first argument.
-        unsafe {
-            call!(cuDeviceGet(&raw mut device, id.ordinal as i32))?;
-            call!(cuDeviceGetAttribute(&raw mut pools, which, device))?;
-        }
+        let mut device = 0;
+        // SAFETY: `probe` initialized the driver, and the call only writes its first argument.
+        unsafe { call!(cuDeviceGet(&raw mut device, id.ordinal as i32)) }?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: likewise.
+            unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, device)) }.map(|()| value)
+        };
+        let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        // Each wire moves two bits in a clock. The planner divides by this, so it is never 0.
+        let peak_bandwidth = (2e3 * f64::from(kilohertz) * f64::from(bits) / 8.0).max(1e10);
         let (context, modules) = (Context::retain(device)?, Modules::new(built.modules));
-        Ok(Self { id, target: built.target(), context, has_pools: pools != 0, modules })
+        Ok(Self { id, target: built.target(), context, has_pools, peak_bandwidth, modules })
     }
 
     /// How many clusters of a launch run at once. A cluster cannot span two of the chip's GPCs, so

@@ -140,6 +140,7 @@ fn execute(
 
     // What can be refused is refused before the load, which may be long.
     let op = MoeLayer::new(config, tokens).dtype(input.dtype);
+    let op = op.expect_routes(stored.left_to_caller().is_some());
     let plan = device.plan_with(op, &kernel.plan_options())?;
     kernel.explanation(&plan).map_or(Ok(()), |text| print(format_args!("kernel  {text}")))?;
     let stream = device.stream()?;

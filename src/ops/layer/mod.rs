@@ -38,6 +38,7 @@ pub struct MoeLayer {
     pub(crate) tokens: usize,
     pub(crate) dtype: DType,
     pub(crate) fp8_input: bool,
+    pub(crate) expects_routes: bool,
     held: [usize; 2],
     /// The rows of each expert, in a batched layer.
     capacity: Option<usize>,
@@ -46,8 +47,16 @@ pub struct MoeLayer {
 impl MoeLayer {
     /// The hidden states are BF16, and all experts are held.
     pub fn new(config: MoeConfig, tokens: usize) -> Self {
-        let held = [0, config.experts];
-        Self { config, tokens, dtype: DType::Bf16, fp8_input: false, held, capacity: None }
+        let (dtype, held) = (DType::Bf16, [0, config.experts]);
+        Self {
+            config,
+            tokens,
+            dtype,
+            fp8_input: false,
+            expects_routes: false,
+            held,
+            capacity: None,
+        }
     }
 
     /// For tokens that are already sorted, as some all-to-all exchanges leave them. The input and the
@@ -60,13 +69,20 @@ impl MoeLayer {
         let (top_k, routing) = (config.experts.min(1), Routing::default());
         let config = MoeConfig { top_k, routing, weight_on_input: false, ..config };
         let tokens = config.experts.saturating_mul(capacity);
-        Self { capacity: Some(capacity), ..Self::new(config, tokens) }
+        Self { capacity: Some(capacity), expects_routes: true, ..Self::new(config, tokens) }
     }
 
     /// Whether the input comes from [`MoeLayerArgs::from_fp8`].
     #[must_use]
     pub fn fp8_input(self, fp8_input: bool) -> Self {
         Self { fp8_input, ..self }
+    }
+
+    /// A hint that runs will be given their [`routes`](MoeLayerArgs::routes), so that the planner
+    /// leaves the router out of its estimates. Either plan can run with the router or without it.
+    #[must_use]
+    pub fn expect_routes(self, expects_routes: bool) -> Self {
+        Self { expects_routes, ..self }
     }
 
     /// The type of the input and the output: [`DType::Bf16`], [`DType::F16`] or [`DType::F32`].

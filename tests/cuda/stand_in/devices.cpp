@@ -86,6 +86,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice ord
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = device.capability % 10; break;
       case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = device.multiprocessors; break;
       case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = device.has_pools; break;
+      // Every model has an H100's memory.
+      case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
+      case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
       default: require(false, "the stand-in must know the attribute");
     }
   });

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use self::gemm::{fp8::GemmKernel, mixed::MixedKernel};
 use self::params::gemm::GemmParams;
-use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS};
+use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_SHARE, Machine, START_CLOCKS};
 use self::pipeline::tma::Boxes;
 use self::router::RouterKernel;
 use self::variants::{MAX_CLUSTER, SharedMemory, THREADS, VARIANTS};
@@ -66,6 +66,7 @@ impl Nvidia {
         Ok(Machine {
             tensor_cores: self.cuda.target.tensor_cores,
             clusters: std::array::from_fn(|size| clusters[size].min(units / size.max(1))),
+            memory_rate: MEMORY_SHARE * self.cuda.peak_bandwidth,
             is_whole: units == all,
             may_split_k: !planning.options.batch_invariant,
         })

@@ -2,9 +2,7 @@
 
 use super::fp8_select::{Choice, Cluster};
 use crate::backend::cuda::planners::variants::Variant;
-use crate::backend::cuda::planners::{
-    CROWDED_CLOCKS, L2_RATE, Load, MEMORY_RATE, Machine, START_CLOCKS,
-};
+use crate::backend::cuda::planners::{CROWDED_CLOCKS, L2_RATE, Load, Machine, START_CLOCKS};
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
 
@@ -65,7 +63,7 @@ impl Choice {
             [
                 (k_blocks as f64 * self.multiply_clocks(rows, load.rows_vary), "the tensor cores"),
                 (k_blocks as f64 * loaded * active as f64 / L2_RATE, "L2"),
-                (from_memory * active as f64 / MEMORY_RATE, "memory"),
+                (from_memory * active as f64 / machine.memory_rate, "memory"),
             ]
         };
         let least = if load.rows_vary { GROUPED_TILE_CLOCKS } else { 0.0 };

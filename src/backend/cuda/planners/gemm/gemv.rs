@@ -1,7 +1,7 @@
 //! The dense FP8 GEMM for a few rows, whose warps read the weights straight into registers.
 
 use crate::backend::cuda::planners::params::gemm::*;
-use crate::backend::cuda::planners::{MEMORY_RATE, Machine, Nvidia, START_CLOCKS};
+use crate::backend::cuda::planners::{Machine, Nvidia, START_CLOCKS};
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::ranking::Estimate;
 use crate::ops::ScaleRecipe;
@@ -32,7 +32,7 @@ impl Gemv {
             let waves = tiles.div_ceil(machine.clusters[1]);
             let rows = GEMV_COLUMNS as usize + m.min(GEMV_ROWS as usize);
             let loading = (waves * rows) as f64 * k as f64 / UNIT_RATE;
-            let memory = n as f64 * k as f64 / MEMORY_RATE;
+            let memory = n as f64 * k as f64 / machine.memory_rate;
             let limit = if memory > loading { "memory" } else { "L2" };
             Estimate { clocks: START_CLOCKS + memory.max(loading), tiles, waves, limit }
         })

@@ -3,7 +3,7 @@
 
 use super::fp8_cost::{PERMUTE_CLOCKS, PERMUTE_RATE};
 use crate::backend::cuda::planners::variants::{Codes, Math, MixedRole, MixedVariant};
-use crate::backend::cuda::planners::{CROWDED_CLOCKS, Load, MEMORY_RATE, Machine, START_CLOCKS};
+use crate::backend::cuda::planners::{CROWDED_CLOCKS, Load, Machine, START_CLOCKS};
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
 
@@ -13,10 +13,10 @@ fn width_for(variant: &MixedVariant, rows: usize) -> usize {
     variant.widths.iter().copied().find(|&width| width >= each).unwrap_or(each)
 }
 
-fn weight_clocks(variant: &MixedVariant, load: &Load) -> f64 {
+fn weight_clocks(variant: &MixedVariant, load: &Load, machine: &Machine) -> f64 {
     let matrices = if variant.role == MixedRole::Gated { 2.0 } else { 1.0 };
     // The scales add about a byte for each 32.
-    matrices * load.weight_bytes * (variant.codes.bits() as f64 / 8.0 + 0.03) / MEMORY_RATE
+    matrices * load.weight_bytes * (variant.codes.bits() as f64 / 8.0 + 0.03) / machine.memory_rate
 }
 
 fn overlapped(on_chip: f64, memory: f64) -> f64 {
@@ -36,7 +36,7 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     let step = decoding + multiplying + 1600 / (shared.stages * shared.resident.min(waves.max(1)));
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
     let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
-    let clocks = overlapped(on_chip, weight_clocks(variant, load));
+    let clocks = overlapped(on_chip, weight_clocks(variant, load, machine));
     Estimate { clocks, tiles, waves, limit }
 }
 
@@ -53,7 +53,12 @@ pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
     let waves = tiles.div_ceil(machine.clusters[1]);
     let on_chip = waves as f64 * (2000 + step * load.k_blocks) as f64;
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
-    Estimate { clocks: overlapped(on_chip, weight_clocks(variant, load)), tiles, waves, limit }
+    Estimate {
+        clocks: overlapped(on_chip, weight_clocks(variant, load, machine)),
+        tiles,
+        waves,
+        limit,
+    }
 }
 
 /// Whether a group fits one tile matters much here, so this averages over four sizes of group.
@@ -80,7 +85,7 @@ pub fn folded(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
     let waves = (tiles / machine.clusters[1] as f64).ceil();
     let on_chip = waves * all_clocks / tiles.max(1.0);
     // One block to a multiprocessor keeps fewer loads in flight than the two of the short BF16 tile.
-    let memory = 1.06 * weight_clocks(variant, load);
+    let memory = 1.06 * weight_clocks(variant, load, machine);
     let mut clocks = overlapped(on_chip, memory);
     if gated && !variant.gathers() && load.rows_vary {
         let bytes = load.matrices as f64 * load.rows as f64 * (load.k_blocks * BLOCK) as f64;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::decode_grids::{DecodeGrids, passes, widths};
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::planners::params::decode::*;
-use crate::backend::cuda::planners::params::gemm::{Rows, Scales, TmaDescriptor};
+use crate::backend::cuda::planners::params::gemm::{Prefetch, Rows, Scales, TmaDescriptor};
 use crate::backend::cuda::planners::params::layer::WeightPlanes;
 use crate::backend::cuda::planners::{Boxes, Nvidia};
 use crate::backend::gpu::params::router::ChoiceParams;
@@ -18,6 +18,10 @@ use crate::format::BLOCK;
 use crate::ops::{MoeLayer, RouterWeights, Weight};
 use crate::tensor::Operand;
 use crate::{DType, Result};
+
+/// Of each matrix: about what memory delivers while the experts are chosen.
+const SHARED_PREFETCH_BYTES: usize = 4 << 20;
+const ROUTED_PREFETCH_BYTES: usize = 2 << 20;
 
 pub struct Decode {
     cuda: Arc<Cuda>,
@@ -172,6 +176,10 @@ impl Decode {
         let (shared, chosen) = (all.shared.as_ref(), self.route.buffers.outputs(run));
         let correction = router.and_then(|router| router.correction_bias.as_ref());
         let activation = self.shape.activation();
+        let [shared_gate, shared_up, shared_down] = shared.map_or([Prefetch::NONE; 3], |of| {
+            [&of.gate, &of.up, &of.down].map(|one| Prefetch::of(one, SHARED_PREFETCH_BYTES))
+        });
+        let [gate, up] = self.shape.prefetches(&all.experts, ROUTED_PREFETCH_BYTES);
         Ok(DecodeGatedParams {
             weights: [
                 DecodeWeights::of(Some(&all.experts.gate), biases.map(|biases| &biases.gate))?,
@@ -188,9 +196,7 @@ impl Decode {
                 weights: chosen.weights.as_ptr(),
                 ..choice
             },
-            shared_codes: shared.map_or([Rows::NONE; 3], |shared| {
-                [&shared.gate, &shared.up, &shared.down].map(|one| WeightPlanes::of(one).codes)
-            }),
+            prefetches: [shared_gate, shared_up, shared_down, gate, up],
             activation: self.shape.coefficients(),
             power_of_two: self.shape.scale_rule() as i32,
             formulas: [activation, activation.of_shared_expert()].map(Formula::of),

@@ -1,8 +1,8 @@
 //! Divides the decode layer's two GEMMs among blocks, and estimates their time.
 
 use crate::DType;
+use crate::backend::cuda::planners::Machine;
 use crate::backend::cuda::planners::params::decode::*;
-use crate::backend::cuda::planners::{MEMORY_RATE, Machine};
 use crate::backend::gpu::Launch;
 use crate::backend::layer::ExpertsShape;
 use crate::backend::ranking::Estimate;
@@ -10,8 +10,9 @@ use crate::format::BLOCK;
 use crate::ops::MoeLayer;
 use crate::ops::layer::Scaling;
 
-/// What the three launches and the choice of experts take while memory is idle.
-const IDLE_CLOCKS: f64 = 12_000.0;
+/// What the three launches take while memory is idle, and what choosing the experts adds.
+const IDLE_CLOCKS: f64 = 10_200.0;
+const ROUTING_CLOCKS: f64 = 1800.0;
 /// More for each token that its tiles have room for.
 const TOKEN_CLOCKS: f64 = 100.0;
 /// Loads and multiplies never overlap perfectly. The other candidates' estimates allow as much.
@@ -138,9 +139,10 @@ impl DecodeGrids {
             .map(|(rows, cluster)| (down_clocks(rows, cluster), rows, cluster))
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
 
-        let projection = units * format.matrix_bytes(BLOCK, hidden) as f64 / MEMORY_RATE;
+        let projection = units * format.matrix_bytes(BLOCK, hidden) as f64 / machine.memory_rate;
         let streaming = OVERLAP * (gated.max(2.0 * projection) + down.max(projection));
-        let clocks = IDLE_CLOCKS + TOKEN_CLOCKS * width as f64 + streaming;
+        let routing = if op.expects_routes { 0.0 } else { ROUTING_CLOCKS };
+        let clocks = IDLE_CLOCKS + routing + TOKEN_CLOCKS * width as f64 + streaming;
         let [routed, shared] = widths(op).map(|width| width.div_ceil(BLOCK));
         let teams = (passes(op) * routed + shared).clamp(1, teams);
         let quantizes = u32::from(!mainloop.is_mx);

@@ -46,7 +46,8 @@ impl Front {
     /// `routed` are the experts that follow.
     pub fn clocks(routed: &ExpertsShape, machine: &Machine) -> f64 {
         let shared = ExpertsShape::shared(&routed.layer).filter(|_| routed.shared_rows == 0);
-        RouterKernel::clocks(&RouteBuffers::router(&routed.layer), machine)
+        let router = (!routed.layer.expects_routes).then(|| RouteBuffers::router(&routed.layer));
+        router.map_or(0.0, |router| RouterKernel::clocks(&router, machine))
             + shared.map_or(0.0, |shape| fastest(&shape, machine).0)
     }
 

@@ -4,7 +4,7 @@ use std::ptr;
 
 use crate::backend::cuda::planners::gemm::gemv::MAX_ROWS;
 use crate::backend::cuda::planners::params::{gemm::*, layer::*};
-use crate::backend::cuda::planners::{CROWDED_CLOCKS, MEMORY_RATE, Machine, Nvidia, START_CLOCKS};
+use crate::backend::cuda::planners::{CROWDED_CLOCKS, Machine, Nvidia, START_CLOCKS};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::params::swiglu::Formula;
 use crate::backend::gpu::{Entry, Launch};
@@ -76,7 +76,8 @@ impl GemvExperts {
         (suits && machine.may_use_gemv()).then(|| {
             let [slots, experts] = shape.expected_use();
             let bytes = 3.0 * shape.format.matrix_bytes(width, hidden) as f64;
-            let reading = 1.1 * (experts + reread * (slots - experts)) * bytes / MEMORY_RATE;
+            let reading =
+                1.1 * (experts + reread * (slots - experts)) * bytes / machine.memory_rate;
             let tiles = blocks(shape.rows, width);
             let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
             let on_chip = on_chip_clocks(shape, slots) / machine.clusters[1] as f64;

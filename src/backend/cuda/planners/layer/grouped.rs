@@ -11,7 +11,7 @@ use crate::backend::cuda::Cuda;
 use crate::backend::cuda::planners::gemm::fp8_select::{self, Choice, Form};
 use crate::backend::cuda::planners::gemm::mixed_launcher;
 use crate::backend::cuda::planners::variants::{Codes, Math, MixedRole, MixedVariant};
-use crate::backend::cuda::planners::{Load, MEMORY_RATE, Machine, Nvidia, router};
+use crate::backend::cuda::planners::{Load, Machine, Nvidia, router};
 use crate::backend::layer::{
     Buffer, Cost, ExpertRows, ExpertsArgs, ExpertsShape, Parts, RouteBuffers, Run,
 };
@@ -44,10 +44,11 @@ pub struct GroupedChoice {
 fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64 {
     let (layer, sorts) = (&shape.layer, shape.groups.is_some());
     let by_token = matches!(kernels, Kernels::Fp8([gated, _]) if gated.variant.gathers || !sorts);
-    let by_router = by_token && router::suits(&RouteBuffers::router(layer), machine);
+    let by_router =
+        by_token && !layer.expects_routes && router::suits(&RouteBuffers::router(layer), machine);
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
     let bytes_each = if by_router { 1.2 } else { 3.0 };
-    launch + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / MEMORY_RATE
+    launch + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / machine.memory_rate
 }
 
 /// What a shared expert adds if it is one more group.
@@ -56,7 +57,7 @@ fn joined_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
     let is_fp8 = shape.format == WeightFormat::Fp8 && machine.is_hopper();
     let rate = SHARED_RATE * machine.clusters[1] as f64 / if is_fp8 { 1.0 } else { 2.0 };
     let multiplying = shape.shared_rows as f64 * width as f64 * hidden as f64 / rate;
-    let reading = shape.format.matrix_bytes(width, hidden) as f64 / MEMORY_RATE;
+    let reading = shape.format.matrix_bytes(width, hidden) as f64 / machine.memory_rate;
     if shape.shared_rows > 0 { 3.0 * (reading + multiplying) } else { 0.0 }
 }
 

@@ -7,6 +7,7 @@ mod front;
 mod gemv;
 mod grouped;
 mod mixed_gemms;
+mod prefetch;
 mod shape;
 mod sort_quantize;
 
@@ -14,7 +15,7 @@ use self::front::{Front, Fronted};
 use self::gemv::{Addend, GemvExperts};
 use self::{decode::Decode, decode_grids::DecodeGrids, grouped::GroupedChoice};
 use super::params::decode::DECODE_WIDTHS;
-use super::{MEMORY_RATE, Nvidia, START_CLOCKS};
+use super::{Nvidia, START_CLOCKS};
 use crate::backend::Planning;
 use crate::backend::layer::{Builder, CombineStep, ExpertsArgs, ExpertsShape, Layer, SharedGate};
 use crate::backend::ranking::{Estimate, Grounds};
@@ -43,7 +44,8 @@ pub(super) fn plan(nvidia: &Nvidia, op: &MoeLayer, planning: &Planning<'_>) -> R
     let shape = shape.with_shared_expert();
     let front = Front::clocks(&shape, &machine);
     let rows = shape.expected_use()[0] + op.tokens as f64;
-    let combine = START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / MEMORY_RATE;
+    let combine =
+        START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / machine.memory_rate;
     let mut worst = f64::INFINITY;
     for choice in GroupedChoice::all(&shape, &machine) {
         let estimate = plus(choice.estimate, front + combine);

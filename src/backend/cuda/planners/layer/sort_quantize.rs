@@ -24,6 +24,9 @@ const WARP_COLUMNS: usize = 256;
 const SCANNED_SLOTS: usize = 16_384;
 const SCANNED_EXPERTS: usize = 512;
 
+/// Of the gate and of up. Together they fit in L2 beside the tokens.
+const PREFETCH_BYTES: usize = 10 << 20;
+
 /// The two GEMMs that follow, in one format.
 pub trait ExpertGemms: Send + Sync {
     /// The tokens and the activations.
@@ -214,7 +217,8 @@ impl SortQuantize {
         let [gated, down] =
             gemms.work().map(|work| Work { finished_rows, ..work.by_rows(ids.map(|_| spans)) });
         let down = Work { tile_counter: counter(1), early: EARLY_WEIGHTS, ..down };
-        let work = [Work { tile_counter: counter(0), ..gated }, down];
+        let prefetches = self.shape.prefetches(args.weights, PREFETCH_BYTES);
+        let work = [Work { tile_counter: counter(0), prefetches, ..gated }, down];
         Ok(Sorted { run, args, tokens: token_rows, gather, work })
     }
 

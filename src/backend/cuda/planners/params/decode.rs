@@ -1,6 +1,6 @@
 //! The parameters of the decode layer's three kernels.
 
-use super::gemm::{Activation, Rows, TmaDescriptor};
+use super::gemm::{Activation, Prefetch, TmaDescriptor};
 use super::layer::WeightPlanes;
 use super::{ChoiceParams, Formula, Integers, Matrices};
 
@@ -91,8 +91,8 @@ kernel_params! {
         /// Null if the routes are given.
         logits: *const f32,
         choice: ChoiceParams,
-        /// The shared expert's gate, up and down, to prefetch.
-        shared_codes: [Rows; 3],
+        /// The shared expert's gate, up and down, and then the routed experts' gate and up.
+        prefetches: [Prefetch; 5],
         activation: Activation,
         power_of_two: i32,
         /// Of the routed experts, then of the shared one.

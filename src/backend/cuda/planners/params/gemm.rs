@@ -24,6 +24,15 @@ kernel_params! {
         row_stride: i64,
     }
 
+    const PREFETCH_PIECE: u32 = 4096;
+
+    /// The leading pieces of some weights, one matrix after another: see `prefetch.cuh`.
+    struct Prefetch {
+        codes: Rows,
+        matrix_pieces: u32,
+        pieces: u32,
+    }
+
     const SPLIT_NONE: i32 = 0;
     const SPLIT_ROWS: i32 = 1;
     const SPLIT_DEPTH: i32 = 2;
@@ -50,6 +59,8 @@ kernel_params! {
         tile_counter: *mut u32,
         /// Null, or a count that starts at 0, which a gated GEMM writes and the next reads: see `pdl_handover.cuh`.
         finished_rows: *mut u32,
+        /// The gate and up weights that a gated GEMM prefetches before it has a tile.
+        prefetches: [Prefetch; 2],
     }
 
     /// Dense rows, one for each token, and which of them each sorted row is.

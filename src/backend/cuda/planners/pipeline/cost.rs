@@ -6,9 +6,10 @@ use crate::format::BLOCK;
 use crate::ops::Grouping;
 use crate::ops::gemm::{Problem, Split};
 
-/// Bytes per clock out of L2, and out of memory, for all multiprocessors together.
+/// Bytes per clock out of L2, for all multiprocessors together.
 pub const L2_RATE: f64 = 5050.0;
-pub const MEMORY_RATE: f64 = 1750.0;
+/// The bytes per clock that kernels read for each byte per second of the memory's peak. They reach 91%.
+pub const MEMORY_SHARE: f64 = 0.9135 / 1.75e9;
 /// From the end of the kernel before to the first load.
 pub const START_CLOCKS: f64 = 3300.0;
 /// More, where the next kernel finds too few idle multiprocessors to set itself up early.
@@ -19,6 +20,8 @@ pub struct Machine {
     pub tensor_cores: TensorCores,
     /// How many clusters of each size run at once.
     pub clusters: [usize; MAX_CLUSTER + 1],
+    /// Bytes per clock out of memory.
+    pub memory_rate: f64,
     /// Splitting `k` changes the order of a sum. All other choices give the same bits.
     pub may_split_k: bool,
     /// Whether it has all of the multiprocessors.

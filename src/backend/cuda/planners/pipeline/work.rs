@@ -34,6 +34,7 @@ impl Work {
             early: EARLY_GROUPS,
             tile_counter: ptr::null_mut(),
             finished_rows: ptr::null_mut(),
+            prefetches: [Prefetch::NONE; 2],
         }
     }
 

@@ -6,7 +6,7 @@ use super::top_k::padded_experts;
 use crate::backend::cuda::planners::params::gemm::{Scales, TmaDescriptor};
 use crate::backend::cuda::planners::params::router::*;
 use crate::backend::cuda::planners::variants::ROUTER_WIDTHS;
-use crate::backend::cuda::planners::{Boxes, L2_RATE, MEMORY_RATE, Machine, Nvidia, START_CLOCKS};
+use crate::backend::cuda::planners::{Boxes, L2_RATE, Machine, Nvidia, START_CLOCKS};
 use crate::backend::gpu::params::rows::Matrices;
 use crate::backend::gpu::rows::WAVE;
 use crate::backend::gpu::{Entry, Launch};
@@ -146,8 +146,8 @@ impl Tiling {
         let loaded = (rows >> usize::from(self.paired)) + self.tile_n;
         let l2 =
             self.tiles(op) as f64 * (k_blocks(op) * loaded * ROW_BYTES) as f64 / SHARED_L2_RATE;
-        let memory =
-            DType::Bf16.bytes(op.hidden) as f64 * (op.tokens + op.experts) as f64 / MEMORY_RATE;
+        let memory = DType::Bf16.bytes(op.hidden) as f64 * (op.tokens + op.experts) as f64
+            / machine.memory_rate;
         let limits = [(cores, "the tensor cores"), (l2, "L2"), (memory, "memory")];
         let (slowest, limit) =
             limits.into_iter().fold(limits[0], |a, b| if b.0 > a.0 { b } else { a });

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use self::logits::{Logits, Tiling};
 use self::top_k::TopK;
 use super::params::router::*;
-use super::{MEMORY_RATE, Machine, Nvidia, START_CLOCKS};
+use super::{Machine, Nvidia, START_CLOCKS};
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::router as portable;
 use crate::backend::ranking::{Estimate, Grounds};
@@ -68,7 +68,8 @@ impl RouterKernel {
             return estimates(op, machine).map(|(_, of)| of.clocks).fold(f64::INFINITY, f64::min);
         }
         let weights = op.experts as f64 * op.hidden as f64;
-        4.0 * START_CLOCKS + weights * (2.0 / MEMORY_RATE + op.tokens as f64 / PORTABLE_RATE)
+        4.0 * START_CLOCKS
+            + weights * (2.0 / machine.memory_rate + op.tokens as f64 / PORTABLE_RATE)
     }
 
     /// All alternatives of a plan give the same bits. So the portable kernels are not listed beside
