@@ -30,9 +30,13 @@ pub fn write_headers(out: &Path) -> Result<()> {
         write_header(out, &format!("params/nv/{name}"), &header())?;
     }
     let decode = params::decode::DECODE_WIDTHS.map(|width| width as usize);
-    let fp8: BTreeSet<_> = VARIANTS.iter().map(|variant| variant.chunk_n).chain(decode).collect();
-    let unfolded = MIXED_VARIANTS.iter().filter(|variant| variant.math == Math::Bf16);
-    let bf16: BTreeSet<_> = unfolded.flat_map(|variant| variant.widths).copied().collect();
+    let widths = |math| {
+        let variants = MIXED_VARIANTS.iter().filter(move |variant| variant.math == math);
+        variants.flat_map(|variant| variant.widths).copied()
+    };
+    let chunks = VARIANTS.iter().map(|variant| variant.chunk_n);
+    let fp8: BTreeSet<_> = chunks.chain(decode).chain(widths(Math::Fp8)).collect();
+    let bf16: BTreeSet<_> = widths(Math::Bf16).collect();
     let wrappers = [E4M3.wrappers(fp8), DECODED_BF16.wrappers(bf16), BF16.wrappers(ROUTER_WIDTHS)];
     write_header(out, "params/wgmma", &wrappers.concat())?;
     let folded = FOLDED.wrappers((32..=WIDEST_CHUNK).step_by(8));
@@ -93,9 +97,14 @@ fn mixed_gemm(variant: &MixedVariant) -> (String, String) {
             "using Shared = nv::MixedShared<Config>;\n  template <int WIDTH> using Consumer = nv::{name}<Config, WIDTH>;"
         )
     };
-    let (header, kernel, types) = match (wgmma, folded) {
-        (true, true) => ("sm90/gemm/mx_fp8_consumer", "mixed_gemm", consumer("MxFp8Consumer")),
-        (true, false) => ("sm90/gemm/mixed_consumer", "mixed_gemm", consumer("Bf16Consumer")),
+    let (header, kernel, types) = match (wgmma, math) {
+        (true, Math::Fp8) => {
+            ("sm90/gemm/block_fp8_consumer", "mixed_gemm", consumer("BlockFp8Consumer"))
+        }
+        (true, Math::Folded) => {
+            ("sm90/gemm/mx_fp8_consumer", "mixed_gemm", consumer("MxFp8Consumer"))
+        }
+        (true, Math::Bf16) => ("sm90/gemm/mixed_consumer", "mixed_gemm", consumer("Bf16Consumer")),
         (false, _) => ("sm80/gemm", "mma_gemm", "using Shared = nv::MmaShared<Config>;".into()),
     };
     let decoder =

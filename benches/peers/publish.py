@@ -15,9 +15,18 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from cases import BLOCK_TARGETS, GEMM_TARGETS, LIMIT, Case, Target
+from cases import BLOCK_TARGETS, FORMAT_TARGETS, GEMM_TARGETS, LIMIT, Case, Target
 from charts import Panel, draw
-from tables import BLOCK_TABLES, GEMM_TABLES, Rows, Table, from_markdown, label, to_markdown
+from tables import (
+    BLOCK_TABLES,
+    FORMAT_TABLES,
+    GEMM_TABLES,
+    Rows,
+    Table,
+    from_markdown,
+    label,
+    to_markdown,
+)
 
 SUMMARY_HEADER = ["Cases", "Geometric mean", "Range"]
 
@@ -42,6 +51,7 @@ TOPICS = (
         BLOCK_TARGETS,
     ),
     Topic("headline", "docs/peers.svg", None, GEMM_TABLES, GEMM_TARGETS),
+    Topic("format_headline", "docs/formats.svg", None, FORMAT_TABLES, FORMAT_TARGETS),
 )
 
 

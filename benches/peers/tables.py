@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cases import (
+    BF16_LAYER,
     BLOCK_ENGINES,
     BLOCK_LIMIT,
     CASES,
     ENGINES,
+    FORMAT_LIMIT,
+    FOUR_BIT_LAYER,
     GEMM_LIBRARIES,
     GEMM_TARGETS,
     LAYER_ENGINES,
@@ -55,6 +58,11 @@ def _against_limit(one: Comparison, rows: Rows) -> Cells:
 def _against_engines(one: Comparison, rows: Rows) -> Cells:
     theirs = {f"{engine} us": _us(rows, engine) for engine in ENGINES}
     return {"us": f"{one.ours:.1f}", **theirs, RATIO: f"{one.ratio:.2f}"}
+
+
+def _against_torch(one: Comparison, rows: Rows) -> Cells:
+    theirs = {"Eager us": _us(rows, "torch"), "Compiled us": _us(rows, "torch compiled")}
+    return _ours(rows) | theirs | {RATIO: f"{one.ratio:.2f}"}
 
 
 def _against_gemms(one: Comparison, rows: Rows) -> Cells:
@@ -168,6 +176,32 @@ GEMM_TABLES = (
         "Our whole layer against two GEMMs",
         "Layer",
         _cases(*GEMM_TARGETS),
+        GEMM_LIBRARIES,
+        _against_gemms,
+    ),
+)
+FORMAT_TABLES = (
+    Table(
+        "format_limits",
+        "Layer against the memory's limit",
+        "Layer",
+        _cases(FORMAT_LIMIT),
+        (LIMIT,),
+        _against_limit,
+    ),
+    Table(
+        "bf16_layers",
+        "BF16 layer against PyTorch's",
+        "Layer",
+        _cases(BF16_LAYER),
+        BF16_LAYER.rivals,
+        _against_torch,
+    ),
+    Table(
+        "four_bit_layers",
+        "Our whole layer against two GEMMs",
+        "Layer",
+        _cases(FOUR_BIT_LAYER),
         GEMM_LIBRARIES,
         _against_gemms,
     ),

@@ -150,12 +150,32 @@ template <class C> struct Fp8RowDecoder : Fp8Decoder<C> {
 // it needs only their scale, which it loads from global memory one stage ahead.
 template <class C> struct LaneDecoder : Decoder<C> {
   static constexpr int ORDER = ORDER_LANES;
+  // Hopper's short tiles are bound by their instructions. The others lack the registers to keep addresses.
+  static constexpr bool KEEPS_ROWS = __CUDA_ARCH__ == 900 && C::RESIDENT > 1;
 
   int next_block = 0;
   uint2 loaded[2][2];
+  u32 ahead[2][2] = {};
+  const u8* kept_rows[2];
+
+  DEVICE LaneDecoder(Decoder<C> place) : Decoder<C>(place) {
+    if constexpr (KEEPS_ROWS) {
+      kept_rows[0] = scale_row(0), kept_rows[1] = scale_row(1);
+      asm volatile("" : "+l"(kept_rows[0]), "+l"(kept_rows[1]));
+    }
+  }
+
+  // The scales of the lane's first row.
+  DEVICE const u8* scale_row(int half) const { return row_of(this->group_scales(half).scales, this->weight_row(half, 0), this->matrix()); }
 
   // Where the lane's next scale is in its row. Beyond the end the activations are zeros, so any scale will do.
-  DEVICE int scale_index(int half) const { return index_of(this->group_scales(half), 4 * next_block + this->lane % 4); }
+  DEVICE u32 scale_index(int half) const { return index_of(this->group_scales(half), 4 * next_block + this->lane % 4); }
+
+  template <class T> DEVICE void load_scales(int half) {
+    const u8* first = (KEEPS_ROWS ? kept_rows[half] : scale_row(half)) + u64(scale_index(half)) * sizeof(T);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) ahead[half][row] = __ldg(reinterpret_cast<const T*>(first + 8 * row * this->group_scales(half).scales.row_stride));
+  }
 
   // Returns the lane's eight codes of this block. Odd lanes take their last 16 codes first, which keeps the loads of
   // rows that share banks apart.
@@ -173,18 +193,20 @@ template <class C> struct Nvfp4Decoder : LaneDecoder<C> {
   // What is left of a code's shortfall after the most that the largest scale can make up.
   static constexpr float LEFT = 0x1p7f, MADE_UP = 0x1p126f / LEFT;
 
-  u32 ahead[2][2] = {};
+  using LaneDecoder<C>::ahead;
   u32 scales[2][2];  // For the lane's first 16 codes, and for its last.
 
-  DEVICE Nvfp4Decoder(Decoder<C> place) : LaneDecoder<C>{place} {
+  DEVICE Nvfp4Decoder(Decoder<C> place) : LaneDecoder<C>(place) {
     if (this->tile.k_blocks > 0) load_ahead();
   }
 
+  // After the last stage's scales come those of the matrices.
   DEVICE void load_ahead() {
+    if (this->next_block < this->tile.k_blocks) {
+      this->template load_scales<u16>(0), this->template load_scales<u16>(1);
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u8* row = row_of(this->group_scales(i / 2).scales, this->weight_row(i / 2, i % 2), this->matrix());
-      ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u16*>(row) + this->scale_index(i / 2));
+      for (int half = 0; half < 2; ++half) ahead[half][0] = bits_of(__ldg(this->group_scales(half).tensor_scales + this->matrix()));
     }
     ++this->next_block;
   }
@@ -209,74 +231,102 @@ template <class C> struct Nvfp4Decoder : LaneDecoder<C> {
   }
 
   DEVICE void finish(auto& accum) {
-    if (this->tile.k_blocks == 0) return;
-    const auto factor = [&](int half) { return __ldg(this->group_scales(half).tensor_scales + this->matrix()) * LEFT; };
-    const float factors[2] = {factor(0), factor(1)};
+    const float factors[2] = {float_of(ahead[0][0]) * LEFT, float_of(ahead[1][0]) * LEFT};
     this->change_sums(accum, [&](float sum, int half, int) { return sum * factors[half]; });
   }
 };
 
-// A code minus its zero point is exact in BF16, and its product with the scale is rounded once. A scale with more
-// bits than BF16 has is the sum of two, which takes one more instruction.
+// A code's product with its scale is rounded once, to BF16. A nibble in the low byte of a BF16 is already a tiny
+// multiple of its value, so a mask is all that it takes to convert it. The sums make up what is left of that factor.
+//
+// If the scales are BF16 and there are no zero points, one multiply-add does the rest. Otherwise the zero point is
+// subtracted first, which is exact, and the scale is the sum of two BF16s.
 template <class C> struct Int4Decoder : LaneDecoder<C> {
-  // With its sign bit flipped, a code in the low bits of 128 makes 136 plus its value.
-  static constexpr u32 PAIR_OF_136 = 0x43084308, PAIR_OF_ONES = 0x3F803F80;
+  static constexpr float LEFT = 0x1p13f;
+  // 2^120 and 2^116, which bring a low and a high nibble to 1 / LEFT of its value.
+  static constexpr u32 NIBBLE_FACTORS = (127 + 116) << 23 | (127 + 120) << 7;
+  // Adding this sets the top bit of a magnitude of 256 or more, whose product with those is not finite.
+  static constexpr u32 TO_TOP_BIT = 0x80008000 - 0x43804380;
 
-  u32 scales_ahead[2][2] = {};
+  using LaneDecoder<C>::ahead;
   int zeros_ahead[2][2] = {};
-  u32 scales[2][2];  // The leading part, and the rest.
+  u32 scales[2][2];  // For the low and the high nibble. In the slow form they are the leading part and the rest.
   u32 offsets[2];    // For each of the two rows.
-  bool is_slow = this->group_scales(0).scales.kind != KIND_BF16 || this->group_scales(1).scales.kind != KIND_BF16;
+  bool is_slow;
 
-  DEVICE Int4Decoder(Decoder<C> place) : LaneDecoder<C>{place} {
+  DEVICE Int4Decoder(Decoder<C> place) : LaneDecoder<C>(place) {
     if (this->tile.k_blocks > 0) load_ahead();
   }
 
+  DEVICE bool is_plain() const { return this->p.scales_are_plain; }
+
   DEVICE void load_ahead() {
+    if (is_plain()) {
+      this->template load_scales<u16>(0), this->template load_scales<u16>(1);
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const GroupScales& of = this->group_scales(i / 2);
-      const int row = this->weight_row(i / 2, i % 2), index = this->scale_index(i / 2);
-      const u8* first = row_of(of.scales, row, this->matrix());
-      if (of.scales.kind == KIND_F32) scales_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u32*>(first) + index);
-      else scales_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const u16*>(first) + index);
-      if (of.zero_points.address)
-        zeros_ahead[i / 2][i % 2] = __ldg(reinterpret_cast<const signed char*>(row_of(of.zero_points, row, this->matrix())) + index);
+      for (int half = 0; half < 2; ++half) {
+        const GroupScales& of = this->group_scales(half);
+        of.scales.kind == KIND_F32 ? this->template load_scales<u32>(half) : this->template load_scales<u16>(half);
+        if (!of.zero_points.address) continue;
+        const u8* first = row_of(of.zero_points, this->weight_row(half, 0), this->matrix()) + this->scale_index(half);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) zeros_ahead[half][row] = __ldg(reinterpret_cast<const signed char*>(first + 8 * row * of.zero_points.row_stride));
+      }
     }
     ++this->next_block;
   }
 
   DEVICE void begin_stage(int) {
+    const u32 pairs[2] = {__byte_perm(ahead[0][0], ahead[0][1], 0x5410), __byte_perm(ahead[1][0], ahead[1][1], 0x5410)};
+    const u32 large = (pairs[0] & 0x7FFF7FFF) + TO_TOP_BIT | (pairs[1] & 0x7FFF7FFF) + TO_TOP_BIT;
+    is_slow = !is_plain() || __any_sync(~0u, large & 0x80008000);
+    if (is_slow) {
+      begin_slowly();
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 bits = scales[i / 2][i % 2] = scales_ahead[i / 2][i % 2];
-      const int kind = this->group_scales(i / 2).scales.kind;
-      if (kind == KIND_BF16) continue;
-      const float scale = kind == KIND_F16 ? widen_f16(bits) : float_of(bits);
-      scales[i / 2][i % 2] = round_to_bf16(scale, scale - float_of(round_to_bf16(0, scale)));
+      for (int half = 0; half < 2; ++half) {
+        offsets[half] = multiply_pairs(pairs[half], round_to_bf16(-8 / LEFT, -8 / LEFT));
+#pragma unroll
+        for (int row = 0; row < 2; ++row) scales[half][row] = multiply_pairs(both_of(pairs[half], row), NIBBLE_FACTORS);
+      }
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) offsets[half] = round_to_bf16(-136 - zeros_ahead[half][0], -136 - zeros_ahead[half][1]);
     load_ahead();
+  }
+
+  DEVICE void begin_slowly() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int kind = this->group_scales(half).scales.kind;
+      offsets[half] = round_to_bf16((-8 - zeros_ahead[half][0]) / LEFT, (-8 - zeros_ahead[half][1]) / LEFT);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const u32 bits = ahead[half][row];
+        const float scale = kind == KIND_F16 ? widen_f16(bits) : float_of(bits);
+        scales[half][row] = kind == KIND_BF16 ? bits : round_to_bf16(scale, scale - float_of(round_to_bf16(0, scale)));
+      }
+    }
   }
 
   template <bool FAST> DEVICE void decode(u32 (&steps)[2][4], const u8* codes, int half, int block) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const u32 word = this->word(codes, half, row, block), leading = both_of(scales[half][row], 0);
+      const u32 word = this->word(codes, half, row, block), scale = scales[half][row];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
+        // With its sign bit flipped, a code is its value plus 8.
         u32 value;
-        asm("lop3.b32 %0, %1, 0x000F000F, %2, 0x6A;" : "=r"(value) : "r"(word >> 4 * pair), "r"(PAIR_OF_136));
-        value = multiply_add_pairs(value, PAIR_OF_ONES, both_of(offsets[half], row));
-        if (FAST) value = multiply_pairs(value, leading);
-        else value = multiply_add_pairs(value, leading, multiply_pairs(value, both_of(scales[half][row], 1)));
+        asm("lop3.b32 %0, %1, %2, 0x88888888, 0x48;" : "=r"(value) : "r"(word >> pair / 2 * 8), "r"(0x000F000F << pair % 2 * 4));
+        value = multiply_add_pairs(value, both_of(FAST ? scale : NIBBLE_FACTORS, pair % 2), both_of(offsets[half], row));
+        if (!FAST) value = multiply_add_pairs(value, both_of(scale, 0), multiply_pairs(value, both_of(scale, 1)));
         steps[pair / 2][pair % 2 * 2 + row] = value;
       }
     }
   }
 
-  DEVICE void finish(auto&) {}
+  DEVICE void finish(auto& accum) {
+    this->change_sums(accum, [](float sum, int, int) { return sum * LEFT; });
+  }
 };
 
 }  // namespace nv

@@ -1,6 +1,7 @@
 // One warp's part of one tile of a mixed-input GEMM: its sums, their product by mma.sync, and the epilogue.
 #pragma once
 
+#include "common/block_scale.cuh"
 #include "common/decoders.cuh"
 #include "common/epilogue.cuh"
 
@@ -30,7 +31,7 @@ template <class C, int TOKENS> struct TileSums {
 
   template <bool FAST> DEVICE void multiply_decoded(float (&sums)[2][ACCUM], int stage) {
     // There are registers for only so many eights of tokens at a time.
-    constexpr int EIGHTS = smaller(TOKENS / 8, 4);
+    constexpr int EIGHTS = smaller(TOKENS / 8, C::RESIDENT > 1 && MixedLayout<C>::HAS_GROUP_SCALES ? 2 : 4);
     const auto& codes = shared.codes[stage];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
@@ -55,7 +56,10 @@ template <class C, int TOKENS> struct TileSums {
   }
 
   DEVICE void epilogue() {
-    if constexpr (C::GATED) {
+    if constexpr (C::GATED && C::FP8_TOKENS) {
+      activate();
+      store_quantized();
+    } else if constexpr (C::GATED) {
       activate();
       // These are the next GEMM's activations, so they are stored in its decoded order and padded to whole blocks of k.
       store_half<C::Decoder::ORDER>(accum[0], tile.first_column, ceil_div(p.work.n, TILE_K) * TILE_K);
@@ -79,6 +83,29 @@ template <class C, int TOKENS> struct TileSums {
       for (int j = 0; j < ACCUM / 2; ++j) {
         const int i = j / 2 * 4 + row * 2 + j % 2;
         accum[0][i] = exists ? activate_quickly(p.activation, accum[0][i] + of_gate, accum[1][i] + of_up) : 0;
+      }
+    }
+  }
+
+  // A tile's 128 activations of a token share a scale, so they meet in shared memory. Half a warp then takes each token.
+  DEVICE void store_quantized() {
+    const int column = lane % 16 * PACK;
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += C::BUFFER_ROWS) {
+      const int end = smaller(first + C::BUFFER_ROWS, TOKENS);
+      consumers_sync();
+#pragma unroll
+      for (int i = first / 2; i < end / 2; ++i)
+        shared.unquantized[i / 4 * 8 - first + lane % 4 * 2 + i % 2][warp * WARP_ROWS + lane / 4 + i / 2 % 2 * 8] = accum[0][i];
+      consumers_sync();
+#pragma unroll 1
+      for (int pair = first + 2 * warp; pair < smaller(end, tile.rows); pair += 2 * CONSUMER_WARPS) {
+        const int token = pair + lane / 16, row = tile.first_row + token;
+        const Floats values = widen<KIND_F32>(*reinterpret_cast<const Pack<4>*>(&shared.unquantized[token - first][column]));
+        const BlockScale of_block(largest_bits<TILE_K / PACK>(values.of), p.power_of_two);
+        if (token >= tile.rows || tile.first_column + column >= p.work.n) continue;
+        if (column == 0) p.out_scales[tile.first_column / TILE_K * p.out_scale_stride + row] = of_block.scale;
+        *reinterpret_cast<uint2*>(locate(p.out, 0, row) + tile.first_column + column) = of_block.encode(values.of);
       }
     }
   }

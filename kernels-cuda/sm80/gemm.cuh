@@ -4,7 +4,6 @@
 // and multiplies, with cp.async, ldmatrix and mma.sync, and its shared memory fits in 99 KB.
 #pragma once
 
-#include "common/block_scale.cuh"
 #include "common/tile_sums.cuh"
 #include "sm80/pipeline.cuh"
 
@@ -21,26 +20,29 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
     mainloop();
     // The epilogue reuses the stages, and the next tile its buffers.
     sync_block();
-    if constexpr (C::GATED && C::FP8_TOKENS) activate_and_quantize();
-    else this->epilogue();
+    this->epilogue();
     sync_block();
   }
 
  private:
   DEVICE void mainloop() {
     StageLoader<C, TOKENS> loader(p, shared, tile, warp);
+    loader.load_weights(0, 0);
 #pragma unroll 1
-    for (int block = 0; block < C::STAGES - 1; ++block) loader.load(block, block);
+    for (int block = 1; block < C::STAGES; ++block) loader.load_tokens(block - 1, block - 1), loader.load_weights(block, block);
 #pragma unroll 1
-    for (int block = 0, stage = 0; block < tile.k_blocks; ++block, stage = (stage + 1) % C::STAGES) {
+    for (int block = 0, stage = 0; block < tile.k_blocks; ++block, stage = stage + 1 < C::STAGES ? stage + 1 : 0) {
       // After this barrier the stage is full, and every warp has left the one before it.
-      cp_async_wait<C::STAGES - 2>();
+      cp_async_wait<2 * C::STAGES - 3>();
       sync_block();
-      loader.load(block + C::STAGES - 1, (stage + C::STAGES - 1) % C::STAGES);
+      loader.load_tokens(block + C::STAGES - 1, (stage ? stage : C::STAGES) - 1);
       decoder.begin_stage(stage);
       if constexpr (C::FP8_TOKENS) multiply_fp8(stage);
       else if constexpr (C::PROMOTES) multiply_and_promote(stage);
       else this->multiply_stage(accum, stage);
+      // A warp's weights are its own, so it replaces them without waiting for the others.
+      __syncwarp();
+      loader.load_weights(block + C::STAGES, stage);
     }
     decoder.finish(accum);
   }
@@ -82,23 +84,6 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
         for (int i = 0; i < 4; ++i) mma_e4m3(partial[i % 2], weights[i % 2][run][i / 2], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
       }
       promote(partial[0], stage, 0, eight), promote(partial[1], stage, 1, eight);
-    }
-  }
-
-  // A tile's 128 activations of a token share a scale, so they meet in shared memory. Half a warp then takes each token.
-  DEVICE void activate_and_quantize() {
-    this->activate();
-#pragma unroll
-    for (int i = 0; i < ACCUM; ++i) shared.activated[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * WARP_ROWS + lane / 4 + i / 2 % 2 * 8] = accum[0][i];
-    sync_block();
-    const int column = lane % 16 * PACK;
-    for (int first = 2 * warp; first < tile.rows; first += 2 * CONSUMER_WARPS) {
-      const int token = first + lane / 16, row = tile.first_row + token;
-      const Floats values = widen<KIND_F32>(*reinterpret_cast<const Pack<4>*>(&shared.activated[token][column]));
-      const BlockScale of_block(largest_bits<TILE_K / PACK>(values.of), p.power_of_two);
-      if (token >= tile.rows || tile.first_column + column >= p.work.n) continue;
-      if (column == 0) p.out_scales[i64(tile.first_column / TILE_K) * p.work.m + row] = of_block.scale;
-      *reinterpret_cast<uint2*>(locate(p.out, 0, row) + tile.first_column + column) = of_block.encode(values.of);
     }
   }
 };

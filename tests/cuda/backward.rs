@@ -11,6 +11,7 @@ use crate::rig::{Rig, stacked};
 pub fn small_problems(rig: &Rig) -> Result<()> {
     let config = MoeConfig::new(4, 2, 160, 96).weight_on_input(true).activation(Activation::GeGlu);
     layer(rig, MoeConfig::new(4, 2, 160, 96), (5, DType::Bf16), true)?;
+    layer(rig, config, (5, DType::Bf16), false)?;
     layer(rig, config.format(WeightFormat::Mxfp4), (5, DType::F16), false)?;
     router(rig, 8192, false)
 }

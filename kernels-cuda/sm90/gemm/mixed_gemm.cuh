@@ -1,7 +1,7 @@
 // The mixed-input GEMM, a persistent and warp-specialized kernel. `C` is one row of variants.rs.
 //
 // Hopper has no instruction for 4-bit codes or for a scale per 32 elements, so the consumers decode the weights in
-// registers. `C::Consumer` is `Bf16Consumer`, or in a FOLDED variant `MxFp8Consumer`.
+// registers. `C::Consumer` is `Bf16Consumer`, or for the FP8 tensor cores `MxFp8Consumer` or `BlockFp8Consumer`.
 #pragma once
 
 #include "sm90/gemm/mixed_producers.cuh"

@@ -13,15 +13,17 @@ template <class C> struct MixedShared : MixedLayout<C> {
   using MixedLayout<C>::PARTS, MixedLayout<C>::PART_ROWS;
   // A gated tile has 128 columns. If a stage holds only half of them, the tile runs through k twice.
   static constexpr bool HAS_TWO_PASSES = C::GATED && C::SLABS == 1;
-  static constexpr bool HAS_FACTORS = C::FOLDED || C::RESCALED;
+  static constexpr bool HAS_FACTORS = C::FP8_TOKENS || C::RESCALED;
 
   typename MixedLayout<C>::Codes codes[C::STAGES];
+  // Four MX scales for each row, or the bits of block FP8's one for each part.
   u32 b_scales[C::STAGES][PARTS][C::MX ? PART_ROWS : 1];
   union {
     // Each warpgroup of a BF16 consumer collects rows of 64 results here.
     uint4 store_buffers[2][C::FOLDED ? 1 : C::BUFFER_ROWS][8];
-    // A gated FP8 consumer collects rows of activations. The padding spreads the rows over the banks.
+    // The gated FP8 consumers collect rows of activations. The padding spreads the rows over the banks.
     u16 activated[C::FOLDED && C::GATED ? C::BUFFER_ROWS : 1][TILE_K + 8];
+    float unquantized[C::BLOCK_FP8 && C::GATED ? C::BUFFER_ROWS : 1][C::BLOCK_FP8 ? TILE_K + 4 : 1];
     // Each thread's activations of the first pass wait here for those of the second.
     uint2 first_pass[HAS_TWO_PASSES ? C::TILE_M / 16 : 1][HAS_TWO_PASSES ? CONSUMER_THREADS : 1];
   };
@@ -115,6 +117,8 @@ template <class C> DEVICE void produce_by_cp_async(const MixedGemmParams& p, Mix
     GatheredRows<ROWS> gathered(p.gather, tile.first_row + first_row, C::GATHERS ? rows : 0);
     const MxPlane& scales = weights_of(p, tile).mx_scales[half];
     const u8* words = ::locate(scales, matrix_of(p, tile), weight_row, 0);
+    const Scales& tiles = weights_of(p, tile).block_scales[half];
+    const float* tile_scale = tiles.first + matrix_of(p, tile) * tiles.group_stride + smaller(weight_row, p.work.n - 1) / TILE_K * tiles.row_stride;
     const float* factors = p.a_factors.first + tile.group * p.a_factors.group_stride;
     if (!C::GATHERS) factors += (tile.first_row + first_row + lane) * p.a_factors.row_stride;
     for (int block = 0; block < tile.k_blocks; ++block, state.advance()) {
@@ -132,6 +136,7 @@ template <class C> DEVICE void produce_by_cp_async(const MixedGemmParams& p, Mix
         }
         words += sizeof(u32) * scales.tile_rows;
       }
+      if (C::BLOCK_FP8 && lane == 0) cp_async(shared.b_scales[state.stage][half], reinterpret_cast<const u32*>(tile_scale + block * tiles.block_stride));
       if constexpr (C::GATHERS) {
         auto& panels = shared.codes[state.stage].a;
         gathered.template copy<PANELS>(panels[0] + first_row * PANEL_BYTES, block * PANELS * PANEL_BYTES, sizeof(panels[0]));

@@ -392,7 +392,7 @@ template <class C, int TOKENS> class MxFp8Consumer {
     const int out_row = tile.first_row + token;
     uint4* to = reinterpret_cast<uint4*>(locate(p.out, tile.group, out_row) + tile.first_column) + lane % 8;
     if (token < tile.rows) *to = {codes[0], codes[1], codes[2], codes[3]};
-    if (token < tile.rows && lane % 8 == 0) p.out_scales[i64(tile.first_column / TILE_K) * p.work.m + out_row] = of_block.scale;
+    if (token < tile.rows && lane % 8 == 0) p.out_scales[tile.first_column / TILE_K * p.out_scale_stride + out_row] = of_block.scale;
   }
 };
 

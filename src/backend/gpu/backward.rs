@@ -25,16 +25,16 @@ const WAVES: usize = (ROW_THREADS / WAVE) as usize;
 const LONG_SUM: usize = 512;
 
 pub(super) fn register(driver: &Arc<dyn GpuDriver>, kernels: &mut Registry) {
-    kernels.add_with(driver, plan::<Gather>);
-    kernels.add_with(driver, plan::<TransposeWeight>);
-    kernels.add_with(driver, plan::<ActivationGradient>);
-    kernels.add_with(driver, plan::<SlotProducts>);
-    kernels.add_with(driver, plan::<SumRows>);
-    kernels.add_with(driver, plan::<LogitsGradient>);
-    kernels.add_with(driver, plan::<EveryId>);
+    kernels.add_with(driver, StepKernel::<Gather>::plan);
+    kernels.add_with(driver, StepKernel::<TransposeWeight>::plan);
+    kernels.add_with(driver, StepKernel::<ActivationGradient>::plan);
+    kernels.add_with(driver, StepKernel::<SlotProducts>::plan);
+    kernels.add_with(driver, StepKernel::<SumRows>::plan);
+    kernels.add_with(driver, StepKernel::<LogitsGradient>::plan);
+    kernels.add_with(driver, StepKernel::<EveryId>::plan);
 }
 
-trait GpuStep: Operands {
+pub trait GpuStep: Operands {
     type Params;
     const MODULE: &'static str;
     const SYMBOLS: &'static [&'static str];
@@ -43,15 +43,13 @@ trait GpuStep: Operands {
     fn launch(&self) -> (usize, usize, Self::Params);
 }
 
-struct StepKernel<S: GpuStep>(Vec<Entry<S::Params>>);
+pub struct StepKernel<S: GpuStep>(Vec<Entry<S::Params>>);
 
-fn plan<S: GpuStep>(
-    driver: &Arc<dyn GpuDriver>,
-    _: &Step<S>,
-    _: &Planning<'_>,
-) -> Result<StepKernel<S>> {
-    let entries = S::SYMBOLS.iter().map(|symbol| Entry::load(driver, S::MODULE, symbol));
-    entries.collect::<Result<_>>().map(StepKernel)
+impl<S: GpuStep> StepKernel<S> {
+    pub fn plan(driver: &Arc<dyn GpuDriver>, _: &Step<S>, _: &Planning<'_>) -> Result<Self> {
+        let entries = S::SYMBOLS.iter().map(|symbol| Entry::load(driver, S::MODULE, symbol));
+        entries.collect::<Result<_>>().map(Self)
+    }
 }
 
 impl<S: GpuStep> Kernel<Step<S>> for StepKernel<S> {

@@ -24,7 +24,7 @@ macro_rules! param_files {
     ($($name:ident),* $(,)?) => { $(pub(crate) mod $name;)* };
 }
 
-mod backward;
+pub mod backward;
 mod combine;
 mod dispatch;
 pub(super) mod groups;

@@ -119,17 +119,23 @@ fn depths(rig: &Rig, format: WeightFormat) -> Outcome {
 }
 
 /// Each row of `a` picks out one column of `b`, so every weight shows by itself. The scales have all
-/// of their type's bits, and NVFP4's take every finite value that is not negative.
+/// of their type's bits, and NVFP4's take every finite value that is not negative. Some of INT4's are
+/// far from 1, where a GPU decodes in another way.
 fn every_code(rig: &Rig, format: WeightFormat) -> Outcome {
     const N: usize = 128;
     const K: usize = 288;
     let identity: Vec<_> = (0..K * K).map(|at| f64::from(at / K == at % K)).collect();
     for variant in variants(format) {
         let (mut b, rng) = (Stored::random(format, [1, N, K], variant), &mut rng(5));
+        let exponents = if b.scale_type == DType::F16 { [0, 0, 9, 15] } else { [0, -40, 9, 90] };
+        let quarter = b.scales.len() / 4;
         for (at, scale) in b.scales.iter_mut().enumerate() {
+            let size = 2f64.powi(exponents[at / quarter]);
             match format {
                 Nvfp4 => *scale = E4M3[at % 0x7F],
-                Int4 => *scale = rounded(b.scale_type, rng.random_range(-1.0..1.0f64).powi(5)),
+                Int4 => {
+                    *scale = rounded(b.scale_type, size * rng.random_range(-1.0..1.0f64).powi(5))
+                }
                 _ => {}
             }
         }

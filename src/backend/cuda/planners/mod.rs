@@ -1,5 +1,6 @@
 //! Planners of the kernels in `kernels-cuda`. Each offers what the device's target has.
 
+mod backward;
 mod gemm;
 mod layer;
 mod params;
@@ -9,6 +10,7 @@ mod variants;
 
 use std::sync::{Arc, OnceLock};
 
+use self::backward::GatherKernel;
 use self::gemm::{fp8::GemmKernel, mixed::MixedKernel};
 use self::params::gemm::GemmParams;
 use self::pipeline::cost::{CROWDED_CLOCKS, L2_RATE, Load, MEMORY_SHARE, Machine, START_CLOCKS};
@@ -35,6 +37,7 @@ pub(super) fn register(cuda: Arc<Cuda>, kernels: &mut Registry) {
     kernels.add_with(&nvidia, MixedKernel::plan::<ops::Fp8Fp4Gemm>);
     kernels.add_with(&nvidia, MixedKernel::plan::<ops::WeightOnlyGemm>);
     kernels.add_with(&nvidia, |nvidia, op, planning| RouterKernel::plan(nvidia, op, planning));
+    kernels.add_with(&nvidia, |nvidia, op, planning| GatherKernel::plan(nvidia, op, planning));
     kernels.add(move |op, planning| layer::plan(&nvidia, op, planning));
 }
 

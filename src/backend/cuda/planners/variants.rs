@@ -204,7 +204,15 @@ const fn folded(widths: &'static [usize], slabs: usize, role: MixedRole) -> Mixe
     MixedVariant { widths, codes: Mxfp4, role, math: Math::Folded, slabs, wgmma: true }
 }
 
+const fn block_fp8(widths: &'static [usize], role: MixedRole) -> MixedVariant {
+    MixedVariant { math: Math::Fp8, ..decoded(widths, Fp8, role) }
+}
+
 pub const MIXED_VARIANTS: &[MixedVariant] = &[
+    block_fp8(&[8, 16, 32, 48, 64], MixedRole::Plain),
+    block_fp8(&[8, 16, 32, 48, 64], MixedRole::Gated),
+    block_fp8(&[16, 32, 48, 64, 80, 96], MixedRole::Plain),
+    block_fp8(&[16, 32, 48, 64, 80, 96], MixedRole::Gated),
     decoded(MANY, Mxfp4, MixedRole::Plain),
     decoded(MANY, Mxfp4, MixedRole::Gated),
     decoded(MANY, Mxfp4, MixedRole::Rescaled),
@@ -266,7 +274,7 @@ const MMA_VARIANTS: &[&[MixedVariant]] = &[
     &mma(MMA_TALL, Bf16, Math::Bf16),
     &mma(MMA_SHORT, Fp8Row, Math::Bf16),
     &mma(MMA_MIDDLE, Nvfp4, Math::Bf16),
-    &mma(MMA_MIDDLE, Int4, Math::Bf16),
+    &mma(MMA_SHORT, Int4, Math::Bf16),
     &[mma_rescaled(MMA_SHORT), mma_rescaled(&[16])],
 ];
 
@@ -276,7 +284,7 @@ pub fn mixed_variants(fp8_mma: Option<bool>) -> impl Iterator<Item = &'static Mi
     all.iter()
         .copied()
         .flatten()
-        .filter(move |it| it.codes != Fp8 || Some(it.math == Math::Fp8) == fp8_mma)
+        .filter(move |it| it.wgmma || it.codes != Fp8 || Some(it.math == Math::Fp8) == fp8_mma)
 }
 
 impl MixedVariant {
@@ -291,6 +299,7 @@ impl MixedVariant {
     /// The rows of results that its epilogue collects in shared memory at a time.
     pub const fn buffer_rows(&self) -> usize {
         let most = match (self.math, self.role) {
+            (Math::Fp8, MixedRole::Gated) => 32,
             (Math::Bf16 | Math::Fp8, _) => 64,
             (Math::Folded, MixedRole::Gated) => 160,
             (Math::Folded, _) => 1,
@@ -332,8 +341,16 @@ impl MixedVariant {
                 (MMA_SHARED_BYTES / (codes + scales), if self.tile_m() <= 32 { 2 } else { 1 });
             return SharedMemory { resident, stages, bytes: stages * (codes + scales) };
         }
-        let scales = if self.codes.is_mx() { scales } else { 32 };
-        let buffer_row_bytes = if matches!(self.math, Math::Folded) { 272 } else { 256 };
+        let scales = match self.codes {
+            Mxfp4 | Mxfp8 => scales,
+            Fp8 => self.tile_m() * 4 + 16,
+            Bf16 | Fp8Row | Nvfp4 | Int4 => 32,
+        };
+        let buffer_row_bytes = match (self.math, self.role) {
+            (Math::Folded, _) => 272,
+            (Math::Fp8, MixedRole::Gated) => 528,
+            (Math::Bf16 | Math::Fp8, _) => 256,
+        };
         // With few tokens, decoding 4 bits takes longer than loading them unless twice the warps do it.
         let resident = if self.codes.bits() == 4 && self.tile_m() <= 32 { 2 } else { 1 };
         SharedMemory::fit(

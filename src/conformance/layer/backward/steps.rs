@@ -176,13 +176,17 @@ fn gather(rig: &Rig, scene: &Scene) -> Outcome {
         (DType::F16, Margins::ODD, true, Fp8Scales::PowerOfTwo),
         (DType::F32, Margins::NONE, false, Fp8Scales::F32),
     ];
-    for (dtype, margins, by_token, scales) in kinds {
+    // A backend may have a kernel of its own for BF16 that is neither weighted nor kept as floats.
+    let all = kinds.map(|kind| (kind, true)).into_iter();
+    let all = all.chain(kinds[..2].iter().map(|&kind| (kind, false)));
+    for ((dtype, margins, by_token, scales), has_extras) in all {
         let (values, source) =
             floats(rig, dtype, [if by_token { SLOTS / TOP_K } else { rows }, WIDTH], margins, 1.0)?;
         let value = |row: usize, column: usize| match scene.rows[row] {
             _ if row >= rows - 128 => UNTOUCHED,
             Some([slot, _]) if column < WIDTH && by_token => {
-                rounded(dtype, values[slot / TOP_K * WIDTH + column] * scene.weights.0[slot])
+                let weight = if has_extras { scene.weights.0[slot] } else { 1.0 };
+                rounded(dtype, values[slot / TOP_K * WIDTH + column] * weight)
             }
             Some(_) if column < WIDTH => values[row * WIDTH + column],
             _ => 0.0,
@@ -193,7 +197,7 @@ fn gather(rig: &Rig, scene: &Scene) -> Outcome {
         let padded = if by_token { WIDTH } else { 256 };
         let to_rows = Quantized::new(rig, &[rows, padded], ScaleBlock::Row, Margins::ALIGNED)?;
         let to_columns = Quantized::new(rig, &[WIDTH, rows], ScaleBlock::Row, Margins::NONE)?;
-        let weights = by_token.then(|| operand(&scene.weights.1));
+        let weights = (by_token && has_extras).then(|| operand(&scene.weights.1));
         run(
             rig,
             Gather {
@@ -204,7 +208,7 @@ fn gather(rig: &Rig, scene: &Scene) -> Outcome {
                     weights,
                 },
                 scales,
-                floats: Some(operand(&to_floats)),
+                floats: has_extras.then(|| operand(&to_floats)),
                 rows: Some(to_rows.operand()),
                 columns: Some(to_columns.operand()),
             },
@@ -216,7 +220,9 @@ fn gather(rig: &Rig, scene: &Scene) -> Outcome {
             Vec::from_iter(codes.chunks(rows).flat_map(|column| &column[span.clone()]).copied())
         });
         let [row_codes, row_scales] = quantized(&sorted(padded), padded, ScaleBlock::Row, scales);
-        scene.expect(rig, "floats", &to_floats, &exactly(&sorted(WIDTH)))?;
+        if has_extras {
+            scene.expect(rig, "floats", &to_floats, &exactly(&sorted(WIDTH)))?;
+        }
         scene.expect(rig, "rows.codes", &to_rows.0[0], &exactly(&row_codes))?;
         scene.expect(rig, "rows.scales", &to_rows.0[1], &exactly(&row_scales))?;
         scene.expect(rig, "columns.codes", &to_columns.0[0], &exactly(&packed.concat()))?;

@@ -40,6 +40,17 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     Estimate { clocks, tiles, waves, limit }
 }
 
+/// Shared memory sets the pace on the chip: each 64 rows of weights read the tokens again.
+pub fn block_fp8(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
+    let rows = load.rows + if load.rows_vary { 2 * load.rows.isqrt() } else { 0 };
+    let tiles = load.matrices.saturating_mul(variant.tiles(rows, load.n));
+    let (width, waves) = (width_for(variant, rows), tiles.div_ceil(machine.clusters[1]));
+    let on_chip = waves as f64 * ((600 + 9 * width) * load.k_blocks + 600 + 20 * width) as f64;
+    let memory = weight_clocks(variant, load, machine) + load.row_bytes / machine.memory_rate;
+    let limit = if memory > on_chip { "memory" } else { "the tensor cores" };
+    Estimate { clocks: overlapped(on_chip, memory), tiles, waves, limit }
+}
+
 /// From the issue rates of Ampere's instructions, and fitted to nothing. Each step of a tile decodes
 /// its weights, multiplies and waits at a barrier, and a tile's first loads overlap nothing.
 pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {

@@ -41,6 +41,7 @@ pub fn rank(
     let (fp8_mma, estimate): (_, fn(&_, &_, &_) -> _) = match machine.tensor_cores {
         TensorCores::Mma { fp8 } => (Some(fp8), mixed_cost::by_mma),
         TensorCores::Wgmma if folded => (None, mixed_cost::folded),
+        TensorCores::Wgmma if codes == Codes::Fp8 => (None, mixed_cost::block_fp8),
         TensorCores::Wgmma => (None, mixed_cost::through_bf16),
     };
     let rate = |variant| (variant, estimate(variant, &load, machine));
@@ -207,6 +208,7 @@ impl MixedLauncher {
             b_is_shuffled: (b[0].codes().1 == MxLayout::ShuffledB).into(),
             out_is_f32: (out.dtype == DType::F32).into(),
             scales_use_tma: 1,
+            scales_are_plain: 1,
             // SAFETY: it has only numbers and raw pointers.
             ..unsafe { std::mem::zeroed() }
         };
@@ -233,6 +235,9 @@ impl MixedLauncher {
                     }
                     Weights::WeightOnly(plain) => {
                         to.group_scales[part] = GroupScales::of(plain);
+                        let is_bf16 = plain.scales.is_some_and(|of| of.dtype == DType::Bf16);
+                        params.scales_are_plain &=
+                            i32::from(is_bf16 && plain.zero_points.is_none());
                         None
                     }
                 };

@@ -1,9 +1,10 @@
-//! The two GEMMs of experts with block-FP8 weights.
+//! The two GEMMs of experts whose weights, tokens and activations are all block FP8.
 
+use super::grouped::Kernels;
+use super::mixed_gemms::MixedPair;
 use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::cuda::planners::Nvidia;
 use crate::backend::cuda::planners::gemm::fp8_launcher::Launcher;
-use crate::backend::cuda::planners::gemm::fp8_select::Choice;
 use crate::backend::cuda::planners::params::gemm::*;
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
 use crate::format::{BLOCK, Fp8, Fp8Operand, ScaleBlock};
@@ -14,10 +15,14 @@ use crate::{DType, Result};
 
 pub struct Fp8Gemms {
     shape: ExpertsShape,
-    gated: Launcher,
-    down: Launcher,
+    launchers: Launchers,
     tokens: Quantized,
     activated: Quantized,
+}
+
+enum Launchers {
+    Fp8 { gated: Launcher, down: Launcher },
+    Mixed(MixedPair),
 }
 
 /// Dense codes with 1x128 scales.
@@ -53,20 +58,26 @@ impl Fp8Gemms {
     pub fn plan(
         nvidia: &Nvidia,
         shape: &ExpertsShape,
-        [gated, down]: [Choice; 2],
+        kernels: Kernels,
         results: Buffer,
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
         let ([first, second], rows) = (shape.problems(), shape.all_rows());
-        let permutes = !gated.variant.gathers;
+        let permutes = !kernels.gather();
         let input = [if permutes { rows } else { shape.layer.tokens.min(rows) }, first.k];
         // While the first GEMM still reads its input, the second writes only the first half of its results.
         let tokens = results.reused_as(results.bytes() / 2, DType::E4M3, &input)?;
         let activated = parts.buffer(DType::E4M3, &[rows, first.n])?;
+        let launchers = match kernels {
+            Kernels::Fp8([gated, down]) => Launchers::Fp8 {
+                gated: Launcher::new::<MoeLayer>(nvidia, &first, gated, parts.planning)?,
+                down: Launcher::new::<MoeLayer>(nvidia, &second, down, parts.planning)?,
+            },
+            Kernels::Mixed(both) => Launchers::Mixed(MixedPair::plan(nvidia, shape, both, parts)?),
+        };
         Ok(Self {
             shape: *shape,
-            gated: Launcher::new::<MoeLayer>(nvidia, &first, gated, parts.planning)?,
-            down: Launcher::new::<MoeLayer>(nvidia, &second, down, parts.planning)?,
+            launchers,
             tokens: Quantized::new(tokens, input, permutes, parts)?,
             activated: Quantized::new(activated, [rows, first.n], true, parts)?,
         })
@@ -93,6 +104,10 @@ impl Fp8Gemms {
 fn operand(weight: &Weight<Operand>) -> Fp8Operand {
     let Weight::Fp8(fp8) = weight else { unreachable!("`bind` checked the planned format") };
     Fp8::new(fp8.codes.with_rank(3), fp8.scales.with_rank(3), fp8.block)
+}
+
+fn rows(of: Fp8Operand) -> (Operand, Scales) {
+    (of.codes, Scales::of(&of.scales))
 }
 
 fn product(a: Fp8Operand, b: &Weight<Operand>, out: Operand) -> BoundGemm {
@@ -126,16 +141,27 @@ impl ExpertGemms for Fp8Gemms {
     }
 
     fn work(&self) -> [Work; 2] {
-        [self.gated.work(), self.down.work()]
+        match &self.launchers {
+            Launchers::Fp8 { gated, down } => [gated.work(), down.work()],
+            Launchers::Mixed(pair) => pair.work(),
+        }
     }
 
-    unsafe fn gated(&self, &Sorted { run, args, tokens, gather, work }: &Sorted<'_>) -> Result<()> {
+    unsafe fn gated(&self, on: &Sorted<'_>) -> Result<()> {
+        let &Sorted { run, args, tokens, gather, work } = on;
         let (up, activated) = (operand(&args.weights.up), self.activated.operand(run)?);
         let tokens = tokens.map_or_else(|| self.tokens.operand(run), Ok)?;
+        let gated = match &self.launchers {
+            Launchers::Fp8 { gated, .. } => gated,
+            // SAFETY: the caller's promise.
+            Launchers::Mixed(pair) => {
+                return unsafe { pair.gated(on, rows(tokens), rows(activated)) };
+            }
+        };
         let product = product(tokens, &args.weights.gate, activated.codes);
-        let mut params = self.gated.params(&product, work[0])?;
+        let mut params = gated.params(&product, work[0])?;
         params.gating = Gating {
-            up: TmaDescriptor::new(&up.codes, self.gated.b_boxes())?,
+            up: TmaDescriptor::new(&up.codes, gated.b_boxes())?,
             up_scales: Scales::of(&up.scales),
             gather,
             activation: self.shape.coefficients(),
@@ -144,16 +170,22 @@ impl ExpertGemms for Fp8Gemms {
             out_scale_stride: Scales::of(&activated.scales).block_stride,
             power_of_two: self.shape.scale_rule() as i32,
         };
-        self.add_shared_expert((&self.gated, &mut params), run, |of| [&of.gate, &of.up])?;
+        self.add_shared_expert((gated, &mut params), run, |of| [&of.gate, &of.up])?;
         // SAFETY: the caller's promise.
-        unsafe { self.gated.launch(run.stream, &params) }
+        unsafe { gated.launch(run.stream, &params) }
     }
 
     unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()> {
-        let product = product(self.activated.operand(on.run)?, &on.args.weights.down, *out);
-        let mut params = self.down.params(&product, on.work[1])?;
-        self.add_shared_expert((&self.down, &mut params), on.run, |of| [&of.down])?;
+        let activated = self.activated.operand(on.run)?;
+        let down = match &self.launchers {
+            Launchers::Fp8 { down, .. } => down,
+            // SAFETY: the caller's promise.
+            Launchers::Mixed(pair) => return unsafe { pair.down(on, rows(activated), out) },
+        };
+        let product = product(activated, &on.args.weights.down, *out);
+        let mut params = down.params(&product, on.work[1])?;
+        self.add_shared_expert((down, &mut params), on.run, |of| [&of.down])?;
         // SAFETY: the caller's promise.
-        unsafe { self.down.launch(on.run.stream, &params) }
+        unsafe { down.launch(on.run.stream, &params) }
     }
 }

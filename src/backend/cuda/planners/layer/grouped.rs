@@ -27,9 +27,23 @@ const SHARED_RATE: f64 = 2500.0;
 
 /// The gated GEMM and the down GEMM.
 #[derive(Clone, Copy)]
-enum Kernels {
+pub enum Kernels {
     Fp8([Choice; 2]),
     Mixed([&'static MixedVariant; 2]),
+}
+
+impl Kernels {
+    /// Whether the tokens and the activations are plain block FP8.
+    fn read_block_fp8(self) -> bool {
+        !matches!(self, Self::Mixed([gated, _]) if gated.math != Math::Fp8)
+    }
+
+    pub fn gather(self) -> bool {
+        match self {
+            Self::Fp8([gated, _]) => gated.variant.gathers,
+            Self::Mixed([gated, _]) => gated.gathers(),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -43,7 +57,7 @@ pub struct GroupedChoice {
 /// The sort and the quantization, including what the router takes longer if it does the second.
 fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64 {
     let (layer, sorts) = (&shape.layer, shape.groups.is_some());
-    let by_token = matches!(kernels, Kernels::Fp8([gated, _]) if gated.variant.gathers || !sorts);
+    let by_token = kernels.read_block_fp8() && (kernels.gather() || !sorts);
     let by_router =
         by_token && !layer.expects_routes && router::suits(&RouteBuffers::router(layer), machine);
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
@@ -74,31 +88,30 @@ impl GroupedChoice {
                 + (gated.clocks + down.clocks) * reached;
             Self { shape: *shape, kernels, estimate: Estimate { clocks, ..gated } }
         };
-        match Codes::of(shape.format) {
-            Codes::Fp8 if machine.is_hopper() => {
-                let (down, of_down) = fp8_select::rank(&second, Form::Plain, machine)[0];
-                let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
-                gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)).collect()
-            }
-            codes => {
-                let rank =
-                    |of, role, folded| mixed_launcher::rank(of, codes, role, folded, machine);
-                let mut gated = rank(&first, MixedRole::Gated, false);
-                // The folded kernels' bits differ from the others', and all must agree in a
-                // batch-invariant plan.
-                if machine.may_split_k {
-                    gated.extend(rank(&first, MixedRole::Gated, true));
-                }
+        let (codes, mut all) = (Codes::of(shape.format), Vec::new());
+        let has_fp8_gemm = codes == Codes::Fp8 && machine.is_hopper();
+        if has_fp8_gemm {
+            let (down, of_down) = fp8_select::rank(&second, Form::Plain, machine)[0];
+            let gated = fp8_select::rank(&first, Form::Gated, machine).into_iter();
+            all.extend(gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)));
+        }
+        let rank = |of, role, folded| mixed_launcher::rank(of, codes, role, folded, machine);
+        // All kernels of a batch-invariant plan must give the same bits, so it has only one kind.
+        let kinds: &[_] = match (machine.may_split_k, has_fp8_gemm) {
+            (true, _) => &[false, true],
+            (false, false) => &[false],
+            (false, true) => &[],
+        };
+        for &folded in kinds {
+            for (one, of) in rank(&first, MixedRole::Gated, folded) {
+                let (down, of_down) = rank(&second, MixedRole::Plain, folded)[0];
                 // Only FP8 tensor cores read the codes of FP8 input.
-                gated.retain(|(one, _)| !shape.takes_codes() || one.math == Math::Fp8);
-                let with_down = |(one, of): mixed_launcher::Rated| {
-                    let (down, of_down) =
-                        rank(&second, MixedRole::Plain, one.math == Math::Folded)[0];
-                    choice(Kernels::Mixed([one, down]), of, of_down)
-                };
-                gated.into_iter().map(with_down).collect()
+                if !shape.takes_codes() || one.math == Math::Fp8 {
+                    all.push(choice(Kernels::Mixed([one, down]), of, of_down));
+                }
             }
         }
+        all
     }
 
     pub fn name(&self) -> String {
@@ -115,8 +128,10 @@ impl GroupedChoice {
         let shared =
             results.reused_as(routed.bytes(), DType::Bf16, &[shape.shared_rows, hidden])?;
         let gemms: Box<dyn ExpertGemms> = match self.kernels {
-            Kernels::Fp8(both) => Box::new(Fp8Gemms::plan(nvidia, shape, both, results, parts)?),
-            Kernels::Mixed(both) => Box::new(MixedGemms::plan(nvidia, shape, both, parts)?),
+            Kernels::Mixed(both) if !self.kernels.read_block_fp8() => {
+                Box::new(MixedGemms::plan(nvidia, shape, both, parts)?)
+            }
+            kernels => Box::new(Fp8Gemms::plan(nvidia, shape, kernels, results, parts)?),
         };
         Ok(GroupedExperts {
             cuda: Arc::clone(&nvidia.cuda),

@@ -1,4 +1,4 @@
-//! The two GEMMs of experts, by the mixed-input GEMM. They read BF16 or FP8, as their `Math` says.
+//! The two GEMMs of experts by the mixed-input GEMM, and their inputs in its decoders' order.
 
 use super::sort_quantize::{ExpertGemms, Sorted};
 use crate::backend::ALLOCATION_ALIGNMENT;
@@ -7,17 +7,15 @@ use crate::backend::cuda::planners::gemm::mixed_launcher::{MixedLauncher, Weight
 use crate::backend::cuda::planners::params::gemm::*;
 use crate::backend::cuda::planners::variants::{Codes, Math, MixedVariant};
 use crate::backend::layer::{Buffer, ExpertsShape, Parts, Run};
-use crate::format::{BLOCK, Fp8, Fp8Operand, Fp8Scales, MX_STEP, Mx, ScaleBlock};
+use crate::format::{Fp8Scales, MX_STEP, Mx};
 use crate::ops::mx::Plane;
 use crate::ops::{MoeLayer, Weight};
 use crate::tensor::Operand;
-use crate::{DType, Op, Result};
+use crate::{DType, Result};
 
 pub struct MixedGemms {
-    shape: ExpertsShape,
     variant: &'static MixedVariant,
-    gated: MixedLauncher,
-    down: MixedLauncher,
+    pair: MixedPair,
     tokens: Input,
     activated: Input,
 }
@@ -44,12 +42,8 @@ impl Input {
         offset: usize,
     ) -> Result<Self> {
         let blocks = k.div_ceil(MX_STEP);
-        let (dtype, columns) = match variant.math {
-            Math::Bf16 => (DType::Bf16, blocks * MX_STEP),
-            Math::Folded => (DType::E4M3, blocks * MX_STEP),
-            Math::Fp8 => (DType::E4M3, k),
-        };
-        let values = memory.reused_as(offset, dtype, &[rows, columns])?;
+        let dtype = if variant.math == Math::Bf16 { DType::Bf16 } else { DType::E4M3 };
+        let values = memory.reused_as(offset, dtype, &[rows, blocks * MX_STEP])?;
         let scales = || memory.reused_as(offset + values.bytes(), DType::F32, &[rows * blocks]);
         // Gathered rows lie apart, so each keeps its own scales together.
         let strides = if variant.gathers() { [blocks, 1] } else { [1, rows] };
@@ -57,8 +51,8 @@ impl Input {
         Ok(Self { values, scales: scales.map(|scales| (scales, strides)) })
     }
 
-    fn values(&self, run: &Run<'_>) -> Operand {
-        run.at(&self.values).with_rank(3)
+    fn rows(&self, run: &Run<'_>) -> (Operand, Scales) {
+        (run.at(&self.values).with_rank(3), self.scales(run))
     }
 
     fn scales(&self, run: &Run<'_>) -> Scales {
@@ -91,10 +85,8 @@ impl MixedGemms {
         let memory = parts.buffer(DType::U8, &[one.max(other)])?;
         let [tokens, activated] = sizes(gated.gathers());
         Ok(Self {
-            shape: *shape,
             variant: gated,
-            gated: MixedLauncher::new::<MoeLayer>(nvidia, &first, gated, parts.planning)?,
-            down: MixedLauncher::new::<MoeLayer>(nvidia, &second, down, parts.planning)?,
+            pair: MixedPair::plan(nvidia, shape, [gated, down], parts)?,
             tokens: Input::new(gated, tokens, memory, 0)?,
             activated: Input::new(
                 down,
@@ -126,19 +118,9 @@ impl ExpertGemms for MixedGemms {
         Ok(self.tokens.scales(run))
     }
 
-    fn fp8_tokens(&self, run: &Run<'_>) -> Result<Option<Fp8Operand>> {
-        let (Math::Fp8, Some((scales, _))) = (self.variant.math, &self.tokens.scales) else {
-            return Ok(None);
-        };
-        let codes = self.tokens.values(run);
-        let shape = [1, codes.shape()[1], codes.shape()[2].div_ceil(BLOCK)];
-        let scales = Operand::dense(MoeLayer::NAME, run.at(scales).address, DType::F32, &shape)?;
-        Ok(Some(Fp8::new(codes, scales, ScaleBlock::Row)))
-    }
-
     fn token_kernel(&self) -> &'static str {
         match (self.variant.math, self.variant.codes) {
-            (Math::Fp8, _) => "nv_sort_quantize_fp8",
+            (Math::Fp8, _) => unreachable!("`Fp8Gemms` runs those"),
             (Math::Folded, _) => "nv_sort_quantize_folded",
             (Math::Bf16, Codes::Fp8) => "nv_sort_quantize_expanded",
             (Math::Bf16, Codes::Mxfp4 | Codes::Mxfp8) => "nv_sort_quantize_mx",
@@ -153,19 +135,63 @@ impl ExpertGemms for MixedGemms {
     }
 
     fn work(&self) -> [Work; 2] {
+        self.pair.work()
+    }
+
+    unsafe fn gated(&self, on: &Sorted<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pair.gated(on, self.tokens.rows(on.run), self.activated.rows(on.run)) }
+    }
+
+    unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pair.down(on, self.activated.rows(on.run), out) }
+    }
+}
+
+/// The launches of the two GEMMs. They take rows of values with their scales, if those are FP8.
+pub struct MixedPair {
+    shape: ExpertsShape,
+    gated: MixedLauncher,
+    down: MixedLauncher,
+}
+
+impl MixedPair {
+    pub fn plan(
+        nvidia: &Nvidia,
+        shape: &ExpertsShape,
+        [gated, down]: [&'static MixedVariant; 2],
+        parts: &Parts<'_>,
+    ) -> Result<Self> {
+        let [first, second] = shape.problems();
+        Ok(Self {
+            shape: *shape,
+            gated: MixedLauncher::new::<MoeLayer>(nvidia, &first, gated, parts.planning)?,
+            down: MixedLauncher::new::<MoeLayer>(nvidia, &second, down, parts.planning)?,
+        })
+    }
+
+    pub fn work(&self) -> [Work; 2] {
         [self.gated.work(), self.down.work()]
     }
 
-    unsafe fn gated(&self, &Sorted { run, args, gather, work, .. }: &Sorted<'_>) -> Result<()> {
-        let (tokens, activated) = (self.tokens.values(run), self.activated.values(run));
+    /// # Safety
+    /// As for [`ExpertGemms::gated`], and the rows have the planned shapes.
+    pub unsafe fn gated(
+        &self,
+        &Sorted { run, args, gather, work, .. }: &Sorted<'_>,
+        (tokens, token_scales): (Operand, Scales),
+        (activated, out_scales): (Operand, Scales),
+    ) -> Result<()> {
         let weights = [&args.weights.gate, &args.weights.up].map(planes);
         let shared = self.shape.joined(run).map(|of| [&of.gate, &of.up].map(planes));
         let shared = shared.as_ref().map(|both| both.each_ref());
         let mut params =
             self.gated.params(&tokens, weights.each_ref(), shared, &activated, work[0])?;
         (params.gather, params.b[0].biases) = (gather, args.gate_and_up_biases());
-        params.a_factors = self.tokens.scales(run);
-        params.out_scales = self.activated.scales(run).first.cast_mut();
+        params.a_factors = token_scales;
+        params.out_scales = out_scales.first.cast_mut();
+        params.out_scale_stride = out_scales.block_stride;
         params.power_of_two =
             (self.shape.layer.config.input_scales == Fp8Scales::PowerOfTwo).into();
         params.activation = self.shape.coefficients();
@@ -173,13 +199,19 @@ impl ExpertGemms for MixedGemms {
         unsafe { self.gated.launch(run.stream, &params) }
     }
 
-    unsafe fn down(&self, on: &Sorted<'_>, out: &Operand) -> Result<()> {
-        let (a, b) = (self.activated.values(on.run), planes(&on.args.weights.down));
+    /// # Safety
+    /// As for [`MixedPair::gated`].
+    pub unsafe fn down(
+        &self,
+        on: &Sorted<'_>,
+        (a, a_factors): (Operand, Scales),
+        out: &Operand,
+    ) -> Result<()> {
+        let b = planes(&on.args.weights.down);
         let shared = self.shape.joined(on.run).map(|of| planes(&of.down));
-        let mut params =
+        let params =
             self.down.params(&a, [&b; 2], shared.as_ref().map(|b| [b; 2]), out, on.work[1])?;
-        params.a_factors = self.activated.scales(on.run);
         // SAFETY: the caller's promise.
-        unsafe { self.down.launch(on.run.stream, &params) }
+        unsafe { self.down.launch(on.run.stream, &MixedGemmParams { a_factors, ..params }) }
     }
 }

@@ -188,10 +188,10 @@ kernel_params! {
         mx_scales: [MxPlane; 2],
         group_scales: [GroupScales; 2],
         biases: [Matrices; 2],
-        /// The rest is only for `mma.sync`. These stand in for the descriptors.
-        rows: [CopiedRows; 2],
         /// Block FP8's, of which row `i` has those of row `i >> block_scale_shift`.
         block_scales: [Scales; 2],
+        /// Only for `mma.sync`, in place of the descriptors.
+        rows: [CopiedRows; 2],
     }
 
     struct MixedGemmParams {
@@ -203,8 +203,10 @@ kernel_params! {
         /// rescaled variant on Hopper multiplies the row's sums by them after that part of `k`.
         a_factors: Scales,
         out: Rows,
-        /// `[n / 128, m]`: the scales of a gated variant's `out`, if that is FP8.
+        /// As in `Gating`, if a gated variant's `out` is FP8.
         out_scales: *mut f32,
+        out_scale_stride: i64,
+        power_of_two: i32,
         work: Work,
         gather: Gather,
         activation: Activation,
@@ -214,6 +216,8 @@ kernel_params! {
         b_is_streamed: i32,
         b_is_shuffled: i32,
         scales_use_tma: i32,
+        /// Whether all group scales are BF16, and have no zero points.
+        scales_are_plain: i32,
         /// It is not for MX weights.
         out_is_f32: i32,
         /// The rest is only for `mma.sync`. This stands in for the descriptor.
@@ -223,8 +227,6 @@ kernel_params! {
         parts_in_turn: i32,
         /// Null, or what to add to the product.
         c: Rows,
-        /// Of `out_scales`.
-        power_of_two: i32,
     }
 
     const GEMV_THREADS: u32 = 256;
