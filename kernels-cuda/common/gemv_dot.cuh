@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/block_scale.cuh"
+#include "common/decode_codes.cuh"
 #include "common/gemv.cuh"
 #include "common/mixed_layout.cuh"
 
@@ -31,7 +32,15 @@ DEVICE u32 e2m1_pair(u32 word, int pair) {
 }
 constexpr float E2M1_SHORTFALL = 0x1p14f;
 
-// The same nibbles, less their zero point. With its sign bit flipped, a code in the low bits of 1024 makes 1032 plus its value.
+// Bytes `2 * pair` and the next, for a card that cannot convert them. At the low end of F16's exponent they are 2^-8
+// of their value. NaN comes out as a number, so the caller checks `e4m3_nans`.
+DEVICE u32 moved_e4m3_pair(u32 word, int pair) {
+  u32 extended;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(0x9180 + 0x2222 * pair));
+  return extended * 128 & 0xBF80BF80;
+}
+
+// The same nibbles as in `e2m1_pair`, less their zero point. With its sign bit flipped, a code in the low bits of 1024 makes 1032 plus its value.
 DEVICE u32 int4_pair(u32 word, int pair, u32 offsets) {
   u32 values;
   asm("lop3.b32 %0, %1, 0x000F000F, %2, 0x6A; add.rn.f16x2 %0, %0, %3;" : "=&r"(values) : "r"(word >> 4 * pair), "r"(0x64086408), "r"(offsets));
@@ -104,7 +113,7 @@ template <Format F> struct DotRows {
 };
 
 template <Format F> class DotWeights {
-  static constexpr bool FP4 = BITS<F> == 4;
+  static constexpr bool FP4 = BITS<F> == 4, MOVES_E4M3 = !FP4 && __CUDA_ARCH__ < 890;
   static constexpr int LOADS = FP4 ? 1 : 2;
 
   uint4 codes[DOT_BLOCKS][2][LOADS] = {};
@@ -172,6 +181,7 @@ template <Format F> class DotWeights {
 #pragma unroll
     for (int block = 0; block < DOT_BLOCKS; ++block) {
       float partial[4] = {};
+      u32 nans[2] = {};
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const uint4* given = input.halves + (lane_row() == place_of<F>(run) ? 16 * block + 2 * lane_row() : WAVE);
@@ -181,11 +191,16 @@ template <Format F> class DotWeights {
           const auto pair = [&](int half, int j) {
             const u32 word = word_of(codes[block][half][FP4 ? 0 : run], FP4 ? 2 * run + i / 2 : i);
             if constexpr (F == Format::INT4) return int4_pair(word, i % 2 * 2 + j, int4_offsets(zero_points[block][half]));
+            else if constexpr (MOVES_E4M3) return nans[half] |= e4m3_nans(word), moved_e4m3_pair(word, j);
             else return FP4 ? e2m1_pair(word, i % 2 * 2 + j) : e4m3_pair(word, j);
           };
           mma_f16(partial, {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, word_of(values[i / 2], i % 2 * 2),
                   word_of(values[i / 2], i % 2 * 2 + 1));
         }
+      }
+      if constexpr (MOVES_E4M3) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) partial[i] *= nans[i / 2] & TOP_BITS ? float_of(NAN_BITS) : 0x1p8f;
       }
       const float of_input = wave_read(scale, 16 * block + 4 * lane_quarter());
 #pragma unroll

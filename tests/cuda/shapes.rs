@@ -163,6 +163,33 @@ fn mxfp4_layers_use_fp8_tensor_cores_where_that_is_faster() -> Result<()> {
     Ok(())
 }
 
+/// On an H200 each was faster than the other kinds of kernel, by 1% or more.
+#[test]
+fn block_fp8_layers_choose_by_their_rows_and_their_routes() -> Result<()> {
+    let driver = Driver::take_turn();
+    let (qwen, mixtral) = (MoeConfig::new(128, 8, 2048, 768), MoeConfig::new(8, 2, 4096, 14336));
+    for (config, tokens, has_routes, fastest) in [
+        (qwen, 1, true, "sm90_decode_"),
+        (qwen, 16, false, "sm90_decode_"),
+        (qwen, 16, true, "sm90_fp8_"),
+        (qwen, 128, true, "sm90_fp8_"),
+        (qwen, 512, false, "sm90_fp8_"),
+        (qwen, 2048, false, "sm90_128x256_"),
+        (mixtral, 256, true, "sm90_128x256_"),
+    ] {
+        let op = MoeLayer::new(config, tokens).expect_routes(has_routes);
+        let plan = driver.device(0).plan(op)?;
+        assert!(plan.kernel().starts_with(fastest), "{tokens} tokens: {}", plan.kernel());
+        let invariant =
+            driver.device(0).plan_with(op, &PlanOptions::new().batch_invariant(true))?;
+        assert!(invariant.alternatives().iter().all(|name| !name.contains("_fp8_")));
+    }
+    // That kernel cannot divide `k` among groups, nor scale each row of `b`.
+    let plan = driver.device(0).plan(KGroupedGemm::new(4, 16, 256, 512))?;
+    assert!(plan.alternatives().iter().all(|name| !name.contains("_fp8_")));
+    Ok(())
+}
+
 #[test]
 fn empty_problems() -> Result<()> {
     let driver = Driver::take_turn();

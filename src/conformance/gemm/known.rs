@@ -220,8 +220,11 @@ fn back_to_back(rig: &Rig) -> Outcome {
     let weights = weights.collect::<Outcome<Vec<_>>>()?;
     rig.each_kernel(Gemm::new(m, n, k), |plan| {
         let mut out = rig.output(DType::Bf16, &[m, n])?;
-        let run =
-            |b: &Fp8| plan.run(stream, GemmArgs::new(a.view(), b.view(), out.view_mut()), None);
+        let mut workspace = stream.workspace(plan.workspace_bytes())?;
+        let run = |b: &Fp8| {
+            let args = GemmArgs::new(a.view(), b.view(), out.view_mut());
+            plan.run(stream, args, workspace.view_mut())
+        };
         let graph = stream.capture(|| weights.iter().try_for_each(run))?;
         (0..REPLAYS).try_for_each(|_| graph.replay(stream))?;
         let wrong = out.read::<bf16>(rig)?.into_iter().find(|got| got.to_f32() != k as f32);

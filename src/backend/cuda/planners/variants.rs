@@ -211,7 +211,6 @@ const fn block_fp8(widths: &'static [usize], role: MixedRole) -> MixedVariant {
 pub const MIXED_VARIANTS: &[MixedVariant] = &[
     block_fp8(&[8, 16, 32, 48, 64], MixedRole::Plain),
     block_fp8(&[8, 16, 32, 48, 64], MixedRole::Gated),
-    block_fp8(&[16, 32, 48, 64, 80, 96], MixedRole::Plain),
     block_fp8(&[16, 32, 48, 64, 80, 96], MixedRole::Gated),
     decoded(MANY, Mxfp4, MixedRole::Plain),
     decoded(MANY, Mxfp4, MixedRole::Gated),

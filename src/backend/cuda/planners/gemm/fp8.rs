@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::fp8_cost::FITTED_MEMORY_RATE;
 use super::fp8_launcher::Launcher;
 use super::fp8_select::{self, Choice, Form};
 use super::gemv::Gemv;
@@ -45,16 +46,20 @@ impl GemmKernel {
     pub fn plan<O: GemmOp>(nvidia: &Arc<Nvidia>, op: &O, planning: &Planning<'_>) -> Result<Self> {
         let problem = op.problem();
         let &Problem { split, groups, m, n, k, layout, .. } = problem;
-        let machine = nvidia.machine(planning)?;
+        let mut machine = nvidia.machine(planning)?;
         let mut all = Vec::new();
         if machine.is_hopper() {
+            // Even on an H200, the model ranks these best with the rate that it was fitted for.
+            machine.memory_rate = FITTED_MEMORY_RATE;
             let tiled = fp8_select::rank(problem, Form::Plain, &machine).into_iter();
             all.extend(tiled.map(|(choice, of)| (choice.name(), of, Pick::Tiled(choice))));
+        } else {
+            let by_mma =
+                mixed_launcher::rank(problem, Codes::Fp8, MixedRole::Plain, false, &machine);
+            all.extend(
+                by_mma.into_iter().map(|(variant, of)| (variant.symbol(), of, Pick::Mma(variant))),
+            );
         }
-        let by_mma = mixed_launcher::rank(problem, Codes::Fp8, MixedRole::Plain, false, &machine);
-        all.extend(
-            by_mma.into_iter().map(|(variant, of)| (variant.symbol(), of, Pick::Mma(variant))),
-        );
         all.extend(
             Gemv::estimate(problem, &machine).map(|of| (Gemv::name(&machine), of, Pick::Gemv)),
         );

@@ -6,6 +6,8 @@ use crate::backend::cuda::planners::{CROWDED_CLOCKS, L2_RATE, Load, Machine, STA
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
 
+/// An H100's bytes per clock.
+pub const FITTED_MEMORY_RATE: f64 = 1750.0;
 /// Drawing and finding a group's next tile, which a shorter one has to wait for.
 const GROUPED_TILE_CLOCKS: f64 = 2000.0;
 /// Starting and ending the two blocks of a multicast pair together.

@@ -50,7 +50,11 @@ impl Launcher {
     pub fn b_boxes(&self) -> Boxes {
         let Choice { variant, cluster } = self.choice;
         let in_halves = variant.gated || cluster == Cluster::Multicast;
-        Boxes::swizzled(variant.tile_n >> usize::from(in_halves))
+        let boxes = Boxes::swizzled(variant.tile_n >> usize::from(in_halves));
+        match self.problem.split {
+            Split::Rows(_) => boxes.of_weights(self.problem.n.saturating_mul(self.problem.k)),
+            Split::None | Split::Depth => boxes,
+        }
     }
 
     /// The context must be current. The caller fills in `gating`, `shared_weights` or

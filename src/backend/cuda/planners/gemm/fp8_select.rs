@@ -93,7 +93,7 @@ mod tests {
         Machine {
             tensor_cores: TensorCores::Wgmma,
             clusters: std::array::from_fn(|size| 132 / size.max(1)),
-            memory_rate: 1750.0,
+            memory_rate: super::super::fp8_cost::FITTED_MEMORY_RATE,
             may_split_k,
             is_whole: true,
         }

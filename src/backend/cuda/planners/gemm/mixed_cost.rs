@@ -40,19 +40,23 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     Estimate { clocks, tiles, waves, limit }
 }
 
-/// Shared memory sets the pace on the chip: each 64 rows of weights read the tokens again.
+/// It pays only while memory is the limit, which it then overlaps almost perfectly. Real routing is
+/// uneven, and a large group costs far more here than in the FP8 GEMM, so groups are taken to be large.
 pub fn block_fp8(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
-    let rows = load.rows + if load.rows_vary { 2 * load.rows.isqrt() } else { 0 };
+    let margin = if variant.role == MixedRole::Gated { load.rows } else { load.rows / 2 };
+    let rows = load.rows.saturating_add(if load.rows_vary { margin } else { 0 });
+    let rows = rows.saturating_add(rows.isqrt());
     let tiles = load.matrices.saturating_mul(variant.tiles(rows, load.n));
     let (width, waves) = (width_for(variant, rows), tiles.div_ceil(machine.clusters[1]));
     let on_chip = waves as f64 * ((600 + 9 * width) * load.k_blocks + 600 + 20 * width) as f64;
     let memory = weight_clocks(variant, load, machine) + load.row_bytes / machine.memory_rate;
     let limit = if memory > on_chip { "memory" } else { "the tensor cores" };
-    Estimate { clocks: overlapped(on_chip, memory), tiles, waves, limit }
+    let clocks = START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + 0.05 * on_chip.min(memory);
+    Estimate { clocks, tiles, waves, limit }
 }
 
-/// From the issue rates of Ampere's instructions, and fitted to nothing. Each step of a tile decodes
-/// its weights, multiplies and waits at a barrier, and a tile's first loads overlap nothing.
+/// From the issue rates of Ampere's instructions. Each step of a tile decodes its weights, multiplies
+/// and waits at a barrier, and a tile's first loads overlap nothing.
 pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimate {
     let rows = if load.matrices > 1 { load.rows + load.rows / 4 } else { load.rows };
     let tiles = load.matrices.saturating_mul(variant.tiles(rows, load.n));
@@ -62,7 +66,7 @@ pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
         (if is_decoded { 900 } else { 200 }, per_token * width_for(variant, rows));
     let step = decoding.max(multiplying) + 400 / variant.shared().resident;
     let waves = tiles.div_ceil(machine.clusters[1]);
-    let on_chip = waves as f64 * (2000 + step * load.k_blocks) as f64;
+    let on_chip = waves as f64 * (4000 + step * load.k_blocks) as f64;
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
     Estimate {
         clocks: overlapped(on_chip, weight_clocks(variant, load, machine)),

@@ -197,6 +197,9 @@ impl MixedLauncher {
         let (a_box_rows, [in_a, in_b, _]) = (self.a_box_rows(), self.problem.matrices());
         let (in_a, own_groups) =
             (in_a.is_some(), self.problem.groups - usize::from(shared.is_some()));
+        let is_shuffled = b[0].codes().1 == MxLayout::ShuffledB;
+        // Plain rows of 4 bits give a stage half a line, so the other half has to stay in L2.
+        let reads_lines = is_shuffled || self.variant.codes.bits() > 4;
         let mut params = MixedGemmParams {
             shared_group: shared.map_or(-1, |_| own_groups as i32),
             a_rows: CopiedRows::of(&Plane::of(a, Tile::NONE), in_a),
@@ -204,8 +207,8 @@ impl MixedLauncher {
             work,
             a_per_group: in_a.into(),
             a_box_rows: a_box_rows as i32,
-            b_is_streamed: (self.expected_rows <= self.variant.tile_m()).into(),
-            b_is_shuffled: (b[0].codes().1 == MxLayout::ShuffledB).into(),
+            b_is_streamed: (reads_lines && self.expected_rows <= self.variant.tile_m()).into(),
+            b_is_shuffled: is_shuffled.into(),
             out_is_f32: (out.dtype == DType::F32).into(),
             scales_use_tma: 1,
             scales_are_plain: 1,
@@ -287,7 +290,7 @@ impl MixedLauncher {
             (_, true) => (DType::U8, Boxes::half_swizzled(rows)),
             (_, false) => (DType::U8, Boxes::swizzled(rows)),
         };
-        describe_tiles(codes, matrices, dtype, boxes)
+        describe_tiles(codes, matrices, dtype, boxes.of_weights(codes.rows * codes.row_bytes))
     }
 
     /// The same part of shuffled scales, if they are aligned for TMA.

@@ -250,10 +250,11 @@ impl DecodeWeights {
     /// The context must be current.
     fn of(weight: Option<&Weight<Operand>>, biases: Option<&Operand>) -> Result<Self> {
         let descriptor = match weight {
-            Some(Weight::Fp8(fp8)) => TmaDescriptor::new(
-                &fp8.codes.with_rank(3),
-                Boxes::swizzled(DECODE_HALF_ROWS as usize),
-            )?,
+            Some(Weight::Fp8(fp8)) => {
+                let (codes, boxes) =
+                    (fp8.codes.with_rank(3), Boxes::swizzled(DECODE_HALF_ROWS as usize));
+                TmaDescriptor::new(&codes, boxes.of_weights(codes.shape()[1] * codes.shape()[2]))?
+            }
             Some(Weight::Mx(_) | Weight::WeightOnly(_)) | None => TmaDescriptor::UNUSED,
         };
         let none = WeightPlanes { codes: Rows::NONE, mx_scales: Rows::NONE, scales: Scales::NONE };

@@ -19,6 +19,8 @@ const STEP_K: usize = 256;
 /// What a block and a step cost their multiprocessor. They were fitted on an H200.
 const BLOCK_CLOCKS: f64 = 1400.0;
 const STEP_CLOCKS: f64 = 130.0;
+/// What block FP8 takes longer, whose kernels both find the scales of their inputs first.
+const FP8_CLOCKS: f64 = 5600.0;
 
 pub struct GemvExperts {
     shape: ExpertsShape,
@@ -81,7 +83,8 @@ impl GemvExperts {
             let tiles = blocks(shape.rows, width);
             let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
             let on_chip = on_chip_clocks(shape, slots) / machine.clusters[1] as f64;
-            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + reading.max(on_chip);
+            let scaling = if shape.format == WeightFormat::Fp8 { FP8_CLOCKS } else { 0.0 };
+            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + scaling + reading.max(on_chip);
             let limit = if reading > on_chip { "memory" } else { "the weights" };
             Estimate { clocks, tiles, waves, limit }
         })

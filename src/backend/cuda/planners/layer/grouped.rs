@@ -22,6 +22,8 @@ use crate::{DType, Result};
 
 /// What the sort and the quantization take besides moving the tokens.
 const SORT_CLOCKS: f64 = 7700.0;
+/// Without PDL, what the gaps between the launches take longer than the GEMV layer's.
+const GAP_CLOCKS: f64 = 22_000.0;
 /// The FP8 multiply-adds of one multiprocessor in a clock, for a shared expert among the routed ones.
 const SHARED_RATE: f64 = 2500.0;
 
@@ -62,7 +64,10 @@ fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64
         by_token && !layer.expects_routes && router::suits(&RouteBuffers::router(layer), machine);
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
     let bytes_each = if by_router { 1.2 } else { 3.0 };
-    launch + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / machine.memory_rate
+    let gaps = if machine.is_hopper() { 0.0 } else { GAP_CLOCKS };
+    launch
+        + gaps
+        + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / machine.memory_rate
 }
 
 /// What a shared expert adds if it is one more group.

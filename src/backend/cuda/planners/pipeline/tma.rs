@@ -10,6 +10,9 @@ use crate::backend::cuda::planners::params::gemm::TmaDescriptor;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
+/// On an H200, fetching wide saves 1% of the time to read matrices of 14 MiB. It costs up to 4% with those of 3 MiB or less.
+const WIDELY_FETCHED_BYTES: usize = 8 << 20;
+
 /// What one TMA instruction copies.
 #[derive(Clone, Copy)]
 pub struct Boxes {
@@ -17,6 +20,8 @@ pub struct Boxes {
     rows: usize,
     bytes: usize,
     swizzle: CUtensorMapSwizzle,
+    /// Whether a miss in L2 fetches 256 bytes, and not 128.
+    fetches_wide: bool,
 }
 
 impl Boxes {
@@ -32,7 +37,14 @@ impl Boxes {
 
     /// At most 256 elements wide.
     pub fn plain(rows: usize, bytes: usize) -> Self {
-        Self { matrices: 1, rows, bytes, swizzle: CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE }
+        let swizzle = CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE;
+        Self { matrices: 1, rows, bytes, swizzle, fetches_wide: true }
+    }
+
+    /// For weights that come from memory, in matrices of this size. What is fetched for boxes of
+    /// half a line would wait too long in L2 for its turn.
+    pub fn of_weights(self, matrix_bytes: usize) -> Self {
+        Self { fetches_wide: self.bytes >= 128 && matrix_bytes >= WIDELY_FETCHED_BYTES, ..self }
     }
 
     /// The same part of this many adjacent matrices.
@@ -81,6 +93,10 @@ impl TmaDescriptor {
         let sizes = [columns, rows, matrices].map(|size| size as u64);
         let strides = [row_stride, matrix_stride].map(|stride| (stride * width) as u64);
         let extent = [boxes.bytes / width, boxes.rows, boxes.matrices].map(|size| size as u32);
+        let promotion = match boxes.fetches_wide {
+            true => CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            false => CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        };
         let mut map = Self::UNUSED;
         // SAFETY: `map` has the size and at least the alignment of a `CUtensorMap`, and each array
         // has the length that three axes need. The operand is not accessed.
@@ -96,7 +112,7 @@ impl TmaDescriptor {
                 [1; 3].as_ptr(),
                 CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 boxes.swizzle,
-                CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                promotion,
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))
         }?;
