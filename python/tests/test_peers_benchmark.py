@@ -97,8 +97,9 @@ def test_publishing_rewrites_the_figures_of_a_whole_run(tmp_path):
     assert not (tmp_path / "docs/peers.svg").exists()
 
     assert publish(rows).returncode == 0
-    assert (tmp_path / "README.md").read_text().count("| 1.25 | 1.25 to 1.25 |") == 6
+    assert (tmp_path / "README.md").read_text().count("| 1.25 | 1.25 to 1.25 |") == 7
     page = (tmp_path / "docs/performance.md").read_text()
-    assert page.count("| 8.0 | 5 | 0.50 | DeepGEMM | 10.0 | 1.25 | 9.0 |") == 48
+    assert page.count("| 8.0 | 5 | 0.50 | DeepGEMM | 10.0 | 1.25 | 9.0 |") == 52
     assert "## MX GEMM" in page
+    assert "qwen3-30b int4 T=8192" in (tmp_path / "docs/formats.svg").read_text()
     assert "dsv3 fp8 T=8192" in (tmp_path / "docs/peers.svg").read_text()

@@ -153,8 +153,8 @@ impl ExpertGemms for Fp8Gemms {
         let tokens = tokens.map_or_else(|| self.tokens.operand(run), Ok)?;
         let gated = match &self.launchers {
             Launchers::Fp8 { gated, .. } => gated,
-            // SAFETY: the caller's promise.
             Launchers::Mixed(pair) => {
+                // SAFETY: the caller's promise.
                 return unsafe { pair.gated(on, rows(tokens), rows(activated)) };
             }
         };
