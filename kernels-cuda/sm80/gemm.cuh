@@ -31,7 +31,8 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
 #pragma unroll 1
     for (int block = 1; block < C::STAGES; ++block) loader.load_tokens(block - 1, block - 1), loader.load_weights(block, block);
 #pragma unroll 1
-    for (int block = 0, stage = 0; block < tile.k_blocks; ++block, stage = stage + 1 < C::STAGES ? stage + 1 : 0) {
+    for (int block = 0; block < tile.k_blocks; ++block) {
+      const int stage = u32(block) % C::STAGES;
       // After this barrier the stage is full, and every warp has left the one before it.
       cp_async_wait<2 * C::STAGES - 3>();
       sync_block();
@@ -106,6 +107,9 @@ template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
     walk_tiles<Rasterization<C::TILE_M, MixedLayout<C>::TILE_N, 16>>(p.work, next, [&](const Tile& dealt) {
       if (next.found++ == 0) tile = dealt;
     });
+    // The multiplies have no registers to spare, so the tile goes into the uniform ones.
+    tile.rows = uniform(tile.rows), tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
+    tile.first_row = uniform(tile.first_row), tile.first_column = uniform(tile.first_column), tile.first_k_block = uniform(tile.first_k_block);
     if (tile.rows > 0) with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });
     if (next.found < 2) return;
   }

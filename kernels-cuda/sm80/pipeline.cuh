@@ -41,15 +41,14 @@ template <class C, int TOKENS> class StageLoader {
   MmaShared<C>& shared;
   const Tile& tile;
   int warp, lane = unhoisted_lane_index();
-  u32 tokens[TOKEN_STEPS] = {}, scaled_token = 0;
+  u32 gathered[TOKEN_STEPS] = {};
   WeightSources kept;
 
  public:
   DEVICE StageLoader(const MixedGemmParams& p, MmaShared<C>& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {
 #pragma unroll
     for (int i = 0; i < TOKEN_STEPS; ++i)
-      if (const int row = thread() / 8 + 32 * i; row < tile.rows) tokens[i] = token(row);
-    if (C::PROMOTES && thread() < tile.rows) scaled_token = token(thread());
+      if (const int row = thread() / 8 + 32 * i; C::GATED && row < tile.rows) gathered[i] = token_of(p.gather, tile.first_row + row);
     if constexpr (KEEPS_ADDRESSES) {
       kept = weight_sources();
       asm volatile("" : "+l"(kept.codes[0]), "+l"(kept.codes[1]), "+l"(kept.scales));
@@ -82,17 +81,22 @@ template <class C, int TOKENS> class StageLoader {
         const u32 byte = (block * Layout::PANELS + panel) * PANEL_BYTES + run * 16;
         const u32 to = shared_address(shared.codes[stage].a[panel]) + (row + 32 * step) * PANEL_BYTES + (run ^ row % 8) * 16;
         const bool exists = byte < part.row_bytes;
-        if (row + 32 * step < tile.rows) cp_async_zfill(to, part.first + tokens[step] * part.row_stride + (exists ? byte : 0), exists);
+        if (row + 32 * step < tile.rows) cp_async_zfill(to, part.first + token(gathered[step], row + 32 * step) * part.row_stride + (exists ? byte : 0), exists);
       }
-      if (C::PROMOTES && p.a_factors.first && thread() < tile.rows)
-        cp_async(&shared.a_factors[stage][thread()], scale_of(p.a_factors, tile.group, scaled_token) + block * p.a_factors.block_stride);
+      // Of the eight lanes that copy the same rows, the `i`th copies the factor of the `i`th.
+      u32 own = gathered[0];
+#pragma unroll
+      for (int i = 1; i < TOKEN_STEPS; ++i) own = run == i ? gathered[i] : own;
+      if (C::PROMOTES && p.a_factors.first && row + 32 * run < tile.rows)
+        cp_async(&shared.a_factors[stage][row + 32 * run], scale_of(p.a_factors, tile.group, token(own, row + 32 * run)) + block * p.a_factors.block_stride);
     }
     cp_async_commit();
   }
 
  private:
   DEVICE int thread() const { return warp * WAVE + lane; }
-  DEVICE u32 token(int row) const { return C::GATED ? token_of(p.gather, tile.first_row + row) : tile.first_row + row; }
+  // Only a gated tile gathers. The others need no registers for their tokens.
+  DEVICE u32 token(u32 if_gathered, int row) const { return C::GATED ? if_gathered : tile.first_row + row; }
   DEVICE bool is_shuffled() const { return C::MX && p.b_is_shuffled; }
 
   // Rows beyond the last are never stored, so any others will do for them.

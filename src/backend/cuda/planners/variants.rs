@@ -255,7 +255,7 @@ const MMA_TALL: &[usize] = &[64, 128];
 const fn mma(widths: &'static [usize], codes: Codes, math: Math) -> [MixedVariant; 4] {
     let tall = MixedVariant { math, wgmma: false, ..decoded(widths, codes, MixedRole::Plain) };
     // With half the registers, these have room for their partial sums or scales beside only so many.
-    let few = if matches!(codes, Fp8 | Fp8Row) { &[16] } else { MMA_FEW };
+    let few = if codes.bits() == 8 { &[16] } else { MMA_FEW };
     let (few, role) = (MixedVariant { widths: few, ..tall }, MixedRole::Gated);
     [tall, few, MixedVariant { role, ..tall }, MixedVariant { role, ..few }]
 }
