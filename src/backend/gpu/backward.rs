@@ -79,6 +79,12 @@ impl SlotOrder {
     }
 }
 
+impl Sorted {
+    pub fn is_aligned_bf16(&self) -> bool {
+        self.floats.dtype == DType::Bf16 && Matrices::of(&self.floats).wide != 0
+    }
+}
+
 impl SortedFloats {
     fn plain(floats: &Operand) -> Self {
         Self {
@@ -119,7 +125,6 @@ impl GpuStep for Gather {
 
     fn launch(&self) -> (usize, usize, GatherParams) {
         let source = SortedFloats::of(&self.source);
-        let is_usual = self.source.floats.dtype == DType::Bf16 && source.floats.wide != 0;
         let [down, across] = [self.source.order.rows(), self.source.columns()]
             .map(|size| size.div_ceil(SQUARE as usize));
         let params = GatherParams {
@@ -129,7 +134,7 @@ impl GpuStep for Gather {
             columns: Fp8Matrices::optional(self.columns.as_ref()),
             power_of_two: (self.scales == Fp8Scales::PowerOfTwo).into(),
         };
-        (is_usual.into(), down * across, params)
+        (self.source.is_aligned_bf16().into(), down * across, params)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::backend::gpu::params::rows::ROW_THREADS;
 use crate::backend::gpu::{Entry, Launch};
 use crate::backend::{Kernel, Planning};
 use crate::ops::backward::steps::{Gather, Step};
-use crate::{DType, Result, Stream};
+use crate::{Result, Stream};
 
 pub struct GatherKernel {
     usual: Entry<GatherParams>,
@@ -26,8 +26,7 @@ impl GatherKernel {
 impl Kernel<Step<Gather>> for GatherKernel {
     unsafe fn enqueue(&self, stream: &Stream, step: &Gather, workspace: usize) -> Result<()> {
         let (_, squares, params) = step.launch();
-        let is_usual = step.source.floats.dtype == DType::Bf16
-            && params.source.floats.wide != 0
+        let is_usual = step.source.is_aligned_bf16()
             && step.source.weights.is_none()
             && step.floats.is_none()
             && params.columns.codes.address.addr().is_multiple_of(16);

@@ -192,6 +192,7 @@ const MANY: &[usize] = &[32, 64, 96, 112, 128];
 /// Each width is code of its own, so the formats that are used less have fewer.
 const FEW_COARSE: &[usize] = &[8, 16, 32];
 const MANY_COARSE: &[usize] = &[64, 96, 128];
+const UP_TO_64: &[usize] = &[8, 16, 32, 48, 64];
 const SHORT: &[usize] = &[32, 48, 64, 80, 96];
 /// Beyond 256, so that groups of about that many rows fit one tile.
 const TALL: &[usize] = &[128, 160, 192, 224, 256, 272, 288];
@@ -209,8 +210,8 @@ const fn block_fp8(widths: &'static [usize], role: MixedRole) -> MixedVariant {
 }
 
 pub const MIXED_VARIANTS: &[MixedVariant] = &[
-    block_fp8(&[8, 16, 32, 48, 64], MixedRole::Plain),
-    block_fp8(&[8, 16, 32, 48, 64], MixedRole::Gated),
+    block_fp8(UP_TO_64, MixedRole::Plain),
+    block_fp8(UP_TO_64, MixedRole::Gated),
     block_fp8(&[16, 32, 48, 64, 80, 96], MixedRole::Gated),
     decoded(MANY, Mxfp4, MixedRole::Plain),
     decoded(MANY, Mxfp4, MixedRole::Gated),

@@ -7,6 +7,9 @@ use crate::backend::cuda::planners::{CROWDED_CLOCKS, Load, Machine, START_CLOCKS
 use crate::backend::ranking::Estimate;
 use crate::format::BLOCK;
 
+/// For [`overlapped`], in all but Hopper's block-FP8 kernel.
+const EXPOSED: f64 = 0.12;
+
 /// The tokens that are multiplied in each tile of a group of so many rows.
 fn width_for(variant: &MixedVariant, rows: usize) -> usize {
     let each = rows.div_ceil(rows.div_ceil(variant.tile_m()));
@@ -19,8 +22,9 @@ fn weight_clocks(variant: &MixedVariant, load: &Load, machine: &Machine) -> f64 
     matrices * load.weight_bytes * (variant.codes.bits() as f64 / 8.0 + 0.03) / machine.memory_rate
 }
 
-fn overlapped(on_chip: f64, memory: f64) -> f64 {
-    START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + 0.12 * on_chip.min(memory)
+/// `exposed` is the part of the shorter time that the longer does not hide.
+fn overlapped(on_chip: f64, memory: f64, exposed: f64) -> f64 {
+    START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + exposed * on_chip.min(memory)
 }
 
 /// Groups are taken to be a quarter larger than expected, since some will be.
@@ -36,7 +40,7 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     let step = decoding + multiplying + 1600 / (shared.stages * shared.resident.min(waves.max(1)));
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
     let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
-    let clocks = overlapped(on_chip, weight_clocks(variant, load, machine));
+    let clocks = overlapped(on_chip, weight_clocks(variant, load, machine), EXPOSED);
     Estimate { clocks, tiles, waves, limit }
 }
 
@@ -51,8 +55,7 @@ pub fn block_fp8(variant: &MixedVariant, load: &Load, machine: &Machine) -> Esti
     let on_chip = waves as f64 * ((600 + 9 * width) * load.k_blocks + 600 + 20 * width) as f64;
     let memory = weight_clocks(variant, load, machine) + load.row_bytes / machine.memory_rate;
     let limit = if memory > on_chip { "memory" } else { "the tensor cores" };
-    let clocks = START_CLOCKS + CROWDED_CLOCKS + on_chip.max(memory) + 0.05 * on_chip.min(memory);
-    Estimate { clocks, tiles, waves, limit }
+    Estimate { clocks: overlapped(on_chip, memory, 0.05), tiles, waves, limit }
 }
 
 /// From the issue rates of Ampere's instructions. Each step of a tile decodes its weights, multiplies
@@ -69,7 +72,7 @@ pub fn by_mma(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
     let on_chip = waves as f64 * (4000 + step * load.k_blocks) as f64;
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
     Estimate {
-        clocks: overlapped(on_chip, weight_clocks(variant, load, machine)),
+        clocks: overlapped(on_chip, weight_clocks(variant, load, machine), EXPOSED),
         tiles,
         waves,
         limit,
@@ -101,7 +104,7 @@ pub fn folded(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
     let on_chip = waves * all_clocks / tiles.max(1.0);
     // One block to a multiprocessor keeps fewer loads in flight than the two of the short BF16 tile.
     let memory = 1.06 * weight_clocks(variant, load, machine);
-    let mut clocks = overlapped(on_chip, memory);
+    let mut clocks = overlapped(on_chip, memory, EXPOSED);
     if gated && !variant.gathers() && load.rows_vary {
         let bytes = load.matrices as f64 * load.rows as f64 * (load.k_blocks * BLOCK) as f64;
         clocks += PERMUTE_CLOCKS + bytes / PERMUTE_RATE;

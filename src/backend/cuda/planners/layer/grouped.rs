@@ -4,9 +4,11 @@
 
 use std::sync::Arc;
 
-use super::fp8_gemms::Fp8Gemms;
+use super::fp8_gemms::{Fp8Gemms, Fp8Pair};
 use super::mixed_gemms::MixedGemms;
+use super::mixed_pair::MixedPair;
 use super::sort_quantize::{ExpertGemms, Prepared, SortQuantize};
+use super::tiled_pair::TiledPair;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::planners::gemm::fp8_select::{self, Choice, Form};
 use crate::backend::cuda::planners::gemm::mixed_launcher;
@@ -29,7 +31,7 @@ const SHARED_RATE: f64 = 2500.0;
 
 /// The gated GEMM and the down GEMM.
 #[derive(Clone, Copy)]
-pub enum Kernels {
+enum Kernels {
     Fp8([Choice; 2]),
     Mixed([&'static MixedVariant; 2]),
 }
@@ -40,7 +42,7 @@ impl Kernels {
         !matches!(self, Self::Mixed([gated, _]) if gated.math != Math::Fp8)
     }
 
-    pub fn gather(self) -> bool {
+    fn gather(self) -> bool {
         match self {
             Self::Fp8([gated, _]) => gated.variant.gathers,
             Self::Mixed([gated, _]) => gated.gathers(),
@@ -65,9 +67,8 @@ fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
     let bytes_each = if by_router { 1.2 } else { 3.0 };
     let gaps = if machine.is_hopper() { 0.0 } else { GAP_CLOCKS };
-    launch
-        + gaps
-        + bytes_each * layer.tokens as f64 * layer.config.hidden as f64 / machine.memory_rate
+    let bytes = bytes_each * layer.tokens as f64 * layer.config.hidden as f64;
+    launch + gaps + bytes / machine.memory_rate
 }
 
 /// What a shared expert adds if it is one more group.
@@ -101,13 +102,9 @@ impl GroupedChoice {
             all.extend(gated.map(|(one, of)| choice(Kernels::Fp8([one, down]), of, of_down)));
         }
         let rank = |of, role, folded| mixed_launcher::rank(of, codes, role, folded, machine);
-        // All kernels of a batch-invariant plan must give the same bits, so it has only one kind.
-        let kinds: &[_] = match (machine.may_split_k, has_fp8_gemm) {
-            (true, _) => &[false, true],
-            (false, false) => &[false],
-            (false, true) => &[],
-        };
-        for &folded in kinds {
+        // All kernels of a batch-invariant plan must give the same bits, so it has only the first kind.
+        let may_add = |&folded: &bool| machine.may_split_k || !(folded || has_fp8_gemm);
+        for folded in [false, true].into_iter().filter(may_add) {
             for (one, of) in rank(&first, MixedRole::Gated, folded) {
                 let (down, of_down) = rank(&second, MixedRole::Plain, folded)[0];
                 // Only FP8 tensor cores read the codes of FP8 input.
@@ -132,11 +129,17 @@ impl GroupedChoice {
         let routed = results.reused_as(0, DType::Bf16, &[shape.rows, hidden])?;
         let shared =
             results.reused_as(routed.bytes(), DType::Bf16, &[shape.shared_rows, hidden])?;
+        let fp8 = |pair: Box<dyn Fp8Pair>, parts: &mut Parts<'_>| {
+            Fp8Gemms::plan(shape, pair, self.kernels.gather(), results, parts).map(Box::new)
+        };
         let gemms: Box<dyn ExpertGemms> = match self.kernels {
-            Kernels::Mixed(both) if !self.kernels.read_block_fp8() => {
-                Box::new(MixedGemms::plan(nvidia, shape, both, parts)?)
+            Kernels::Fp8(both) => {
+                fp8(Box::new(TiledPair::plan(nvidia, shape, both, parts)?), parts)?
             }
-            kernels => Box::new(Fp8Gemms::plan(nvidia, shape, kernels, results, parts)?),
+            Kernels::Mixed(both) if self.kernels.read_block_fp8() => {
+                fp8(Box::new(MixedPair::plan(nvidia, shape, both, parts)?), parts)?
+            }
+            Kernels::Mixed(both) => Box::new(MixedGemms::plan(nvidia, shape, both, parts)?),
         };
         Ok(GroupedExperts {
             cuda: Arc::clone(&nvidia.cuda),

@@ -7,9 +7,11 @@ mod front;
 mod gemv;
 mod grouped;
 mod mixed_gemms;
+mod mixed_pair;
 mod prefetch;
 mod shape;
 mod sort_quantize;
+mod tiled_pair;
 
 use self::front::{Front, Fronted};
 use self::gemv::{Addend, GemvExperts};

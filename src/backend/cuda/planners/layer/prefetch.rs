@@ -1,5 +1,6 @@
 //! Chooses the weights that are brought into L2 while the routing is not yet known.
 
+use super::shape::codes_of;
 use crate::backend::cuda::planners::params::gemm::{PREFETCH_PIECE, Prefetch, Rows};
 use crate::backend::cuda::planners::variants::Codes;
 use crate::backend::layer::ExpertsShape;
@@ -14,15 +15,8 @@ impl Prefetch {
 
     /// At most this many bytes.
     pub(super) fn of(weight: &Weight<Operand>, bytes: usize) -> Self {
-        let codes = match weight {
-            Weight::Fp8(fp8) => fp8.codes,
-            Weight::Mx(mx) => mx.codes,
-            Weight::WeightOnly(plain) => plain.codes,
-        };
-        let codes = codes.with_rank(3);
-        let (&[matrices, rows, _], first) = (codes.shape(), Rows::of(&codes)) else {
-            unreachable!("it has three axes")
-        };
+        let codes = codes_of(weight);
+        let (matrices, rows, first) = (codes.shape()[0], codes.shape()[1], Rows::of(&codes));
         // The last row may be shorter than the stride.
         let span = rows.saturating_sub(1) * first.row_stride as usize;
         let [each, all] = [span.min(bytes), bytes].map(|bytes| bytes / PREFETCH_PIECE as usize);

@@ -98,15 +98,23 @@ impl ExpertsShape {
     }
 }
 
+/// With three axes, also those of a shared expert.
+pub(super) fn codes_of(weight: &Weight<Operand>) -> Operand {
+    match weight {
+        Weight::Fp8(fp8) => fp8.codes.with_rank(3),
+        Weight::Mx(mx) => mx.codes.with_rank(3),
+        Weight::WeightOnly(plain) => plain.codes.with_rank(3),
+    }
+}
+
 impl WeightPlanes {
     pub(super) fn of(weight: &Weight<Operand>) -> Self {
-        let rows = |operand: &Operand| Rows::of(&operand.with_rank(3));
-        let (codes, mx_scales, scales) = match weight {
-            Weight::Fp8(fp8) => (&fp8.codes, Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
-            Weight::Mx(mx) => (&mx.codes, rows(&mx.scales), Scales::NONE),
-            Weight::WeightOnly(plain) => (&plain.codes, Rows::NONE, Scales::NONE),
+        let (mx_scales, scales) = match weight {
+            Weight::Fp8(fp8) => (Rows::NONE, Scales::of(&fp8.scales.with_rank(3))),
+            Weight::Mx(mx) => (Rows::of(&mx.scales.with_rank(3)), Scales::NONE),
+            Weight::WeightOnly(_) => (Rows::NONE, Scales::NONE),
         };
-        Self { codes: rows(codes), mx_scales, scales }
+        Self { codes: Rows::of(&codes_of(weight)), mx_scales, scales }
     }
 }
 
