@@ -91,6 +91,8 @@ def check_ranks_that_disagree_raise_and_do_not_hang(rank, device):
 
 
 def check_fsdp2(rank, device):
+    # A backward pass that raised holds its weights until the garbage collector happens to run.
+    _training_weights._KEPT.clear()
     mesh = init_device_mesh(device, (2,))
     for dtype in (None, torch.bfloat16):
         whole = TrainableExperts(*floats(EXPERTS))
