@@ -1,5 +1,6 @@
 // The experts for a few tokens, as two GEMV kernels. A slot is one token's choice of one expert. Each slot reads
 // its own expert's weights, so nothing is sorted. Slots that share an expert run side by side, and meet in L2.
+// A shared expert of the same format can join both kernels, with a slot for each token.
 #include "common/gemv_dot.cuh"
 
 #include "params/nv/layer.h"
@@ -13,16 +14,16 @@ constexpr int DROPPED = -1;
 constexpr int PREFETCH_BYTES = 128 * 1024;
 
 // Returns the index among the experts that this device holds. The shared expert has no ids.
-DEVICE int expert_of(const GemvExpertsParams& p, int slot) {
+DEVICE int expert_of(const GemvHalf& p, int slot) {
   if (!p.ids.address) return 0;
   const u64 expert = u64(integer_at(p.ids, slot)) - p.first_expert;
   return expert < p.experts ? int(expert) : DROPPED;
 }
 
-DEVICE float weight_of(const GemvExpertsParams& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
+DEVICE float weight_of(const GemvHalf& p, int slot) { return p.routing_weights ? p.routing_weights[slot] : 1; }
 
 // A weighted input is rounded to the type of the hidden states.
-DEVICE Floats input_of(const GemvExpertsParams& p, int slot, int token, int column) {
+DEVICE Floats input_of(const GemvHalf& p, int slot, int token, int column) {
   Floats values = load_any(p.input, token, column, p.k);
   if (!p.weights_input) return values;
 #pragma unroll
@@ -40,7 +41,7 @@ DEVICE void share(const float (&sums)[2], float* rows) {
 }
 
 // 16 lanes prefetch the start of 16 rows. In either layout, rows that are whole make one run of bytes.
-template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int expert, int first_row, int most) {
+template <Format F> DEVICE void prefetch_rows(const GemvHalf& p, int expert, int first_row, int most) {
   const Rows& codes = p.weights[0].codes;
   const int bytes = smaller(p.k / 8 * BITS<F>, most & -16);
   const i64 step = IS_MX<F> ? bytes : codes.row_stride;
@@ -48,11 +49,11 @@ template <Format F> DEVICE void prefetch_rows(const GemvExpertsParams& p, int ex
 }
 
 // A block makes 16 activations of one slot. Only ANY has every formula, and can weight its input.
-template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p) {
+template <Format F, bool ANY> DEVICE void activate_slot(const GemvHalf& p, u32 block) {
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<2 * GEMV_COLUMNS> all;
-  const u32 slots = p.tokens * p.top_k, slot = block_index() % slots, token = slot / p.top_k;
-  const int first_row = block_index() / slots * GEMV_COLUMNS, warp = wave_index();
+  const u32 slots = p.tokens * p.top_k, slot = block % slots, token = slot / p.top_k;
+  const int first_row = block / slots * GEMV_COLUMNS, warp = wave_index();
   const DotRows<F> rows[2] = {{p.weights[0], p.group_scales[0], u32(first_row)}, {p.weights[1], p.group_scales[1], u32(first_row)}};
   inputs[warp].init();
   // The down kernel reads the ids, the routing weights and its weights before its own wait. Earlier kernels wrote
@@ -94,25 +95,17 @@ template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p
       ANY ? activate_any(p.activation, p.formula, total(0), total(1)) : activate_quickly(p.activation, total(0), total(1));
 }
 
-// A block makes 16 outputs of one token, from all of its slots.
-template <Format F> DEVICE void down(const GemvExpertsParams& p) {
-  // Four of MXFP4's spill a few registers, so only Hopper, on which that was timed, takes so many.
-  constexpr int AT_ONCE = F == Format::MXFP4 && __CUDA_ARCH__ == 900 ? 4 : F == Format::BF16 ? 1 : 2;
-  SHARED DotInput inputs[GEMV_WARPS];
-  SHARED WarpSums<GEMV_COLUMNS> all;
-  const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k, segments = ceil_div(p.k, DOT_K);
-  const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
-  const DotRows<F> rows(p.weights[0], p.group_scales[0], first_row);
-  inputs[warp].init();
-  // The gated kernel has waited for the ids and the weights, so only the activations need a wait here.
-  if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < p.early_blocks) {
-    const int expert = expert_of(p, first_slot + choice);
-    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / GEMV_COLUMNS / p.top_k);
-  }
-  pdl_launch_dependents();
+template <Format F, bool ANY> DEVICE void gate_and_up(const GemvExpertsParams& p) {
+  if (block_index() < p.own_blocks) activate_slot<F, ANY>(p.own, block_index());
+  else activate_slot<F, ANY>(p.joined, block_index() - p.own_blocks);
+}
 
-  float sums[2] = {};
-  for (u32 first = warp; first < p.top_k * segments; first += AT_ONCE * GEMV_WARPS) {
+// Adds a warp's share of one token's slots to `sums`. The warps take turns with each DOT_K of each slot, and this one is
+// the `turn`th.
+template <Format F, int AT_ONCE> DEVICE void add_slots(const GemvHalf& p, u32 token, int first_row, u32 turn, DotInput& input, float (&sums)[2]) {
+  const u32 first_slot = token * p.top_k, segments = ceil_div(p.k, DOT_K);
+  const DotRows<F> rows(p.weights[0], p.group_scales[0], first_row);
+  for (u32 first = turn; first < p.top_k * segments; first += AT_ONCE * GEMV_WARPS) {
     DotWeights<F> weights[AT_ONCE];
     Pack<4> activations[AT_ONCE];
     float routing_weights[AT_ONCE];
@@ -135,10 +128,33 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
     for (int i = 0; i < AT_ONCE; ++i) {
       if (first + i * GEMV_WARPS >= p.top_k * segments) break;
       // As in the tiled kernels, only block FP8 quantizes its activations.
-      const float scale = inputs[warp].fill<F, F == Format::FP8>(widen<KIND_F32>(activations[i]), p.scale_rule);
-      weights[i].add_product(sums, inputs[warp], scale * routing_weights[i]);
+      const float scale = input.fill<F, F == Format::FP8>(widen<KIND_F32>(activations[i]), p.scale_rule);
+      weights[i].add_product(sums, input, scale * routing_weights[i]);
     }
   }
+}
+
+// A block makes 16 outputs of one token, from all of its slots.
+template <Format F> DEVICE void down(const GemvExpertsParams& params) {
+  // Four of MXFP4's spill a few registers, so only Hopper, on which that was timed, takes so many.
+  constexpr int AT_ONCE = F == Format::MXFP4 && __CUDA_ARCH__ == 900 ? 4 : F == Format::BF16 ? 1 : 2;
+  SHARED DotInput inputs[GEMV_WARPS];
+  SHARED WarpSums<GEMV_COLUMNS> all;
+  const GemvHalf& p = params.own;
+  const u32 token = block_index() % u32(p.tokens), first_slot = token * p.top_k;
+  const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
+  inputs[warp].init();
+  // The gated kernel has waited for the ids and the weights, so only the activations need a wait here.
+  if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < params.early_blocks) {
+    const int expert = expert_of(p, first_slot + choice);
+    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / GEMV_COLUMNS / p.top_k);
+  }
+  pdl_launch_dependents();
+
+  float sums[2] = {};
+  add_slots<F, AT_ONCE>(p, token, first_row, warp, inputs[warp], sums);
+  // The last warps have had the least to do.
+  if (params.joined.tokens > 0) add_slots<F, 1>(params.joined, token, first_row, GEMV_WARPS - 1 - warp, inputs[warp], sums);
   pdl_wait();
   share(sums, all.of[warp]);
   sync_block();
@@ -148,7 +164,7 @@ template <Format F> DEVICE void down(const GemvExpertsParams& p) {
   for (int slot = first_slot; p.biases[0].address && slot < first_slot + p.top_k; ++slot) {
     if (const int expert = expert_of(p, slot); expert != DROPPED) sum = fmaf(weight_of(p, slot), bias_at(p.biases[0], expert, row), sum);
   }
-  if (p.addend.address) sum = fmaf(p.addend_weights ? p.addend_weights[token] : 1, bias_at(p.addend, token, row), sum);
+  if (params.addend.address) sum = fmaf(params.addend_weights ? params.addend_weights[token] : 1, bias_at(params.addend, token, row), sum);
   u8* out = row_of(p.out, token);
   if (p.out.kind == KIND_F32) reinterpret_cast<float*>(out)[row] = sum;
   else reinterpret_cast<u16*>(out)[row] = p.out.kind == KIND_F16 ? round_to_f16(sum, 0) : round_to_bf16(sum, 0);

@@ -35,7 +35,7 @@ pub struct Fronted<'a> {
 /// The clocks of the shared expert, and its grouped GEMMs unless the GEMV kernels are faster.
 /// The clocks are infinite if neither can run it.
 fn fastest(shape: &ExpertsShape, machine: &Machine) -> (f64, Option<GroupedChoice>) {
-    let gemv = GemvExperts::estimate(shape, machine).map_or(f64::INFINITY, |of| of.clocks);
+    let gemv = GemvExperts::estimate(shape, None, machine).map_or(f64::INFINITY, |of| of.clocks);
     let grouped =
         GroupedChoice::all(shape, machine).into_iter().filter(|_| shape.suits_gated_gemm());
     let all = grouped.map(|choice| (choice.estimate.clocks, Some(choice)));
@@ -43,10 +43,10 @@ fn fastest(shape: &ExpertsShape, machine: &Machine) -> (f64, Option<GroupedChoic
 }
 
 impl Front {
-    /// `routed` are the experts that follow.
-    pub fn clocks(routed: &ExpertsShape, machine: &Machine) -> f64 {
-        let shared = ExpertsShape::shared(&routed.layer).filter(|_| routed.shared_rows == 0);
-        let router = (!routed.layer.expects_routes).then(|| RouteBuffers::router(&routed.layer));
+    /// `is_joined` if a shared expert runs in the routed experts' launches.
+    pub fn clocks(op: &MoeLayer, is_joined: bool, machine: &Machine) -> f64 {
+        let shared = ExpertsShape::shared(op).filter(|_| !is_joined);
+        let router = (!op.expects_routes).then(|| RouteBuffers::router(op));
         router.map_or(0.0, |router| RouterKernel::clocks(&router, machine))
             + shared.map_or(0.0, |shape| fastest(&shape, machine).0)
     }
@@ -56,6 +56,7 @@ impl Front {
         nvidia: &Nvidia,
         op: &MoeLayer,
         routed: Option<&GroupedExperts>,
+        is_joined: bool,
         parts: &mut Parts<'_>,
     ) -> Result<Self> {
         let options = &PlanOptions { kernel: None, ..parts.planning.options.clone() };
@@ -77,13 +78,12 @@ impl Front {
             grouped: None,
             gemv: None,
         };
-        let is_joined = routed.is_some_and(|experts| experts.shared_results.is_some());
         let Some(shape) = ExpertsShape::shared(op).filter(|_| !is_joined) else { return Ok(front) };
         if let (_, Some(choice)) = fastest(&shape, &nvidia.machine(parts.planning)?) {
             front.grouped = Some(choice.plan(nvidia, parts)?);
         } else {
             let results = parts.buffer(DType::Bf16, &[op.tokens, op.config.hidden])?;
-            front.gemv = Some((GemvExperts::plan(nvidia, &shape, parts)?, results));
+            front.gemv = Some((GemvExperts::plan(nvidia, &shape, None, parts)?, results));
         }
         Ok(front)
     }

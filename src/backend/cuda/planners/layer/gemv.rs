@@ -1,6 +1,6 @@
 //! Experts for a few tokens, in two launches: each slot on its own, and then each token's sum.
 
-use std::ptr;
+use std::{iter, ptr};
 
 use crate::backend::cuda::planners::gemm::gemv::MAX_ROWS;
 use crate::backend::cuda::planners::params::{gemm::*, layer::*};
@@ -8,7 +8,7 @@ use crate::backend::cuda::planners::{CROWDED_CLOCKS, Machine, Nvidia, START_CLOC
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::params::swiglu::Formula;
 use crate::backend::gpu::{Entry, Launch};
-use crate::backend::layer::{Buffer, ExpertsArgs, ExpertsShape, Parts, Run};
+use crate::backend::layer::{Buffer, Cost, ExpertsArgs, ExpertsShape, Parts, Run};
 use crate::backend::ranking::Estimate;
 use crate::ops::{Weight, WeightFormat};
 use crate::tensor::Operand;
@@ -23,14 +23,21 @@ const STEP_CLOCKS: f64 = 130.0;
 const FP8_CLOCKS: f64 = 5600.0;
 
 pub struct GemvExperts {
-    shape: ExpertsShape,
+    own: Set,
+    /// A shared expert in the same launches.
+    joined: Option<Set>,
     gated: Entry<GemvExpertsParams>,
     down: Entry<GemvExpertsParams>,
     compute_units: usize,
+}
+
+/// The routed experts, or the shared one.
+struct Set {
+    shape: ExpertsShape,
     activated: Buffer,
 }
 
-/// The shared expert's results, and each token's weight for them if it has a gate.
+/// The shared expert's results unless it is joined, and each token's weight for them if it has a gate.
 #[derive(Clone, Copy, Default)]
 pub struct Addend<'a> {
     pub rows: Option<&'a Buffer>,
@@ -50,80 +57,54 @@ fn blocks(rows: usize, columns: usize) -> usize {
 
 /// The work of both kernels on one multiprocessor. Every slot decodes its expert again, and with
 /// narrow experts much of the time goes to starting and ending blocks.
-fn on_chip_clocks(shape: &ExpertsShape, slots: f64) -> f64 {
-    let (hidden, width) = (shape.layer.config.hidden, shape.intermediate);
+fn on_chip_clocks(shape: &ExpertsShape) -> f64 {
+    let ([slots, _], hidden, width) =
+        (shape.expected_use(), shape.layer.config.hidden, shape.intermediate);
     let steps = |columns, k: usize| slots * blocks(k.div_ceil(STEP_K), columns) as f64;
     let all_blocks = slots * blocks(1, width) as f64 + blocks(shape.layer.tokens, hidden) as f64;
     BLOCK_CLOCKS * all_blocks + STEP_CLOCKS * (2.0 * steps(width, hidden) + steps(hidden, width))
 }
 
-impl GemvExperts {
-    pub fn name(shape: &ExpertsShape, machine: &Machine) -> String {
-        format!("{}_direct_{}", machine.family(), shape.format)
-    }
+fn reading_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
+    // Relative to the first. An expert's second read comes from L2, but is decoded again.
+    let reread = match shape.format {
+        WeightFormat::Fp8 | WeightFormat::Mxfp8 | WeightFormat::Fp8Row | WeightFormat::Bf16 => 0.17,
+        WeightFormat::Mxfp4 | WeightFormat::Nvfp4 | WeightFormat::Int4 => 0.45,
+    };
+    let [slots, experts] = shape.expected_use();
+    let bytes = shape.format.matrix_bytes(shape.intermediate, shape.layer.config.hidden);
+    1.1 * (experts + reread * (slots - experts)) * 3.0 * bytes as f64 / machine.memory_rate
+}
 
-    /// `None` if they cannot run.
-    pub fn estimate(shape: &ExpertsShape, machine: &Machine) -> Option<Estimate> {
-        let (hidden, width) = (shape.layer.config.hidden, shape.intermediate);
-        // Relative to the first. An expert's second read comes from L2, but is decoded again.
-        let reread = match shape.format {
-            WeightFormat::Fp8 | WeightFormat::Mxfp8 | WeightFormat::Fp8Row | WeightFormat::Bf16 => {
-                0.17
-            }
-            WeightFormat::Mxfp4 | WeightFormat::Nvfp4 | WeightFormat::Int4 => 0.45,
-        };
-        let fits = blocks(shape.rows, width.max(hidden)) <= i32::MAX as usize;
-        // The kernel quantizes its own input.
-        let suits = fits && shape.layer.tokens <= MAX_ROWS && !shape.takes_codes();
-        (suits && machine.may_use_gemv()).then(|| {
-            let [slots, experts] = shape.expected_use();
-            let bytes = 3.0 * shape.format.matrix_bytes(width, hidden) as f64;
-            let reading =
-                1.1 * (experts + reread * (slots - experts)) * bytes / machine.memory_rate;
-            let tiles = blocks(shape.rows, width);
-            let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
-            let on_chip = on_chip_clocks(shape, slots) / machine.clusters[1] as f64;
-            let scaling = if shape.format == WeightFormat::Fp8 { FP8_CLOCKS } else { 0.0 };
-            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + scaling + reading.max(on_chip);
-            let limit = if reading > on_chip { "memory" } else { "the weights" };
-            Estimate { clocks, tiles, waves, limit }
-        })
-    }
-
-    pub fn plan(nvidia: &Nvidia, shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
-        let load = |half| {
-            Entry::load(
-                &nvidia.driver,
-                "gemv_experts",
-                &format!("nv_direct_{}_{half}", shape.format),
-            )
-        };
+impl Set {
+    fn plan(shape: &ExpertsShape, parts: &mut Parts<'_>) -> Result<Self> {
         Ok(Self {
             shape: *shape,
-            gated: load(if shape.suits_gated_gemm() { "gated" } else { "gated_any" })?,
-            down: load("down")?,
-            compute_units: parts.planning.device.info().compute_units,
             activated: parts.buffer(DType::F32, &[shape.rows, shape.intermediate])?,
         })
     }
 
-    /// Writes each token's weighted sum, plus `addend`, to `out`.
-    pub fn run(
+    fn gated_blocks(&self) -> usize {
+        blocks(self.shape.rows, self.shape.intermediate)
+    }
+
+    fn costs(&self) -> [Cost; 2] {
+        self.shape.costs(self.activated.row_bytes())
+    }
+
+    fn halves(
         &self,
         run: &Run<'_>,
         args: ExpertsArgs<'_>,
         routing_weights: Option<&Operand>,
-        addend: Addend<'_>,
         out: &Operand,
-    ) -> Result<()> {
-        let (shape, layer, states) = (&self.shape, &self.shape.layer, &run.args.hidden_states);
-        let (hidden, width) = (layer.config.hidden, shape.intermediate);
-        let gated = GemvExpertsParams {
+    ) -> [GemvHalf; 2] {
+        let (shape, layer) = (&self.shape, &self.shape.layer);
+        let gated = GemvHalf {
             weights: [&args.weights.gate, &args.weights.up].map(WeightPlanes::of),
             biases: args.gate_and_up_biases(),
-            input: Matrices::of(states),
+            input: Matrices::of(&run.args.hidden_states),
             out: Matrices::of(&run.at(&self.activated)),
-            addend: Matrices::optional(addend.rows.map(|rows| run.at(rows)).as_ref()),
             ids: Integers::optional(args.ids),
             routing_weights: routing_weights.map_or(ptr::null(), |weights| weights.as_ptr()),
             activation: shape.coefficients(),
@@ -131,20 +112,18 @@ impl GemvExperts {
             top_k: shape.top_k() as i32,
             first_expert: layer.held().start as i32,
             experts: layer.held().len() as i32,
-            k: hidden as i32,
+            k: layer.config.hidden as i32,
             scale_rule: shape.scale_rule(),
-            early_blocks: GEMV_RESIDENT * self.compute_units as i32,
             weights_input: shape.weights_input().into(),
             formula: Formula::of(shape.activation()),
-            addend_weights: addend.weights.map_or(ptr::null(), |weights| run.at(weights).as_ptr()),
             group_scales: [&args.weights.gate, &args.weights.up].map(group_scales),
         };
-        let down = GemvExpertsParams {
+        let down = GemvHalf {
             weights: [WeightPlanes::of(&args.weights.down); 2],
             biases: [Matrices::optional(args.biases.map(|biases| &biases.down)); 2],
             input: gated.out,
             out: Matrices::of(out),
-            k: width as i32,
+            k: shape.intermediate as i32,
             routing_weights: if shape.weights_input() {
                 ptr::null()
             } else {
@@ -153,16 +132,96 @@ impl GemvExperts {
             group_scales: [group_scales(&args.weights.down); 2],
             ..gated
         };
-        let launch = |entry: &Entry<_>, blocks: usize, params| {
+        [gated, down]
+    }
+}
+
+impl GemvExperts {
+    pub fn name(shape: &ExpertsShape, machine: &Machine) -> String {
+        format!("{}_direct_{}", machine.family(), shape.format)
+    }
+
+    /// `None` if they cannot run, with `joined` in the same launches.
+    pub fn estimate(
+        shape: &ExpertsShape,
+        joined: Option<&ExpertsShape>,
+        machine: &Machine,
+    ) -> Option<Estimate> {
+        let (all, hidden) = (|| iter::once(shape).chain(joined), shape.layer.config.hidden);
+        let most_blocks = all().map(|of| blocks(of.rows, of.intermediate.max(hidden)));
+        let fits = most_blocks.fold(0, usize::saturating_add) <= i32::MAX as usize;
+        // The kernel quantizes its own input.
+        let suits = all().all(|of| of.format == shape.format && !of.takes_codes());
+        (fits && suits && shape.layer.tokens <= MAX_ROWS && machine.may_use_gemv()).then(|| {
+            let reading: f64 = all().map(|of| reading_clocks(of, machine)).sum();
+            let tiles: usize = all().map(|of| blocks(of.rows, of.intermediate)).sum();
+            let waves = tiles.div_ceil(GEMV_RESIDENT as usize * machine.clusters[1]);
+            let on_chip = all().map(on_chip_clocks).sum::<f64>() / machine.clusters[1] as f64;
+            let scaling = if shape.format == WeightFormat::Fp8 { FP8_CLOCKS } else { 0.0 };
+            let clocks = 2.0 * (START_CLOCKS + CROWDED_CLOCKS) + scaling + reading.max(on_chip);
+            let limit = if reading > on_chip { "memory" } else { "the weights" };
+            Estimate { clocks, tiles, waves, limit }
+        })
+    }
+
+    /// [`GemvExperts::estimate`] has accepted both shapes.
+    pub fn plan(
+        nvidia: &Nvidia,
+        shape: &ExpertsShape,
+        joined: Option<&ExpertsShape>,
+        parts: &mut Parts<'_>,
+    ) -> Result<Self> {
+        let load = |half| {
+            let symbol = format!("nv_direct_{}_{half}", shape.format);
+            Entry::load(&nvidia.driver, "gemv_experts", &symbol)
+        };
+        let is_plain = iter::once(shape).chain(joined).all(ExpertsShape::suits_gated_gemm);
+        Ok(Self {
+            own: Set::plan(shape, parts)?,
+            joined: joined.map(|shape| Set::plan(shape, parts)).transpose()?,
+            gated: load(if is_plain { "gated" } else { "gated_any" })?,
+            down: load("down")?,
+            compute_units: parts.planning.device.info().compute_units,
+        })
+    }
+
+    /// Writes each token's weighted sum, plus the shared expert's part, to `out`.
+    pub fn run(
+        &self,
+        run: &Run<'_>,
+        args: ExpertsArgs<'_>,
+        routing_weights: Option<&Operand>,
+        addend: Addend<'_>,
+        out: &Operand,
+    ) -> Result<()> {
+        let (shape, gate) = (&self.own.shape, addend.weights.map(|weights| run.at(weights)));
+        let own = self.own.halves(run, args, routing_weights, out);
+        let joined =
+            self.joined.as_ref().map_or(own.map(|half| GemvHalf { tokens: 0, ..half }), |set| {
+                set.halves(run, ExpertsArgs::shared(run.args), gate.as_ref(), out)
+            });
+        let launch = |half: usize, entry: &Entry<_>, blocks: usize| {
+            let params = GemvExpertsParams {
+                own: own[half],
+                own_blocks: self.own.gated_blocks() as i32,
+                early_blocks: GEMV_RESIDENT * self.compute_units as i32,
+                addend: Matrices::optional(addend.rows.map(|rows| run.at(rows)).as_ref()),
+                addend_weights: gate.map_or(ptr::null(), |weights| weights.as_ptr()),
+                joined: joined[half],
+            };
             // SAFETY: `bind` checked the operands against the layer that the grids and the buffers
             // were planned for, and the kernels drop ids of experts that are not held.
-            unsafe { entry.launch(run.stream, &Launch::new(blocks as u32, GEMV_THREADS), params) }
+            unsafe { entry.launch(run.stream, &Launch::new(blocks as u32, GEMV_THREADS), &params) }
         };
-        let ([gated_cost, down_cost], load) =
-            (shape.costs(self.activated.row_bytes()), shape.shared_load());
-        launch(&self.gated, blocks(shape.rows, width), &gated)?;
-        run.timeline.end("gate, up, activation", load, gated_cost.plus_bytes(states.bytes()))?;
-        launch(&self.down, blocks(layer.tokens, hidden), &down)?;
-        run.timeline.end("down, combine", load, down_cost.plus_bytes(out.bytes()))
+        let end = |half: usize, name, bytes| {
+            let cost = self.own.costs()[half].plus_bytes(bytes);
+            let with = |set: &Set| cost.plus_shared_expert(set.costs()[half], set.shape.rows);
+            run.timeline.end(name, shape.shared_load(), self.joined.as_ref().map_or(cost, with))
+        };
+        let sets = iter::once(&self.own).chain(&self.joined);
+        launch(0, &self.gated, sets.map(Set::gated_blocks).sum())?;
+        end(0, "gate, up, activation", run.args.hidden_states.bytes())?;
+        launch(1, &self.down, blocks(shape.layer.tokens, shape.layer.config.hidden))?;
+        end(1, "down, combine", out.bytes())
     }
 }

@@ -183,8 +183,9 @@ impl GroupedExperts {
         args: ExpertsArgs<'_>,
         prepared: Prepared,
     ) -> Result<&ExpertRows> {
-        let end = |name, cost| {
-            run.timeline.end(name, self.shape.shared_load(), self.shape.plus_shared_cost(cost))
+        let end = |name, cost: Cost| {
+            let cost = cost.plus_shared_expert(cost, self.shape.shared_rows);
+            run.timeline.end(name, self.shape.shared_load(), cost)
         };
         let ([tokens, activated], results) = (self.gemms.inputs(), &self.results);
         let [gated_cost, down_cost] = self.shape.costs(activated.row_bytes());

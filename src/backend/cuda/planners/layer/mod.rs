@@ -29,22 +29,21 @@ const COMPOSED_LAUNCHES: f64 = 8.0;
 
 pub(super) fn plan(nvidia: &Nvidia, op: &MoeLayer, planning: &Planning<'_>) -> Result<Layer> {
     let (machine, shape) = (nvidia.machine(planning)?, ExpertsShape::routed(op));
-    let front = Front::clocks(&shape, &machine);
     let plus = |of: Estimate, more| Estimate { clocks: of.clocks + more, ..of };
     let mut candidates = Vec::new();
-    if let Some(estimate) = GemvExperts::estimate(&shape, &machine) {
-        candidates.push((
-            GemvExperts::name(&shape, &machine),
-            plus(estimate, front),
-            gemv(nvidia, op),
-        ));
+    let by_gemv = [ExpertsShape::shared(op), None].into_iter().filter_map(|joined| {
+        let experts = GemvExperts::estimate(&shape, joined.as_ref(), &machine)?;
+        Some((plus(experts, Front::clocks(op, joined.is_some(), &machine)), joined))
+    });
+    if let Some((estimate, joined)) = by_gemv.min_by(|a, b| a.0.clocks.total_cmp(&b.0.clocks)) {
+        candidates.push((GemvExperts::name(&shape, &machine), estimate, gemv(nvidia, op, joined)));
     }
     for width in DECODE_WIDTHS.into_iter().filter(|_| machine.is_hopper()) {
         let offer = |grids: DecodeGrids| (grids.name(), grids.estimate, decode(nvidia, op, grids));
         candidates.extend(DecodeGrids::new(op, width as usize, &machine).map(offer));
     }
     let shape = shape.with_shared_expert();
-    let front = Front::clocks(&shape, &machine);
+    let front = Front::clocks(op, shape.shared_rows > 0, &machine);
     let rows = shape.expected_use()[0] + op.tokens as f64;
     let combine =
         START_CLOCKS + rows * DType::Bf16.bytes(op.config.hidden) as f64 / machine.memory_rate;
@@ -70,10 +69,10 @@ fn decode<'a>(nvidia: &'a Nvidia, op: &'a MoeLayer, grids: DecodeGrids) -> Build
 }
 
 /// For a few tokens: it sorts nothing, and its down kernel combines.
-fn gemv<'a>(nvidia: &'a Nvidia, op: &'a MoeLayer) -> Builder<'a> {
+fn gemv<'a>(nvidia: &'a Nvidia, op: &'a MoeLayer, joined: Option<ExpertsShape>) -> Builder<'a> {
     Box::new(move |parts| {
-        let front = Front::plan(nvidia, op, None, parts)?;
-        let experts = GemvExperts::plan(nvidia, &ExpertsShape::routed(op), parts)?;
+        let front = Front::plan(nvidia, op, None, joined.is_some(), parts)?;
+        let experts = GemvExperts::plan(nvidia, &ExpertsShape::routed(op), joined.as_ref(), parts)?;
         let gate = SharedGate::plan(op, parts)?;
         Ok(Box::new(move |run| {
             let weights = gate.as_ref().map(|gate| gate.run(run)).transpose()?;
@@ -89,7 +88,8 @@ fn gemv<'a>(nvidia: &'a Nvidia, op: &'a MoeLayer) -> Builder<'a> {
 fn grouped<'a>(nvidia: &'a Nvidia, op: &'a MoeLayer, choice: GroupedChoice) -> Builder<'a> {
     Box::new(move |parts| {
         let (experts, combine) = (choice.plan(nvidia, parts)?, CombineStep::plan(op, parts)?);
-        let front = Front::plan(nvidia, op, Some(&experts), parts)?;
+        let is_joined = experts.shared_results.is_some();
+        let front = Front::plan(nvidia, op, Some(&experts), is_joined, parts)?;
         Ok(Box::new(move |run| {
             let Fronted { routed, prepared, shared } = front.run(run, Some(&experts))?;
             let rows = experts.run(run, ExpertsArgs::routed(run.args, &routed.ids), prepared)?;

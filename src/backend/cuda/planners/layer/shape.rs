@@ -74,13 +74,6 @@ impl ExpertsShape {
         [cost(2, width, hidden), cost(1, hidden, width)]
     }
 
-    /// Adds the work of a shared expert in the same launch, which does not depend on the routing.
-    pub(super) fn plus_shared_cost(&self, cost: Cost) -> Cost {
-        let (rows, experts) = (self.shared_rows, self.shared_rows.min(1));
-        let flops = cost.flops + rows * cost.row_flops;
-        Cost { flops, ..cost.plus_bytes(rows * cost.row_bytes + experts * cost.expert_bytes) }
-    }
-
     pub(super) fn coefficients(&self) -> Activation {
         let given = self.activation().coefficients();
         Activation { limit: given.limit, alpha: given.alpha, up_offset: given.up_offset }
@@ -121,5 +114,13 @@ impl WeightPlanes {
 impl ExpertsArgs<'_> {
     pub(super) fn gate_and_up_biases(&self) -> [Matrices; 2] {
         [self.biases.map(|b| &b.gate), self.biases.map(|b| &b.up)].map(Matrices::optional)
+    }
+}
+
+impl Cost {
+    /// Adds the work of a shared expert in the same launch, which does not depend on the routing.
+    pub(super) fn plus_shared_expert(self, of: Self, rows: usize) -> Self {
+        let flops = self.flops + rows * of.row_flops;
+        Self { flops, ..self.plus_bytes(rows * of.row_bytes + rows.min(1) * of.expert_bytes) }
     }
 }

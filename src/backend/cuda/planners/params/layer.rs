@@ -57,16 +57,16 @@ kernel_params! {
         scales: Scales,
     }
 
-    /// For either half of the experts. The second has one projection.
-    struct GemvExpertsParams {
+    /// Either half of the routed experts, or of the shared one. The second has one projection.
+    struct GemvHalf {
         weights: [WeightPlanes; 2],
         biases: [Matrices; 2],
         /// The activations, which one half writes and the other reads, are dense FP32.
         input: Matrices,
         out: Matrices,
-        addend: Matrices,
-        /// These two are null for the shared expert.
+        /// Null for the shared expert.
         ids: Integers,
+        /// Null if all are 1.
         routing_weights: *const f32,
         activation: Activation,
         tokens: i32,
@@ -76,13 +76,23 @@ kernel_params! {
         k: i32,
         /// As in `SortQuantizeParams`.
         scale_rule: u32,
-        /// The blocks that may start before the first half has ended.
-        early_blocks: i32,
         /// Whether the first half applies the routing weights, to its input.
         weights_input: i32,
         formula: Formula,
+        group_scales: [GroupScales; 2],
+    }
+
+    struct GemvExpertsParams {
+        own: GemvHalf,
+        /// The first half's blocks for `own`. Any later ones are for `joined`.
+        own_blocks: i32,
+        /// The second half's blocks that may start before the first half has ended.
+        early_blocks: i32,
+        /// Null, or the results of a shared expert that had launches of its own.
+        addend: Matrices,
         /// Null, or one for each row of `addend`.
         addend_weights: *const f32,
-        group_scales: [GroupScales; 2],
+        /// A shared expert in the same launches. Without one, it has no tokens.
+        joined: GemvHalf,
     }
 }
