@@ -48,9 +48,10 @@ pub fn write_headers(out: &Path) -> Result<()> {
 pub fn sources(out: &Path, fp8_mma: Option<bool>) -> Result<Vec<PathBuf>> {
     let mut entry_points = Vec::from_iter(mixed_variants(fp8_mma).map(mixed_gemm));
     let mut sources = sources_under(Path::new("kernels-cuda/common"))?;
+    let own = if fp8_mma.is_none() { "kernels-cuda/sm90" } else { "kernels-cuda/sm80" };
+    sources.extend(sources_under(Path::new(own))?);
     if fp8_mma.is_none() {
         entry_points.extend(VARIANTS.iter().map(gemm));
-        sources.extend(sources_under(Path::new("kernels-cuda/sm90"))?);
     }
     for (symbol, text) in entry_points {
         sources.push(out.join(symbol).with_extension("cu"));

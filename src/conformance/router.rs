@@ -242,6 +242,7 @@ pub fn cases() -> Vec<Case> {
             "wide_sqrt_softplus",
             Spec { correction: Some(DType::Bf16), ..with(v4, [5, 6, 384, 136]) },
         ),
+        ("few_deep_tokens", Spec { logit_bias: Some(DType::F32), ..Spec::new([13, 3, 35, 3720]) }),
         ("wide_given_ids", Spec { given_ids: Some(hashed.clone()), ..Spec::new([3, 3, 24, 128]) }),
         ("f32_weight", Spec { weight_type: DType::F32, ..Spec::deepseek_v3([4, 8, 64, 320]) }),
         ("f16", Spec { dtype: DType::F16, weight_type: DType::F16, ..Spec::new([4, 2, 8, 320]) }),

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "sm90/layer/decode.cuh"
-#include "sm90/router/choice.cuh"
+#include "common/router/choice.cuh"
 
 namespace nv {
 

@@ -6,8 +6,8 @@
 // adds up its own chunks. Any others store each of theirs, for `router_top_k.cu` to add.
 #include "packs.cuh"
 #include "common/block_scale.cuh"
+#include "common/router/params.cuh"
 #include "sm90/pipeline/warp_roles.cuh"
-#include "sm90/router/params.cuh"
 
 namespace nv {
 namespace {

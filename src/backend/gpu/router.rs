@@ -128,6 +128,41 @@ impl ChoiceParams {
     }
 }
 
+pub(crate) fn is_aligned_bf16(args: &BoundRouter) -> bool {
+    let both = [&args.hidden_states, &args.router.weight].map(Matrices::of);
+    both.iter().all(|operand| operand.kind == KIND_BF16 && operand.wide != 0)
+}
+
+impl RouterKernel {
+    /// # Safety
+    /// `args` were bound for the planned router, `bias` is theirs, and `logits` are FP32 with a row
+    /// for each token and at least a column for each expert.
+    pub unsafe fn enqueue_logits(
+        &self,
+        stream: &Stream,
+        args: &BoundRouter,
+        bias: Option<&Operand>,
+        logits: &Operand,
+    ) -> Result<()> {
+        let params = LogitsParams {
+            hidden_states: Matrices::of(&args.hidden_states),
+            weight: Matrices::of(&args.router.weight),
+            bias: Matrices::optional(bias),
+            logits: Matrices::of(logits),
+            tokens: self.op.tokens as i32,
+            experts: self.op.experts as i32,
+            hidden: self.op.hidden as i32,
+        };
+        let (entry, tile) = match is_aligned_bf16(args) {
+            true => (&self.aligned_bf16, self.tile),
+            false => (&self.general, GENERAL_LOGITS_TILE as usize),
+        };
+        let launch = Launch::new(blocks(&self.op, tile) as u32, LOGITS_THREADS);
+        // SAFETY: the caller's promise.
+        unsafe { entry.launch(stream, &launch, &params) }
+    }
+}
+
 impl Kernel<Router> for RouterKernel {
     fn ranking(&self) -> Option<&Ranking> {
         Some(&self.ranking)
@@ -138,33 +173,18 @@ impl Kernel<Router> for RouterKernel {
     }
 
     unsafe fn enqueue(&self, stream: &Stream, args: &BoundRouter, workspace: usize) -> Result<()> {
-        let Router { tokens, experts, hidden, .. } = self.op;
+        let Router { tokens, experts, .. } = self.op;
         if args.weights.is_empty() {
             return Ok(());
         }
-        let logits =
-            Matrices::of(&Operand::dense(Router::NAME, workspace, DType::F32, &[tokens, experts])?);
-        let params = LogitsParams {
-            hidden_states: Matrices::of(&args.hidden_states),
-            weight: Matrices::of(&args.router.weight),
-            bias: Matrices::optional(args.router.logit_bias.as_ref()),
-            logits,
-            tokens: tokens as i32,
-            experts: experts as i32,
-            hidden: hidden as i32,
-        };
-        let suits = |operand: Matrices| operand.kind == KIND_BF16 && operand.wide != 0;
-        let (entry, tile) = match suits(params.hidden_states) && suits(params.weight) {
-            true => (&self.aligned_bf16, self.tile),
-            false => (&self.general, GENERAL_LOGITS_TILE as usize),
-        };
-        let logits_launch = Launch::new(blocks(&self.op, tile) as u32, LOGITS_THREADS);
-        let choice_launch = Launch::new(choice_blocks(&self.op) as u32, CHOICE_THREADS);
+        let logits = Operand::dense(Router::NAME, workspace, DType::F32, &[tokens, experts])?;
+        let params = ChoiceParams::of(&self.op, args, Matrices::of(&logits));
+        let launch = Launch::new(choice_blocks(&self.op) as u32, CHOICE_THREADS);
         // SAFETY: `bind` checked every operand, the workspace holds the logits, and `plan` checked
         // the limits of the second kernel, which bounds the ids that it is given.
         unsafe {
-            entry.launch(stream, &logits_launch, &params)?;
-            self.choice.launch(stream, &choice_launch, &ChoiceParams::of(&self.op, args, logits))
+            self.enqueue_logits(stream, args, args.router.logit_bias.as_ref(), &logits)?;
+            self.choice.launch(stream, &launch, &params)
         }
     }
 }

@@ -62,8 +62,9 @@ pub struct GroupedChoice {
 fn sort_clocks(shape: &ExpertsShape, kernels: Kernels, machine: &Machine) -> f64 {
     let (layer, sorts) = (&shape.layer, shape.groups.is_some());
     let by_token = kernels.read_block_fp8() && (kernels.gather() || !sorts);
-    let by_router =
-        by_token && !layer.expects_routes && router::suits(&RouteBuffers::router(layer), machine);
+    let by_router = by_token
+        && !layer.expects_routes
+        && router::uses_wgmma(&RouteBuffers::router(layer), machine);
     let launch = if sorts || !by_router { SORT_CLOCKS } else { 0.0 };
     let bytes_each = if by_router { 1.2 } else { 3.0 };
     let gaps = if machine.is_hopper() { 0.0 } else { GAP_CLOCKS };

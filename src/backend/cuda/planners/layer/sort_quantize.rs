@@ -86,8 +86,8 @@ pub struct Sorted<'a> {
 pub struct SortQuantize {
     shape: ExpertsShape,
     entry: Entry<SortQuantizeParams>,
-    /// Only Hopper's router counts the experts for it.
-    place: Option<Entry<PlaceParams>>,
+    /// It sorts the slots if the router has counted them.
+    place: Entry<PlaceParams>,
     /// It follows the kernel, which then quantizes nothing.
     copy: Option<CodeCopy>,
     first_rows: Buffer,
@@ -120,7 +120,6 @@ impl SortQuantize {
             let plan = SortPlan::new(&nvidia.driver, sort, &mut parts.layout)?;
             Ok((plan, parts.buffer(DType::I64, &[experts + 1])?))
         });
-        let place = || Entry::load(&nvidia.driver, "place_slots", "sm90_place_slots");
         Ok(Self {
             shape: *shape,
             // With one wave, it would only delay the down GEMM's launch.
@@ -128,7 +127,7 @@ impl SortQuantize {
             scans: gemms.gathers() && shape.rows <= SCANNED_SLOTS && experts <= SCANNED_EXPERTS,
             sort: sort.transpose()?,
             entry: Entry::load(&nvidia.driver, "sort_quantize", gemms.token_kernel())?,
-            place: nvidia.machine(parts.planning)?.is_hopper().then(place).transpose()?,
+            place: Entry::load(&nvidia.driver, "place_slots", "nv_place_slots")?,
             copy: CodeCopy::plan(shape, parts)?,
             first_rows: parts.buffer(DType::I32, &[shape.all_groups()])?,
             row_counts: parts.buffer(DType::I32, &[shape.all_groups()])?,
@@ -256,12 +255,12 @@ impl SortQuantize {
         if self.scans && (quantizes || counts.is_none()) {
             return Ok(true);
         }
-        if let Some((counts, place)) = counts.zip(self.place.as_ref()) {
+        if let Some(counts) = counts {
             let (tokens, params) = (self.shape.layer.tokens, PlaceParams { sorting, counts });
             let launch =
                 Launch::new(tokens.div_ceil(counts.block_tokens as usize) as u32, PLACE_THREADS);
             // SAFETY: the caller's promise; the router counted these ids, and so checked the kernel's limits.
-            unsafe { place.launch(run.stream, &launch, &params) }?;
+            unsafe { self.place.launch(run.stream, &launch, &params) }?;
             return Ok(false);
         }
         let bound = BoundSort {

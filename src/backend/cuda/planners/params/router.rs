@@ -50,7 +50,21 @@ kernel_params! {
         by_tma: i32,
     }
 
-    const ROUTER_CHOICE_WARPS: i32 = 32;
+    /// The partial logits of `router_parts.cu`, and the experts of one of its blocks.
+    const ROUTER_PARTS: i32 = 8;
+    const ROUTER_PART_EXPERTS: i32 = 8;
+
+    struct RouterPartsParams {
+        hidden_states: Matrices,
+        weight: Matrices,
+        partials: PartialLogits,
+        tokens: i32,
+        experts: i32,
+        hidden: i32,
+    }
+
+    /// On Hopper, and on the other cards, where each warp gets all the registers that it needs.
+    const ROUTER_CHOICE_WARPS: [u32; 2] = [32, 16];
     /// The most tokens that a block of the choice takes. A count of them fits a byte.
     const ROUTER_BLOCK_TOKENS: i32 = 128;
 

@@ -1,12 +1,14 @@
 //! The router in two launches: partial logits on the tensor cores, then their sum and the top-k.
 
-mod logits;
+mod mma_logits;
 mod top_k;
+mod wgmma_logits;
 
 use std::sync::Arc;
 
-use self::logits::{Logits, Tiling};
+use self::mma_logits::MmaLogits;
 use self::top_k::TopK;
+use self::wgmma_logits::{Tiling, WgmmaLogits};
 use super::params::router::*;
 use super::{Machine, Nvidia, START_CLOCKS};
 use crate::backend::cuda::Cuda;
@@ -37,6 +39,11 @@ pub struct Done {
     pub counts: Option<ExpertCounts>,
 }
 
+enum Logits {
+    Wgmma(WgmmaLogits),
+    Mma(MmaLogits),
+}
+
 pub struct RouterKernel {
     cuda: Arc<Cuda>,
     own: Option<(Ranking, Logits, TopK)>,
@@ -44,13 +51,15 @@ pub struct RouterKernel {
     portable: portable::RouterKernel,
 }
 
-/// Whether the router has kernels of our own. The portable ones sum in another order, so this must
-/// not depend on the number of tokens.
-pub fn suits(op: &Router, machine: &Machine) -> bool {
-    machine.is_hopper()
-        && op.dtype == DType::Bf16
-        && op.hidden >= ROUTER_BLOCK_K as usize
-        && TopK::suits(op)
+/// Whether the router has kernels of our own. The portable ones round differently, so this must not
+/// depend on the number of tokens.
+fn suits(op: &Router) -> bool {
+    op.dtype == DType::Bf16 && op.hidden >= ROUTER_BLOCK_K as usize && TopK::suits(op)
+}
+
+/// Whether its logits are by WGMMA. Only that kernel can quantize the tokens.
+pub fn uses_wgmma(op: &Router, machine: &Machine) -> bool {
+    machine.is_hopper() && suits(op)
 }
 
 fn estimates(op: &Router, machine: &Machine) -> impl Iterator<Item = (Tiling, Estimate)> {
@@ -64,7 +73,7 @@ fn estimates(op: &Router, machine: &Machine) -> impl Iterator<Item = (Tiling, Es
 impl RouterKernel {
     /// The clocks of the kernels that a plan takes unless it is forced.
     pub fn clocks(op: &Router, machine: &Machine) -> f64 {
-        if suits(op, machine) {
+        if uses_wgmma(op, machine) {
             return estimates(op, machine).map(|(_, of)| of.clocks).fold(f64::INFINITY, f64::min);
         }
         let weights = op.experts as f64 * op.hidden as f64;
@@ -77,11 +86,17 @@ impl RouterKernel {
     pub fn plan(nvidia: &Nvidia, op: &Router, planning: &Planning<'_>) -> Result<Self> {
         let portable = portable::plan(&nvidia.driver, op, planning)?;
         let (machine, mut own) = (nvidia.machine(planning)?, None);
-        if suits(op, &machine) && planning.options.kernel.as_deref() != Some(portable.name()) {
-            let candidates = estimates(op, &machine)
-                .map(|(tiling, estimate)| (tiling.name(op), Grounds::Estimate(estimate), tiling));
-            let (ranking, tiling) = Ranking::pick(candidates, planning);
-            let logits = Logits::plan(nvidia, op, tiling)?;
+        if suits(op) && planning.options.kernel.as_deref() != Some(portable.name()) {
+            let (ranking, logits) = if machine.is_hopper() {
+                let candidates = estimates(op, &machine).map(|(tiling, estimate)| {
+                    (tiling.name(op), Grounds::Estimate(estimate), tiling)
+                });
+                let (ranking, tiling) = Ranking::pick(candidates, planning);
+                (ranking, Logits::Wgmma(WgmmaLogits::plan(nvidia, op, tiling)?))
+            } else {
+                let (ranking, logits) = MmaLogits::plan(nvidia, op, planning)?;
+                (ranking, Logits::Mma(logits))
+            };
             own = Some((ranking, logits, TopK::plan(nvidia, op, &machine)?));
         }
         Ok(Self { cuda: Arc::clone(&nvidia.cuda), own, portable })
@@ -110,9 +125,14 @@ impl RouterKernel {
         };
         // SAFETY: the caller's promise; the second kernel reads the partial logits of the first.
         self.cuda.with(|| unsafe {
-            let partials = logits.launch(stream, args, workspace, extras.tokens)?;
+            let (partials, quantized) = match logits {
+                Logits::Wgmma(of) => {
+                    (of.launch(stream, args, workspace, extras.tokens)?, extras.tokens.is_some())
+                }
+                Logits::Mma(of) => (of.launch(stream, args, workspace, &self.portable)?, false),
+            };
             let counts = top_k.launch(stream, args, partials, extras.counts)?;
-            Ok(Done { quantized: extras.tokens.is_some(), counts })
+            Ok(Done { quantized, counts })
         })
     }
 }
@@ -123,7 +143,10 @@ impl Kernel<Router> for RouterKernel {
     }
 
     fn workspace_bytes(&self) -> usize {
-        let own = self.own.as_ref().map_or(0, |(_, logits, _)| logits.workspace_bytes());
+        let own = self.own.as_ref().map_or(0, |(_, logits, _)| match logits {
+            Logits::Wgmma(of) => of.workspace_bytes(),
+            Logits::Mma(of) => of.workspace_bytes(),
+        });
         own.max(self.portable.workspace_bytes())
     }
 

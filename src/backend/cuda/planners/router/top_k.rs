@@ -15,8 +15,7 @@ const FEWEST_TOKENS: usize = 8;
 
 /// Over half of a multiprocessor's, though the logits need less. Otherwise blocks that start early
 /// pile up on the few multiprocessors that the GEMM leaves idle.
-const SHARED_BYTES: u32 = 116 << 10;
-const _: () = assert!(4 * ROUTER_CHOICE_WARPS * ROUTER_MAX_EXPERTS <= SHARED_BYTES as i32);
+const HOPPER_SHARED_BYTES: u32 = 116 << 10;
 
 /// These two are a fixed part, and a part for each expert of a lane. They were fitted on an H100.
 const LATENCY_CLOCKS: [f64; 2] = [4500.0, 270.0];
@@ -40,6 +39,8 @@ fn block_tokens(op: &Router, machine: &Machine) -> usize {
 pub struct TopK {
     op: Router,
     block_tokens: usize,
+    most_warps: usize,
+    shared_bytes: u32,
     entry: Entry<RouterChoiceParams>,
 }
 
@@ -61,9 +62,18 @@ impl TopK {
     }
 
     pub fn plan(nvidia: &Nvidia, op: &Router, machine: &Machine) -> Result<Self> {
-        let (module, symbol) = ("router_top_k", "sm90_router_top_k");
-        let entry = Entry::load_with_shared(&nvidia.driver, module, symbol, SHARED_BYTES)?;
-        Ok(Self { op: *op, block_tokens: block_tokens(op, machine), entry })
+        let (module, symbol) = ("router_top_k", "nv_router_top_k");
+        let most_warps = ROUTER_CHOICE_WARPS[usize::from(!machine.is_hopper())] as usize;
+        let logits = DType::F32.bytes(most_warps * ROUTER_MAX_EXPERTS as usize) as u32;
+        let shared_bytes = logits.max(if machine.is_hopper() { HOPPER_SHARED_BYTES } else { 0 });
+        let entry = Entry::load_with_shared(&nvidia.driver, module, symbol, shared_bytes)?;
+        Ok(Self {
+            op: *op,
+            block_tokens: block_tokens(op, machine),
+            most_warps,
+            shared_bytes,
+            entry,
+        })
     }
 
     fn blocks(&self) -> usize {
@@ -100,10 +110,10 @@ impl TopK {
             bias: Matrices::optional(args.router.logit_bias.as_ref()),
             counts,
         };
-        let turns = self.block_tokens.div_ceil(ROUTER_CHOICE_WARPS as usize);
+        let turns = self.block_tokens.div_ceil(self.most_warps);
         let warps = self.block_tokens.div_ceil(turns);
         let launch = Launch {
-            shared_bytes: SHARED_BYTES,
+            shared_bytes: self.shared_bytes,
             ..Launch::new(self.blocks() as u32, warps as u32 * WAVE)
         };
         // SAFETY: the caller's promise; `suits` and the portable planner checked the kernel's limits,

@@ -1,8 +1,8 @@
 // From partial logits to experts and weights, with a warp for each token. A block takes consecutive tokens,
 // and can count its choices of each expert for `place_slots.cu`.
-#include "sm90/router/params.cuh"
+#include "common/router/params.cuh"
 
-#include "sm90/router/choice.cuh"
+#include "common/router/choice.cuh"
 
 namespace nv {
 namespace {
@@ -69,7 +69,7 @@ template <int SHARE> DEVICE void choose_for_block(const RouterChoiceParams& p, c
 }  // namespace
 }  // namespace nv
 
-RESIDENT_KERNEL(ROUTER_CHOICE_WARPS * WAVE, 1) sm90_router_top_k(const __grid_constant__ RouterChoiceParams p) {
+RESIDENT_KERNEL(ROUTER_CHOICE_WARPS[__CUDA_ARCH__ != 900] * WAVE, 1) nv_router_top_k(const __grid_constant__ RouterChoiceParams p) {
   SHARED __align__(16) float bias[ROUTER_MAX_EXPERTS];
   // Four counts of a byte each.
   SHARED u32 counts[ROUTER_MAX_EXPERTS / 4];

@@ -1,7 +1,7 @@
 // The second half of a stable counting sort of the slots by expert. The router's top-k was the first: it counted
 // each block's choices. A block here has the same tokens, adds up the counts before its own, and hands out rows.
 #include "common/sorting.cuh"
-#include "sm90/router/params.cuh"
+#include "common/router/params.cuh"
 
 namespace {
 
@@ -79,7 +79,7 @@ DEVICE u32 start_experts(const SortingParams& p, Slices slices, Shared& shared) 
 
 }  // namespace
 
-RESIDENT_KERNEL(PLACE_THREADS, 1) sm90_place_slots(const PlaceParams p) {
+RESIDENT_KERNEL(PLACE_THREADS, 1) nv_place_slots(const PlaceParams p) {
   constexpr int TURNS = ROUTER_BLOCK_TOKENS * WAVE / PLACE_THREADS;
   SHARED __align__(16) Shared shared;
   const SortingParams& sorting = p.sorting;

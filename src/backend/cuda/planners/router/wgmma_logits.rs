@@ -157,13 +157,13 @@ impl Tiling {
     }
 }
 
-pub struct Logits {
+pub struct WgmmaLogits {
     op: Router,
     tiling: Tiling,
     entry: Entry<RouterLogitsParams>,
 }
 
-impl Logits {
+impl WgmmaLogits {
     pub fn plan(nvidia: &Nvidia, op: &Router, tiling: Tiling) -> Result<Self> {
         let (symbol, shared) = (format!("sm90_router_gemm_{}", tiling.tile_n), MOST_SHARED_BYTES);
         let entry = Entry::load_with_shared(&nvidia.driver, "router_gemm", &symbol, shared as u32)?;
@@ -178,7 +178,7 @@ impl Logits {
     ///
     /// # Safety
     /// The context is current, `args` were bound for the planned router and are BF16, `workspace`
-    /// has [`Logits::workspace_bytes`], and `quantized` has the shape of the hidden states.
+    /// has [`WgmmaLogits::workspace_bytes`], and `quantized` has the shape of the hidden states.
     pub unsafe fn launch(
         &self,
         stream: &Stream,

@@ -1,7 +1,7 @@
 // The parameters of the router's kernels. Each generated header needs those before it.
 #pragma once
 
-#include "sm90/prelude.cuh"
+#include "common/prelude.cuh"
 
 #include "params/router.h"
 #include "params/nv/layer.h"
