@@ -91,7 +91,7 @@ fn mixed_gemm(variant: &MixedVariant) -> (String, String) {
     let (bits, stage_k, mx, block_fp8) =
         (codes.bits(), codes.stage_k(), codes.is_mx(), codes == Codes::Fp8);
     let (folded, fp8_tokens, promotes) =
-        (math == Math::Folded, math != Math::Bf16, block_fp8 || rescaled);
+        (math == Math::Folded, math != Math::Bf16, variant.promotes());
     let decoder = if math == Math::Fp8 { "PlainDecoder" } else { codes.names()[1] };
     let consumer = |name| {
         format!(

@@ -30,6 +30,9 @@ struct alignas(16) Tile {
   int is_ready;  // Whether its inputs are complete even if the previous kernel is still running.
 };
 
+// As a tile's rows, it ends a block's tiles.
+constexpr int NO_MORE_TILES = -1;
+
 struct KRange {
   int first_k_block, k_blocks;
 };

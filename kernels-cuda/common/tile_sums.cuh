@@ -128,30 +128,33 @@ template <class C, int TOKENS> struct TileSums {
     }
   }
 
+  // Writes the warp's 16 columns of eight tokens into those tokens' swizzled rows.
+  template <int ORDER> DEVICE void transpose_eight(const float* values, uint4 (*rows)[8]) const {
+    const u32 pairs[2] = {round_to_bf16(values[0], values[1]), round_to_bf16(values[2], values[3])};
+    if constexpr (ORDER == ORDER_PLAIN && __CUDA_ARCH__ == 900) {
+      stmatrix_x2_transposed(shared_address(&rows[lane % 8][warp % 4 * 2 + lane / 8 % 2 ^ lane % 8]), pairs[0], pairs[1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = lane % 4 * 2 + i % 2, decoded = decoded_place(warp % 4 * WARP_ROWS + lane / 4 + i / 2 * 8, ORDER);
+        const int place = ORDER == ORDER_LANES ? decoded / 8 * 4 + decoded % 4 : decoded;
+        reinterpret_cast<u16*>(&rows[token][place / 8 ^ token])[place % 8] = u16(pairs[i / 2] >> 16 * (i % 2));
+      }
+    }
+  }
+
   // The warpgroup turns its 64 columns into rows of 128 bytes in shared memory, and stores those. In ORDER_LANES,
   // the two warpgroups' columns take turns by fours.
   template <int ORDER> DEVICE void store_half(const float (&values)[ACCUM], int first_column, int end_column) {
     auto& buffer = shared.store_buffers[warp / 4];
     const int thread = warp % 4 * WAVE + lane;
-    const auto place_of = [](int column) {
-      const int place = decoded_place(column, ORDER);
-      return ORDER == ORDER_LANES ? place / 8 * 4 + place % 4 : place;
-    };
-    const int places[2] = {place_of(warp % 4 * WARP_ROWS + lane / 4), place_of(warp % 4 * WARP_ROWS + lane / 4 + 8)};
     const int column = first_column + warp / 4 * WGMMA_M + thread % 8 * 8;
 #pragma unroll
     for (int first = 0; first < TOKENS; first += C::BUFFER_ROWS) {
       const int end = smaller(first + C::BUFFER_ROWS, TOKENS);
       warpgroup_sync(warp);
 #pragma unroll
-      for (int i = first / 2; i < end / 2; i += 2) {
-        const u32 pair = round_to_bf16(values[i], values[i + 1]);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const int within = lane % 4 * 2 + j, place = places[i / 2 % 2];
-          reinterpret_cast<u16*>(&buffer[i / 4 * 8 - first + within][place / 8 ^ within])[place % 8] = u16(pair >> 16 * j);
-        }
-      }
+      for (int token = first; token < end; token += 8) transpose_eight<ORDER>(values + token / 2, buffer + token - first);
       warpgroup_sync(warp);
 #pragma unroll
       for (int row = first; row < end; row += 16) {

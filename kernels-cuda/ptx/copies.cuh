@@ -58,6 +58,10 @@ DEVICE void stmatrix_x4_transposed(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) 
                ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
 }
 
+DEVICE void stmatrix_x2_transposed(u32 address, u32 m0, u32 m1) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(m0), "r"(m1) : "memory");
+}
+
 // Transposes an 8x8 matrix of 16-bit values, of which each lane holds two.
 DEVICE u32 movmatrix(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

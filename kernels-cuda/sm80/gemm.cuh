@@ -89,29 +89,43 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
   }
 };
 
-// Deals one tile, and then one more only to learn whether the block has another.
-struct NextTile {
-  u32 index = block_index(), found = 0;
+// The blocks take tiles in turn, and so do the warps that list a block's tiles.
+struct ListDealer {
+  u32 start, place;
 
-  DEVICE u32 first() { return found = 0, index; }
-  DEVICE u32 after(const Work&, u32 at, u32, u32) const { return found < 2 ? at + block_count() : ~0u; }
+  DEVICE u32 first() const { return start; }
+  DEVICE u32 after(const Work&, u32 at, u32, u32) const { return place < LISTED_TILES ? at + LISTING_WARPS * block_count() : ~0u; }
 };
 
-// The grid usually has a block for each tile. So every warp walks the groups anew for each, and keeps no registers for
-// that while it multiplies.
+// Walking the groups takes longer than a short tile's multiplies, which also leave no registers for it. So one walk
+// finds many tiles.
+template <class C> DEVICE void list_tiles(const Work& work, TileList& list, int warp) {
+  ListDealer dealer = {list.next + warp * block_count(), u32(warp)};
+  walk_tiles<Rasterization<C::TILE_M, MixedLayout<C>::TILE_N, 16>>(work, dealer, [&](const Tile& tile) {
+    if (lane_index() == 0) list.tiles[dealer.place] = tile;
+    dealer.place += LISTING_WARPS;
+  });
+  if (lane_index() == 0 && dealer.place < LISTED_TILES) list.tiles[dealer.place].rows = NO_MORE_TILES;
+}
+
 template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
   auto& shared = shared_memory<MmaShared<C>, C::SHARED_BYTES>();
+  TileList& list = shared.list;
   const int warp = uniform(wave_index());
-  for (NextTile next;; next.index += block_count()) {
-    Tile tile = {};
-    walk_tiles<Rasterization<C::TILE_M, MixedLayout<C>::TILE_N, 16>>(p.work, next, [&](const Tile& dealt) {
-      if (next.found++ == 0) tile = dealt;
-    });
+  if (thread_index() == 0) list.next = block_index();
+  for (int place = 0;; place = place + 1 < LISTED_TILES ? place + 1 : 0) {
+    if (place == 0) {
+      sync_block();
+      if (warp < LISTING_WARPS) list_tiles<C>(p.work, list, warp);
+      sync_block();
+      if (thread_index() == 0) list.next += LISTED_TILES * block_count();
+    }
     // The multiplies have no registers to spare, so the tile goes into the uniform ones.
+    Tile tile = list.tiles[place];
     tile.rows = uniform(tile.rows), tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
     tile.first_row = uniform(tile.first_row), tile.first_column = uniform(tile.first_column), tile.first_k_block = uniform(tile.first_k_block);
+    if (tile.rows == NO_MORE_TILES) return;
     if (tile.rows > 0) with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });
-    if (next.found < 2) return;
   }
 }
 

@@ -5,16 +5,28 @@
 
 namespace nv {
 
-template <class C> union MmaShared {
-  struct {
-    typename MixedLayout<C>::Codes codes[C::STAGES];
-    // For each row of weights: four MX scales, or the bits of block FP8's one.
-    u32 b_scales[C::STAGES][2][SLAB_ROWS];
-    float a_factors[C::STAGES][C::TILE_M];
+// There is room for only so many beside the largest stages.
+constexpr int LISTED_TILES = 12, LISTING_WARPS = 4;
+
+// A block's next tiles. The list after this one starts with the tile `next`.
+struct TileList {
+  Tile tiles[LISTED_TILES];
+  u32 next;
+};
+
+template <class C> struct MmaShared {
+  union {
+    struct {
+      typename MixedLayout<C>::Codes codes[C::STAGES];
+      // For each row of weights: four MX scales, or the bits of block FP8's one.
+      u32 b_scales[C::STAGES][2][C::MX || C::BLOCK_FP8 ? SLAB_ROWS : 1];
+      float a_factors[C::STAGES][C::PROMOTES ? C::TILE_M : 1];
+    };
+    // The epilogue reuses the stages. The padding spreads the rows of activations over the banks.
+    uint4 store_buffers[2][C::BUFFER_ROWS][8];
+    float unquantized[C::GATED && C::FP8_TOKENS ? C::BUFFER_ROWS : 1][TILE_K + 4];
   };
-  // The epilogue reuses the stages. The padding spreads the rows of activations over the banks.
-  uint4 store_buffers[2][C::BUFFER_ROWS][8];
-  float unquantized[C::GATED && C::FP8_TOKENS ? C::BUFFER_ROWS : 1][TILE_K + 4];
+  TileList list;
 };
 
 // Each warp copies its own 16 rows of both halves of the weights, and all of them share the tokens. Each `load` starts

@@ -6,9 +6,6 @@
 
 namespace nv {
 
-// As a tile's rows, it ends the queue.
-constexpr int NO_MORE_TILES = -1;
-
 // A pipeline whose stages hold tiles. The scheduler warp is its producer, and all other warps consume it.
 struct TileQueue {
   static constexpr int STAGES = 8;

@@ -15,6 +15,8 @@ const SHARED_BYTES: usize = 228 * 1024;
 const RESERVED_BYTES: usize = 1024;
 /// The most that a block may have on every card from compute capability 8.0 on.
 const MMA_SHARED_BYTES: usize = 99 * 1024;
+/// The tiles that a block of that kernel has found and not yet multiplied, and some padding.
+const TILE_LIST_BYTES: usize = 512;
 const MAX_STAGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -307,6 +309,11 @@ impl MixedVariant {
         if self.tile_m() < most { self.tile_m() } else { most }
     }
 
+    /// Whether each block of `k` is summed apart, to be scaled by its tokens' factors.
+    pub const fn promotes(&self) -> bool {
+        matches!(self.codes, Fp8) || matches!(self.role, MixedRole::Rescaled)
+    }
+
     /// As in [`Variant::gathers`]. A tile with two passes would have to gather its rows twice.
     pub fn gathers(&self) -> bool {
         self.role == MixedRole::Gated && self.slabs == 2
@@ -339,7 +346,13 @@ impl MixedVariant {
             // Two short tiles share a multiprocessor that has the memory, so each has half the registers.
             let (stages, resident) =
                 (MMA_SHARED_BYTES / (codes + scales), if self.tile_m() <= 32 { 2 } else { 1 });
-            return SharedMemory { resident, stages, bytes: stages * (codes + scales) };
+            // The tallest tiles have room for their list only where scales are left out.
+            let of_rows =
+                if self.codes.is_mx() || matches!(self.codes, Fp8) { weight_rows } else { 0 };
+            let of_tokens = if self.promotes() { self.tile_m() } else { 0 };
+            let bytes = stages * (codes + 4 * (of_rows + of_tokens)) + TILE_LIST_BYTES;
+            assert!(bytes <= MMA_SHARED_BYTES);
+            return SharedMemory { resident, stages, bytes };
         }
         let scales = match self.codes {
             Mxfp4 | Mxfp8 => scales,

@@ -22,6 +22,12 @@ use crate::{DType, Op, Result, Stream};
 /// Half as many as for FP8, since a row of activations is twice as long.
 const BAND_TILES: i32 = 8;
 
+/// Up to this many blocks of `k`, a tile has about as few instructions as finding it takes.
+const PERSISTENT_K_BLOCKS: usize = 8;
+
+/// A block of the `mma.sync` kernel looks a dozen grids ahead for its tiles, in 32 bits.
+const MOST_MMA_BLOCKS: usize = 1 << 26;
+
 /// A variant with its estimate.
 pub type Rated = (&'static MixedVariant, Estimate);
 
@@ -127,6 +133,12 @@ impl MixedVariant {
         rows.div_ceil(self.tile_m()) * n.div_ceil(slabs * SLAB_ROWS)
     }
 
+    /// Whether the blocks of the `mma.sync` kernel take many tiles each. The hardware balances a
+    /// block for each tile better, but then each has to find its tile, which a short one cannot hide.
+    fn is_persistent(&self, load: &Load) -> bool {
+        load.matrices > 1 && load.k_blocks <= PERSISTENT_K_BLOCKS
+    }
+
     /// The weight rows of one load. A stage has one each of gate and up, or else one for each slab.
     fn part_rows(&self) -> usize {
         if self.role == MixedRole::Gated { self.slabs * SLAB_ROWS / 2 } else { SLAB_ROWS }
@@ -159,8 +171,11 @@ impl MixedLauncher {
             launch,
         };
         if !variant.wgmma {
-            // The hardware deals out a block for each tile, unless some multiprocessors are held back.
-            let most = if machine.is_whole { i32::MAX as usize / 2 } else { machine.clusters[1] };
+            let most = match (machine.is_whole, variant.is_persistent(&load)) {
+                (false, _) => machine.clusters[1],
+                (true, true) => machine.clusters[1] * variant.shared().resident,
+                (true, false) => MOST_MMA_BLOCKS,
+            };
             let launch = launch(variant.shared(), most_units.min(most), 1);
             let entry = nvidia.load(&variant.symbol(), variant.shared())?;
             return Ok(planned(entry, Launch { threads: variant.threads(), ..launch }));
