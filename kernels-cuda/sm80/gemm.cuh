@@ -111,21 +111,26 @@ template <class C> DEVICE void list_tiles(const Work& work, TileList& list, int 
 template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
   auto& shared = shared_memory<MmaShared<C>, C::SHARED_BYTES>();
   TileList& list = shared.list;
-  const int warp = uniform(wave_index());
   if (thread_index() == 0) list.next = block_index();
-  for (int place = 0;; place = place + 1 < LISTED_TILES ? place + 1 : 0) {
+  if (lane_index() == 0) list.places[wave_index()] = 0;
+  // The multiplies have no registers to spare. So nothing is kept from tile to tile, and the tile is in uniform ones.
+  for (;;) {
+    __syncwarp();
+    const int warp = uniform(wave_index()), place = uniform(list.places[wave_index()]);
+    __syncwarp();
+    if (lane_index() == 0) list.places[warp] = place + 1 < LISTED_TILES ? place + 1 : 0;
     if (place == 0) {
       sync_block();
       if (warp < LISTING_WARPS) list_tiles<C>(p.work, list, warp);
       sync_block();
       if (thread_index() == 0) list.next += LISTED_TILES * block_count();
     }
-    // The multiplies have no registers to spare, so the tile goes into the uniform ones.
     Tile tile = list.tiles[place];
-    tile.rows = uniform(tile.rows), tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
-    tile.first_row = uniform(tile.first_row), tile.first_column = uniform(tile.first_column), tile.first_k_block = uniform(tile.first_k_block);
     if (tile.rows == NO_MORE_TILES) return;
-    if (tile.rows > 0) with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });
+    tile.rows = uniform(tile.rows), tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
+    tile.first_row = uniform(tile.first_row), tile.first_column = uniform(tile.first_column);
+    tile.first_k_block = C::GATED ? 0 : uniform(tile.first_k_block);
+    with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });
   }
 }
 

@@ -12,6 +12,8 @@ constexpr int LISTED_TILES = 12, LISTING_WARPS = 4;
 struct TileList {
   Tile tiles[LISTED_TILES];
   u32 next;
+  // Where each warp is in the list.
+  int places[CONSUMER_WARPS];
 };
 
 template <class C> struct MmaShared {

@@ -113,6 +113,11 @@ impl Driver {
     pub fn embedded_kernels(&self, target: &str) -> BTreeSet<String> {
         cubins(target).flat_map(|(_, image)| lines("stand_in_kernels_of", image.as_ptr())).collect()
     }
+
+    /// MOEKIT_CUDA_ARCHS may leave out any but Hopper.
+    pub fn built_targets(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        TARGETS.into_iter().filter(|&(name, _)| name == "sm90" || cubins(name).next().is_some())
+    }
 }
 
 impl Drop for Driver {

@@ -21,10 +21,12 @@ fn the_portable_kernels_can_be_forced() -> Result<()> {
 #[test]
 fn the_workspace_never_shrinks_as_the_tokens_grow() -> Result<()> {
     let driver = Driver::take_turn();
-    let bytes = |tokens| driver.device(0).plan(Router::new(tokens, 8, 256, 7168));
-    let sizes = (0..16).map(|power| Ok(bytes(1 << power)?.workspace_bytes()));
-    let sizes = sizes.collect::<Result<Vec<_>>>()?;
-    assert!(sizes.is_sorted(), "{sizes:?}");
+    for (target, ordinal) in driver.built_targets() {
+        let bytes = |tokens| driver.device(ordinal).plan(Router::new(tokens, 8, 256, 7168));
+        let sizes = (0..16).map(|power| Ok(bytes(1 << power)?.workspace_bytes()));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        assert!(sizes.is_sorted(), "{target}: {sizes:?}");
+    }
     Ok(())
 }
 
@@ -54,6 +56,27 @@ fn a_layer_reads_its_tokens_once() -> Result<()> {
         let kernels: Vec<_> = driver.take_launches().into_iter().map(|one| one.kernel).collect();
         assert_eq!(kernels.len(), launches, "{kernels:?}");
         assert!(!kernels.iter().any(|name| name.contains("sort")), "{kernels:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_shared_expert_of_the_same_format_joins_the_gemv_kernels() -> Result<()> {
+    let driver = Driver::take_turn();
+    for (target, ordinal) in driver.built_targets() {
+        let stream = driver.device(ordinal).stream()?;
+        let kernel = if target == "sm90" { "sm90_direct_fp8" } else { "sm80_direct_fp8" };
+        for (format, launches) in [(WeightFormat::Fp8, 4), (WeightFormat::Bf16, 6)] {
+            let config = MoeConfig::new(256, 8, 7168, 256).shared(384, format);
+            let (weights, mut states) =
+                (weights(&stream, &config)?, States::new(&stream, &config, 1)?);
+            let options = PlanOptions::new().kernel(kernel);
+            let plan = stream.device().plan_with(MoeLayer::new(config, 1), &options)?;
+            let mut workspace = stream.workspace(plan.workspace_bytes())?;
+            driver.take_launches();
+            plan.run(&stream, states.args(&weights), workspace.view_mut())?;
+            assert_eq!(driver.take_launches().len(), launches, "{target}, {format}");
+        }
     }
     Ok(())
 }

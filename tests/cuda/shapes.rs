@@ -9,7 +9,7 @@ use moekit::ops::ScaleRecipe::{RowByRow, RowByTile};
 use moekit::ops::*;
 use moekit::{DType, Device, Error, Op, PlanOptions, Result};
 
-use crate::driver::{Driver, SLICE, TARGETS};
+use crate::driver::{Driver, SLICE};
 use crate::rig::Rig;
 
 const MAX: usize = 1 << 30;
@@ -65,6 +65,7 @@ fn small_problems(rig: &Rig) -> Result<()> {
     for columns in [1, 2, 4, 8, 144, 1027] {
         row_ops(rig, 3, 1000, columns)?;
     }
+    rig.router([5, 2, 8, 128], DType::Bf16)?;
     rig.engine_operands()?;
     crate::backward::small_problems(rig)?;
     layers(rig, MoeConfig::new(1, 1, 32, 32), 1)?;
@@ -75,12 +76,8 @@ fn small_problems(rig: &Rig) -> Result<()> {
 #[test]
 fn small_problems_launch_every_kernel() -> Result<()> {
     let driver = Driver::take_turn();
-    for (target, ordinal) in TARGETS {
+    for (target, ordinal) in driver.built_targets() {
         let embedded = driver.embedded_kernels(target);
-        // MOEKIT_CUDA_ARCHS may leave out the others.
-        if embedded.is_empty() && target != "sm90" {
-            continue;
-        }
         let rig = Rig::new(&driver, ordinal)?;
         small_problems(&rig)?;
         let launched: BTreeSet<_> = rig.launches.take().into_iter().map(|one| one.kernel).collect();
