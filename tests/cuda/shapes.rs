@@ -69,6 +69,7 @@ fn small_problems(rig: &Rig) -> Result<()> {
     rig.engine_operands()?;
     crate::backward::small_problems(rig)?;
     layers(rig, MoeConfig::new(1, 1, 32, 32), 1)?;
+    rig.layer(MoeConfig::new(8, 8, 128, 32), 2100)?;
     layers(rig, MoeConfig::new(1, 1, 32, 32).weight_on_input(true), 1)?;
     layers(rig, MoeConfig::new(32, 4, 2880, 2880), 513)
 }
