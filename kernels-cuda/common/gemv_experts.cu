@@ -136,7 +136,7 @@ template <Format F, int AT_ONCE> DEVICE void add_slots(const GemvHalf& p, u32 to
 
 // A block makes 16 outputs of one token, from all of its slots.
 template <Format F> DEVICE void down(const GemvExpertsParams& params) {
-  // Four of MXFP4's spill a few registers, so only Hopper, on which that was timed, takes so many.
+  // Four of MXFP4's take every register, so only Hopper, on which that was timed, loads so many.
   constexpr int AT_ONCE = F == Format::MXFP4 && __CUDA_ARCH__ == 900 ? 4 : F == Format::BF16 ? 1 : 2;
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<GEMV_COLUMNS> all;
