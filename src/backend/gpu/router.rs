@@ -109,7 +109,7 @@ impl ChoiceParams {
         }
     }
 
-    /// The twin of the function in Hopper's `choice.cuh`. There are at most 32 groups.
+    /// The twin of the function in NVIDIA's `choice.cuh`. There are at most 32 groups.
     #[cfg(feature = "cuda")]
     pub fn experts_per_lane(&self) -> i32 {
         let groups = self.groups as u32;

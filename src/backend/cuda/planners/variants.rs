@@ -343,16 +343,7 @@ impl MixedVariant {
             (a_bytes * self.tile_m() + weight_rows * self.codes.bits() / 8) * self.codes.stage_k();
         let scales = (weight_rows + self.tile_m()) * 4;
         if !self.wgmma {
-            // Two short tiles share a multiprocessor that has the memory, so each has half the registers.
-            let (stages, resident) =
-                (MMA_SHARED_BYTES / (codes + scales), if self.tile_m() <= 32 { 2 } else { 1 });
-            // The tallest tiles have room for their list only where scales are left out.
-            let of_rows =
-                if self.codes.is_mx() || matches!(self.codes, Fp8) { weight_rows } else { 0 };
-            let of_tokens = if self.promotes() { self.tile_m() } else { 0 };
-            let bytes = stages * (codes + 4 * (of_rows + of_tokens)) + TILE_LIST_BYTES;
-            assert!(bytes <= MMA_SHARED_BYTES);
-            return SharedMemory { resident, stages, bytes };
+            return self.mma_shared(codes, MMA_SHARED_BYTES / (codes + scales));
         }
         let scales = match self.codes {
             Mxfp4 | Mxfp8 => scales,
@@ -371,6 +362,18 @@ impl MixedVariant {
             self.buffer_rows() * buffer_row_bytes + 512,
             codes + scales + 16,
         )
+    }
+
+    /// For the `mma.sync` kernel, whose stages each have this many bytes of codes.
+    const fn mma_shared(&self, codes: usize, stages: usize) -> SharedMemory {
+        // The tallest tiles have room for their list only where scales are left out.
+        let has_scales = self.codes.is_mx() || matches!(self.codes, Fp8);
+        let of_rows = if has_scales { self.slabs * SLAB_ROWS } else { 0 };
+        let of_tokens = if self.promotes() { self.tile_m() } else { 0 };
+        let bytes = stages * (codes + 4 * (of_rows + of_tokens)) + TILE_LIST_BYTES;
+        assert!(bytes <= MMA_SHARED_BYTES);
+        // Two short tiles share a multiprocessor that has the memory, so each has half the registers.
+        SharedMemory { resident: if self.tile_m() <= 32 { 2 } else { 1 }, stages, bytes }
     }
 }
 

@@ -133,12 +133,6 @@ impl MixedVariant {
         rows.div_ceil(self.tile_m()) * n.div_ceil(slabs * SLAB_ROWS)
     }
 
-    /// Whether the blocks of the `mma.sync` kernel take many tiles each. The hardware balances a
-    /// block for each tile better, but then each has to find its tile, which a short one cannot hide.
-    fn is_persistent(&self, load: &Load) -> bool {
-        load.matrices > 1 && load.k_blocks <= PERSISTENT_K_BLOCKS
-    }
-
     /// The weight rows of one load. A stage has one each of gate and up, or else one for each slab.
     fn part_rows(&self) -> usize {
         if self.role == MixedRole::Gated { self.slabs * SLAB_ROWS / 2 } else { SLAB_ROWS }
@@ -171,7 +165,9 @@ impl MixedLauncher {
             launch,
         };
         if !variant.wgmma {
-            let most = match (machine.is_whole, variant.is_persistent(&load)) {
+            // The hardware balances a block for each tile best, but a short tile cannot hide the search for it.
+            let is_persistent = load.matrices > 1 && load.k_blocks <= PERSISTENT_K_BLOCKS;
+            let most = match (machine.is_whole, is_persistent) {
                 (false, _) => machine.clusters[1],
                 (true, true) => machine.clusters[1] * variant.shared().resident,
                 (true, false) => MOST_MMA_BLOCKS,

@@ -24,13 +24,12 @@ pub struct MmaLogits {
 
 impl MmaLogits {
     pub fn plan(nvidia: &Nvidia, op: &Router, planning: &Planning<'_>) -> Result<(Ranking, Self)> {
+        let offer = |name: &str, why, splits| (name.to_owned(), Grounds::Rule(why), splits);
         let split =
-            ("sm80_router_split", "so few tokens make too few tiles to occupy the device", true);
-        let whole = ("sm80_router", "it takes any number of tokens", false);
+            offer("sm80_router_split", "few tokens make too few tiles to occupy the device", true);
+        let whole = offer("sm80_router", "it takes any number of tokens", false);
         let candidates =
-            (op.tokens <= MOST_SPLIT_TOKENS).then_some(split).into_iter().chain([whole]);
-        let candidates =
-            candidates.map(|(name, why, splits)| (name.into(), Grounds::Rule(why), splits));
+            if op.tokens <= MOST_SPLIT_TOKENS { vec![split, whole] } else { vec![whole] };
         let (ranking, splits) = Ranking::pick(candidates, planning);
         let parts =
             splits.then(|| Entry::load(&nvidia.driver, "router_parts", "sm80_router_parts"));
