@@ -21,13 +21,18 @@ template <class C> struct Decoder {
   const Tile& tile;
   int warp, lane;
 
-  // Returns the offset that this lane gives to ldmatrix, for 16-byte runs `run` and `run + 1` of the warp's 16 rows.
-  DEVICE u32 offset_of(int run) const {
-    const int row = lane % 16;
-    run += lane / 16;
-    const int swizzled = row * ROW_BYTES + (run ^ (C::BITS == 4 ? row / 2 % 4 : row % 8)) * 16;
-    return warp * WARP_ROWS * ROW_BYTES + (C::MX && p.b_is_shuffled ? run * 256 + row * 16 : swizzled);
+  u32 first_offset = MixedLayout<C>::HAS_GROUP_SCALES ? 0 : pinned(find_first_offset());
+
+  DEVICE bool is_shuffled() const { return C::MX && p.b_is_shuffled; }
+
+  DEVICE u32 find_first_offset() const {
+    const u32 row = u32(lane) % 16, run = u32(lane) / 16;
+    const u32 swizzled = row * ROW_BYTES + (run ^ (C::BITS == 4 ? row / 2 % 4 : row % 8)) * 16;
+    return warp * WARP_ROWS * ROW_BYTES + (is_shuffled() ? lane * 16 : swizzled);
   }
+
+  // Returns the offset that this lane gives to ldmatrix, for an even 16-byte `run` of the warp's 16 rows and the next.
+  DEVICE u32 offset_of(int run) const { return first_offset ^ run * (is_shuffled() ? 256 : 16); }
 
   DEVICE const GroupScales& group_scales(int half) const { return weights_of(p, tile).group_scales[half]; }
   DEVICE int matrix() const { return matrix_of(p, tile); }

@@ -10,8 +10,10 @@ using namespace nv;
 namespace {
 
 constexpr int DROPPED = -1;
-// A block prefetches this much of its first weights, which is about what memory delivers while a kernel starts.
-constexpr int PREFETCH_BYTES = 128 * 1024;
+// With PDL, a block of the down kernel loads as many weights as its registers hold while it waits. Without, more blocks
+// with fewer registers are faster.
+constexpr bool LOADS_EARLY = __CUDA_ARCH__ == 900;
+template <Format F> constexpr int DOWN_RESIDENT = LOADS_EARLY || F == Format::BF16 ? GEMV_RESIDENT : BITS<F> == 8 ? 3 : 4;
 
 // Returns the index among the experts that this device holds. The shared expert has no ids.
 DEVICE int expert_of(const GemvHalf& p, int slot) {
@@ -38,14 +40,6 @@ DEVICE void share(const float (&sums)[2], float* rows) {
     const float sum = wave_reduce<4>(sums[half], [](float a, float b) { return a + b; });
     if (lane_quarter() == 0) rows[lane_row() + 8 * half] = sum;
   }
-}
-
-// 16 lanes prefetch the start of 16 rows. In either layout, rows that are whole make one run of bytes.
-template <Format F> DEVICE void prefetch_rows(const GemvHalf& p, int expert, int first_row, int most) {
-  const Rows& codes = p.weights[0].codes;
-  const int bytes = smaller(p.k / 8 * BITS<F>, most & -16);
-  const i64 step = IS_MX<F> ? bytes : codes.row_stride;
-  if (bytes > 0) prefetch_l2_bulk(locate(codes, expert, first_row) + lane_index() % GEMV_COLUMNS * step, bytes);
 }
 
 // A block makes 16 activations of one slot. Only ANY has every formula, and can weight its input.
@@ -136,8 +130,7 @@ template <Format F, int AT_ONCE> DEVICE void add_slots(const GemvHalf& p, u32 to
 
 // A block makes 16 outputs of one token, from all of its slots.
 template <Format F> DEVICE void down(const GemvExpertsParams& params) {
-  // Four of MXFP4's take every register, so only Hopper, on which that was timed, loads so many.
-  constexpr int AT_ONCE = F == Format::MXFP4 && __CUDA_ARCH__ == 900 ? 4 : F == Format::BF16 ? 1 : 2;
+  constexpr int AT_ONCE = !LOADS_EARLY || F == Format::BF16 ? 1 : F == Format::MXFP4 ? 4 : 2;
   SHARED DotInput inputs[GEMV_WARPS];
   SHARED WarpSums<GEMV_COLUMNS> all;
   const GemvHalf& p = params.own;
@@ -145,16 +138,12 @@ template <Format F> DEVICE void down(const GemvExpertsParams& params) {
   const int first_row = block_index() / u32(p.tokens) * GEMV_COLUMNS, warp = wave_index();
   inputs[warp].init();
   // The gated kernel has waited for the ids and the weights, so only the activations need a wait here.
-  if (const int choice = thread_index() / GEMV_COLUMNS; choice < p.top_k && block_index() < params.early_blocks) {
-    const int expert = expert_of(p, first_slot + choice);
-    if (expert != DROPPED) prefetch_rows<F>(p, expert, first_row, PREFETCH_BYTES / GEMV_COLUMNS / p.top_k);
-  }
   pdl_launch_dependents();
 
   float sums[2] = {};
   add_slots<F, AT_ONCE>(p, token, first_row, warp, inputs[warp], sums);
   // The last warps have had the least to do.
-  if (params.joined.tokens > 0) add_slots<F, 1>(params.joined, token, first_row, GEMV_WARPS - 1 - warp, inputs[warp], sums);
+  if (params.joined.tokens > 0) add_slots<F, 1>(params.joined, token, first_row, GEMV_WARPS - 1 - unhoisted_wave_index(), inputs[warp], sums);
   pdl_wait();
   share(sums, all.of[warp]);
   sync_block();
@@ -177,7 +166,7 @@ template <Format F> DEVICE void down(const GemvExpertsParams& params) {
 #define GEMV_KERNELS(name, FORMAT)                                                                  \
   GEMV_KERNEL(name##_gated, FORMAT == Format::BF16 ? 1 : GEMV_RESIDENT, gate_and_up<FORMAT, false>) \
   GEMV_KERNEL(name##_gated_any, 1, gate_and_up<FORMAT, true>)                                       \
-  GEMV_KERNEL(name##_down, GEMV_RESIDENT, down<FORMAT>)
+  GEMV_KERNEL(name##_down, DOWN_RESIDENT<FORMAT>, down<FORMAT>)
 
 GEMV_KERNELS(fp8, Format::FP8)
 GEMV_KERNELS(mxfp8, Format::MXFP8)

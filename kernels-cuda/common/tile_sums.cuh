@@ -19,37 +19,42 @@ template <class C, int TOKENS> struct TileSums {
   int warp, lane = unhoisted_lane_index();
   float accum[2][ACCUM] = {};
   typename C::Decoder decoder;
+  // The lane's row of eight tokens, and its run among their first four of 16 bytes.
+  u32 token_offset = pinned(u32(lane) % 8 * PANEL_BYTES + (u32(lane) / 8 ^ u32(lane) % 8) * 16);
 
   DEVICE TileSums(const MixedGemmParams& p, typename C::Shared& shared, const Tile& tile, int warp)
       : p(p), shared(shared), tile(tile), warp(warp), decoder{Decoder<C>{p, shared, tile, warp, lane}} {}
 
-  // Adds the product of a stage that the decoder has begun.
-  DEVICE void multiply_stage(float (&sums)[2][ACCUM], int stage) {
-    if (decoder.is_slow) multiply_decoded<false>(sums, stage);
-    else multiply_decoded<true>(sums, stage);
+  // Loads either half of a panel's row, for eight tokens.
+  DEVICE void load_eight(u32 (&tokens)[4], const u8* panel, int eight, int half) const {
+    ldmatrix_x4(tokens, shared_address(panel) + (token_offset ^ half * PANEL_BYTES / 2) + 8 * eight * PANEL_BYTES);
   }
 
-  template <bool FAST> DEVICE void multiply_decoded(float (&sums)[2][ACCUM], int stage) {
+  // Adds the product of a stage that the decoder has begun. It calls `await_tokens` once the first weights are decoded.
+  DEVICE void multiply_stage(float (&sums)[2][ACCUM], int stage, auto await_tokens) {
+    if (decoder.is_slow) multiply_decoded<false>(sums, stage, await_tokens);
+    else multiply_decoded<true>(sums, stage, await_tokens);
+  }
+
+  template <bool FAST> DEVICE void multiply_decoded(float (&sums)[2][ACCUM], int stage, auto await_tokens) {
     // There are registers for only so many eights of tokens at a time.
-    constexpr int EIGHTS = smaller(TOKENS / 8, C::RESIDENT > 1 && MixedLayout<C>::HAS_GROUP_SCALES ? 2 : 4);
+    constexpr int EIGHTS = C::RESIDENT > 1 && MixedLayout<C>::HAS_GROUP_SCALES ? 2 : 4;
     const auto& codes = shared.codes[stage];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       u32 tokens[EIGHTS][4], weights[2][2][4];
-      const int run = block % 2 * 4 + lane / 8;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) decoder.template decode<FAST>(weights[half], codes.b[half], half, block);
+      if (block == 0) await_tokens();
 #pragma unroll
       for (int first = 0; first < TOKENS / 8; first += EIGHTS) {
+        const int eights = smaller(TOKENS / 8 - first, EIGHTS);
 #pragma unroll
-        for (int i = 0; i < EIGHTS; ++i)
-          ldmatrix_x4(tokens[i], shared_address(codes.a[block / 2]) + (8 * (first + i) + lane % 8) * 128 + (run ^ lane % 8) * 16);
+        for (int i = 0; i < eights; ++i) load_eight(tokens[i], codes.a[block / 2], first + i, block % 2);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if (first == 0) decoder.template decode<FAST>(weights[half], codes.b[half], half, block);
-#pragma unroll
-          for (int i = 0; i < 2 * EIGHTS; ++i) {
-            const int step = i / EIGHTS, eight = i % EIGHTS;
-            mma_bf16(&sums[half][4 * (first + eight)], weights[half][step], tokens[eight][2 * step], tokens[eight][2 * step + 1]);
-          }
+        for (int i = 0; i < 4 * EIGHTS; ++i) {
+          const int half = i / (2 * EIGHTS), step = i / EIGHTS % 2, eight = i % EIGHTS;
+          if (eight < eights) mma_bf16(&sums[half][4 * (first + eight)], weights[half][step], tokens[eight][2 * step], tokens[eight][2 * step + 1]);
         }
       }
     }
@@ -149,6 +154,7 @@ template <class C, int TOKENS> struct TileSums {
     auto& buffer = shared.store_buffers[warp / 4];
     const int thread = warp % 4 * WAVE + lane;
     const int column = first_column + warp / 4 * WGMMA_M + thread % 8 * 8;
+    u8* const first_row = locate(p.out, tile.group, tile.first_row + thread / 8);
 #pragma unroll
     for (int first = 0; first < TOKENS; first += C::BUFFER_ROWS) {
       const int end = smaller(first + C::BUFFER_ROWS, TOKENS);
@@ -161,7 +167,7 @@ template <class C, int TOKENS> struct TileSums {
         const int token = row + thread / 8;
         if (token >= tile.rows || column >= end_column) continue;
         const uint4 eight = buffer[token - first][thread % 8 ^ token % 8];
-        u8* to = locate(p.out, tile.group, tile.first_row + token);
+        u8* to = first_row + row * p.out.row_stride;
         if constexpr (ORDER == ORDER_LANES) {
           uint2* fours = reinterpret_cast<uint2*>(to) + first_column / 4 + thread % 8 * 4 + warp / 4;
           fours[0] = {eight.x, eight.y}, fours[2] = {eight.z, eight.w};

@@ -17,14 +17,17 @@ DEVICE u32 load_acquire(const u32* from) {
   return value;
 }
 
-template <class T> DEVICE void cp_async(T* to, const T* from) {
+// These two do nothing unless `wanted`, which takes no branch.
+template <class T> DEVICE void cp_async(T* to, const T* from, bool wanted = true) {
   static_assert(sizeof(T) == 4);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+               ::"r"(shared_address(to)), "l"(from), "r"(int(wanted)) : "memory");
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing.
-DEVICE void cp_async_zfill(u32 to, const u8* from, bool copy) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copy ? 16 : 0) : "memory");
+DEVICE void cp_async_zfill(u32 to, const u8* from, bool copy, bool wanted = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }"
+               ::"r"(to), "l"(from), "r"(copy ? 16 : 0), "r"(int(wanted)) : "memory");
 }
 
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -38,11 +41,8 @@ DEVICE void load_streaming(uint4& words, const u8* from, bool wanted) {
 }
 
 // The address and the size are multiples of 16. L2 is coherent, so an earlier kernel may still be writing the bytes.
-// Older cards skip it.
 DEVICE void prefetch_l2_bulk(const u8* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-#endif
 }
 
 // Prefetches 64 bytes.

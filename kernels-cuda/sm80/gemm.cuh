@@ -13,11 +13,16 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
   using Sums = TileSums<C, TOKENS>;
   using Sums::p, Sums::shared, Sums::tile, Sums::warp, Sums::lane, Sums::accum, Sums::decoder, Sums::ACCUM;
 
+  // Block FP8's scales of the lane's two rows in each half.
+  float row_scales[2][2];
+
  public:
   using Sums::Sums;
 
   DEVICE void run() {
     mainloop();
+    // Asking for these again frees their registers for the mainloop.
+    warp = unhoisted_wave_index(), lane = unhoisted_lane_index();
     // The epilogue reuses the stages, and the next tile its buffers.
     sync_block();
     this->epilogue();
@@ -33,58 +38,70 @@ template <class C, int TOKENS> class MmaTile : TileSums<C, TOKENS> {
 #pragma unroll 1
     for (int block = 0; block < tile.k_blocks; ++block) {
       const int stage = u32(block) % C::STAGES;
-      // After this barrier the stage is full, and every warp has left the one before it.
+      // A warp's weights are its own, so it reads and replaces them without waiting for the others.
       cp_async_wait<2 * C::STAGES - 3>();
-      sync_block();
-      loader.load_tokens(block + C::STAGES - 1, (stage ? stage : C::STAGES) - 1);
-      decoder.begin_stage(stage);
-      if constexpr (C::FP8_TOKENS) multiply_fp8(stage);
-      else if constexpr (C::PROMOTES) multiply_and_promote(stage);
-      else this->multiply_stage(accum, stage);
-      // A warp's weights are its own, so it replaces them without waiting for the others.
+      __syncwarp();
+      begin_stage(stage);
+      const auto await_tokens = [&] {
+        // After this barrier the tokens are there too, and every warp has left the stage before. Only some
+        // warps may be decoding in the slow form.
+        sync_block_unaligned();
+        loader.load_tokens(block + C::STAGES - 1, (stage ? stage : C::STAGES) - 1);
+      };
+      if constexpr (C::FP8_TOKENS) multiply_fp8(stage, await_tokens);
+      else if constexpr (C::PROMOTES) multiply_and_promote(stage, await_tokens);
+      else this->multiply_stage(accum, stage, await_tokens);
       __syncwarp();
       loader.load_weights(block + C::STAGES, stage);
     }
     decoder.finish(accum);
   }
 
-  // Scales the stage's sums of one half and eight tokens, and adds them to the accumulators.
-  DEVICE void promote(const float* partial, int stage, int half, int eight) {
-    const float2 of_tokens = p.a_factors.first ? *reinterpret_cast<const float2*>(&shared.a_factors[stage][8 * eight + lane % 4 * 2]) : float2{1, 1};
+  DEVICE void begin_stage(int stage) {
+    decoder.begin_stage(stage);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float of_row = C::BLOCK_FP8 ? float_of(shared.b_scales[stage][half][warp * WARP_ROWS + lane / 4 + i / 2 * 8]) : 1;
-      float& sum = accum[half][4 * eight + i];
-      sum = fmaf(partial[i], of_row * (i % 2 ? of_tokens.y : of_tokens.x), sum);
+    for (int i = 0; i < 4; ++i)
+      row_scales[i / 2][i % 2] = C::BLOCK_FP8 ? float_of(shared.b_scales[stage][i / 2][warp * WARP_ROWS + u32(lane) / 4 + i % 2 * 8]) : 1;
+  }
+
+  // Scales the stage's sums of eight tokens, given for each half, and adds them to the accumulators.
+  DEVICE void promote(const float* first_half, const float* second_half, int stage, int eight) {
+    const float2* factors = reinterpret_cast<const float2*>(&shared.a_factors[stage][8 * eight]) + u32(lane) % 4;
+    const float2 of_tokens = C::FP8_TOKENS || p.a_factors.first ? *factors : float2{1, 1};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& sum = accum[i / 4][4 * eight + i % 4];
+      sum = fmaf((i / 4 ? second_half : first_half)[i % 4], row_scales[i / 4][i / 2 % 2] * (i % 2 ? of_tokens.y : of_tokens.x), sum);
     }
   }
 
-  DEVICE void multiply_and_promote(int stage) {
+  DEVICE void multiply_and_promote(int stage, auto await_tokens) {
     float partial[2][ACCUM] = {};
-    this->multiply_stage(partial, stage);
+    this->multiply_stage(partial, stage, await_tokens);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 4; ++i) promote(&partial[i % 2][i / 2 * 4], stage, i % 2, i / 2);
+    for (int eight = 0; eight < TOKENS / 8; ++eight) promote(&partial[0][4 * eight], &partial[1][4 * eight], stage, eight);
   }
 
   // The stage's weights stay in registers, so that only a few tokens have partial sums at a time.
-  DEVICE void multiply_fp8(int stage) {
+  DEVICE void multiply_fp8(int stage, auto await_tokens) {
     const auto& codes = shared.codes[stage];
     u32 weights[2][2][2][4];  // The indices are the half, each 64 of k and each 32.
 #pragma unroll
     for (int i = 0; i < 4; ++i) decoder.template decode<true>(weights[i / 2][i % 2], codes.b[i / 2], i / 2, i % 2);
+    await_tokens();
 #pragma unroll
     for (int eight = 0; eight < TOKENS / 8; ++eight) {
       // Rows beyond the last need no work. The branch also keeps the compiler from loading all tokens first, and spilling.
       if (eight > 0 && eight % 2 == 0 && 8 * eight >= tile.rows) break;
+      u32 tokens[2][4];
+      this->load_eight(tokens[0], codes.a[0], eight, 0), this->load_eight(tokens[1], codes.a[0], eight, 1);
       float partial[2][4] = {};
 #pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        u32 tokens[4];
-        ldmatrix_x4(tokens, shared_address(codes.a[0]) + (8 * eight + lane % 8) * PANEL_BYTES + (4 * run + lane / 8 ^ lane % 8) * 16);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) mma_e4m3(partial[i % 2], weights[i % 2][run][i / 2], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
+      for (int i = 0; i < 8; ++i) {
+        const int half = i % 2, run = i / 4, step = i / 2 % 2;
+        mma_e4m3(partial[half], weights[half][run][step], tokens[run][2 * step], tokens[run][2 * step + 1]);
       }
-      promote(partial[0], stage, 0, eight), promote(partial[1], stage, 1, eight);
+      promote(partial[0], partial[1], stage, eight);
     }
   }
 };
@@ -116,9 +133,9 @@ template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
   // The multiplies have no registers to spare. So nothing is kept from tile to tile, and the tile is in uniform ones.
   for (;;) {
     __syncwarp();
-    const int warp = uniform(wave_index()), place = uniform(list.places[wave_index()]);
+    const int warp = uniform(unhoisted_wave_index()), place = uniform(list.places[warp]);
     __syncwarp();
-    if (lane_index() == 0) list.places[warp] = place + 1 < LISTED_TILES ? place + 1 : 0;
+    if (unhoisted_lane_index() == 0) list.places[warp] = place + 1 < LISTED_TILES ? place + 1 : 0;
     if (place == 0) {
       sync_block();
       if (warp < LISTING_WARPS) list_tiles<C>(p.work, list, warp);
@@ -126,8 +143,9 @@ template <class C> DEVICE void mma_gemm(const MixedGemmParams& p) {
       if (thread_index() == 0) list.next += LISTED_TILES * block_count();
     }
     Tile tile = list.tiles[place];
+    tile.rows = uniform(tile.rows);
     if (tile.rows == NO_MORE_TILES) return;
-    tile.rows = uniform(tile.rows), tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
+    tile.k_blocks = uniform(tile.k_blocks), tile.group = uniform(tile.group);
     tile.first_row = uniform(tile.first_row), tile.first_column = uniform(tile.first_column);
     tile.first_k_block = C::GATED ? 0 : uniform(tile.first_k_block);
     with_width(typename C::Widths{}, tile, [&]<int WIDTH>() { MmaTile<C, WIDTH>(p, shared, tile, warp).run(); });

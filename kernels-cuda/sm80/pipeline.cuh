@@ -32,13 +32,15 @@ template <class C> struct MmaShared {
 };
 
 // Each warp copies its own 16 rows of both halves of the weights, and all of them share the tokens. Each `load` starts
-// to copy the tile's `block` of k, if it has one, as one group of copies.
+// to copy the tile's next `block` of k, if it has one, as one group of copies.
+//
+// All warps load at about the same time, while the tensor cores idle. So the addresses are worked out once, and a
+// `load` only steps them. It has no branch, which lets the compiler spread it among the multiplies.
 template <class C, int TOKENS> class StageLoader {
   using Layout = MixedLayout<C>;
   // A warp copies 32 runs of 16 bytes at a time, and the block 32 rows of tokens.
   static constexpr int RUNS = Layout::ROW_BYTES / 16, WARP_BYTES = WAVE * 16, TOKEN_STEPS = ceil_div(TOKENS, 32);
-  // Working out the addresses takes longer than a short tile's multiplies. A tall one has no registers to keep them.
-  static constexpr bool KEEPS_ADDRESSES = TOKENS <= 16;
+  static constexpr int TOKEN_BYTES = Layout::PANELS * PANEL_BYTES;
 
   // The tile's part of k. In a K-grouped GEMM each part may be stored as a matrix of its own.
   struct Part {
@@ -46,75 +48,81 @@ template <class C, int TOKENS> class StageLoader {
     i64 row_stride;
     u32 row_bytes;
   };
-  // Where the lane's first copy of each kind comes from, in the tile's first block of k.
-  struct WeightSources {
-    const u8 *codes[2], *scales;
-  };
 
   const MixedGemmParams& p;
   MmaShared<C>& shared;
   const Tile& tile;
-  int warp, lane = unhoisted_lane_index();
+  u32 thread;
+  // Where the lane's next copy of each kind comes from. Gathered rows lie `gathered` rows further on.
+  const u8 *codes[2], *tokens;
+  const u32* scales;
+  const float* factors;
   u32 gathered[TOKEN_STEPS] = {};
-  WeightSources kept;
+  // The blocks of weights and the panels of tokens in which the lane's run of 16 bytes exists. The rest are zeroed.
+  int code_blocks, token_panels;
+  // The lane's first place in a stage's weights.
+  u32 code_place;
 
  public:
-  DEVICE StageLoader(const MixedGemmParams& p, MmaShared<C>& shared, const Tile& tile, int warp) : p(p), shared(shared), tile(tile), warp(warp) {
-#pragma unroll
-    for (int i = 0; i < TOKEN_STEPS; ++i)
-      if (const int row = thread() / 8 + 32 * i; C::GATED && row < tile.rows) gathered[i] = token_of(p.gather, tile.first_row + row);
-    if constexpr (KEEPS_ADDRESSES) {
-      kept = weight_sources();
-      asm volatile("" : "+l"(kept.codes[0]), "+l"(kept.codes[1]), "+l"(kept.scales));
-    }
+  DEVICE StageLoader(const MixedGemmParams& p, MmaShared<C>& shared, const Tile& tile, int warp)
+      : p(p), shared(shared), tile(tile), thread(pinned(warp * WAVE + unhoisted_lane_index())) {
+    find_tokens(), find_codes(), find_scales();
   }
 
   DEVICE void load_weights(int block, int stage) {
-    if (block < tile.k_blocks) {
-      if (!KEEPS_ADDRESSES) lane = unhoisted_lane_index();
-      const WeightSources from = KEEPS_ADDRESSES ? kept : weight_sources();
-      load_codes(from.codes[0], block, stage, 0), load_codes(from.codes[1], block, stage, 1);
-      const int half = lane / WARP_ROWS;
+    const bool wanted = block < tile.k_blocks, exists = block < code_blocks;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 to = shared_address(shared.codes[stage].b[half]);
+      const i64 step = is_shuffled() ? WARP_BYTES : WAVE / RUNS * weight_part(half).row_stride;
+      const u8* from = codes[half];
+#pragma unroll
+      for (int i = 0; i < RUNS / 2; ++i, from += step) {
+        // Every other copy of plain rows has the last four of the swizzle's eight.
+        const u32 flip = RUNS == 8 && i % 2 && !is_shuffled() ? 64 : 0;
+        cp_async_zfill(to + (code_place ^ flip) + i * WARP_BYTES, from, exists, wanted);
+      }
+      codes[half] += (is_shuffled() ? WARP_ROWS : 1) * Layout::ROW_BYTES;
+    }
+    if constexpr (C::MX || C::BLOCK_FP8) {
       const MixedWeights& b = weights_of(p, tile);
-      const i64 step = C::MX ? b.mx_scales[half].tile_rows : b.block_scales[half].block_stride;
-      u32* to = &shared.b_scales[stage][half][warp * WARP_ROWS + lane % WARP_ROWS];
-      if constexpr (C::MX || C::BLOCK_FP8) cp_async(to, reinterpret_cast<const u32*>(from.scales) + block * step);
+      cp_async(&shared.b_scales[stage][scale_half()][thread / WAVE * WARP_ROWS + thread % WARP_ROWS], scales, wanted);
+      scales += C::MX ? b.mx_scales[source(scale_half())].tile_rows : b.block_scales[source(scale_half())].block_stride;
     }
     cp_async_commit();
   }
 
   DEVICE void load_tokens(int block, int stage) {
-    // With few tokens, most warps have none.
-    if (block < tile.k_blocks && 4 * warp < tile.rows) {
-      lane = unhoisted_lane_index();
-      const Part part = part_of(p.a_rows, tile.group, p.work.m, Layout::PANELS * PANEL_BYTES);
-      const int row = thread() / 8, run = lane % 8;
+    // With half the registers, there are none to keep what follows from it.
+    if (C::RESIDENT > 1) thread = unhoisted_wave_index() * WAVE + unhoisted_lane_index();
+    const int rows = block < tile.k_blocks ? tile.rows : 0;
+    const i64 row_stride = token_part().row_stride;
 #pragma unroll
-      for (int i = 0; i < TOKEN_STEPS * Layout::PANELS; ++i) {
-        const int step = i / Layout::PANELS, panel = i % Layout::PANELS;
-        const u32 byte = (block * Layout::PANELS + panel) * PANEL_BYTES + run * 16;
-        const u32 to = shared_address(shared.codes[stage].a[panel]) + (row + 32 * step) * PANEL_BYTES + (run ^ row % 8) * 16;
-        const bool exists = byte < part.row_bytes;
-        if (row + 32 * step < tile.rows) cp_async_zfill(to, part.first + token(gathered[step], row + 32 * step) * part.row_stride + (exists ? byte : 0), exists);
-      }
-      // Of the eight lanes that copy the same rows, the `i`th copies the factor of the `i`th.
-      u32 own = gathered[0];
-#pragma unroll
-      for (int i = 1; i < TOKEN_STEPS; ++i) own = run == i ? gathered[i] : own;
-      if (C::PROMOTES && p.a_factors.first && row + 32 * run < tile.rows)
-        cp_async(&shared.a_factors[stage][row + 32 * run], scale_of(p.a_factors, tile.group, token(own, row + 32 * run)) + block * p.a_factors.block_stride);
+    for (int i = 0; i < TOKEN_STEPS * Layout::PANELS; ++i) {
+      const int step = i / Layout::PANELS, panel = i % Layout::PANELS;
+      const u32 to = shared_address(shared.codes[stage].a[panel]) + (thread ^ token_row() % 8) * 16 + 32 * step * PANEL_BYTES;
+      const u8* from = tokens + (C::GATED ? gathered[step] : 32 * step) * row_stride + panel * PANEL_BYTES;
+      cp_async_zfill(to, from, block * Layout::PANELS + panel < token_panels, token_row() + 32 * step < rows);
+    }
+    tokens += TOKEN_BYTES;
+    if constexpr (C::PROMOTES) {
+      cp_async(&shared.a_factors[stage][factor_row()], factors, (C::FP8_TOKENS || p.a_factors.first) && factor_row() < rows);
+      factors += p.a_factors.block_stride;
     }
     cp_async_commit();
   }
 
  private:
-  DEVICE int thread() const { return warp * WAVE + lane; }
-  // Only a gated tile gathers. The others need no registers for their tokens.
-  DEVICE u32 token(u32 if_gathered, int row) const { return C::GATED ? if_gathered : tile.first_row + row; }
   DEVICE bool is_shuffled() const { return C::MX && p.b_is_shuffled; }
+  // Unless they are gate and up, both halves have the same weights, and so need only one set of strides.
+  static DEVICE int source(int half) { return C::GATED ? half : 0; }
+  DEVICE int scale_half() const { return thread / WARP_ROWS % 2; }
+  DEVICE int token_row() const { return thread / 8; }
+  // Of the eight lanes that copy the same rows, the `i`th copies the factor of the `i`th.
+  DEVICE int factor_row() const { return token_row() + thread % 8 * 32; }
 
   // Rows beyond the last are never stored, so any others will do for them.
-  DEVICE int first_row(int half) const { return smaller(first_weight_row<C>(tile, 0, half) + warp * WARP_ROWS, p.work.n - WARP_ROWS); }
+  DEVICE int first_row(int half) const { return smaller(first_weight_row<C>(tile, 0, half) + int(thread / WAVE) * WARP_ROWS, p.work.n - WARP_ROWS); }
 
   // The matrix has `count` rows.
   DEVICE Part part_of(const CopiedRows& of, int matrix, int count, int stage_bytes) const {
@@ -123,44 +131,48 @@ template <class C, int TOKENS> class StageLoader {
     const u32 before = tile.first_k_block * stage_bytes, own = tile.k_blocks * stage_bytes;
     return p.parts_in_turn ? Part{first + i64(count) * before, own, own} : Part{first + before, of.rows.row_stride, of.bytes - before};
   }
-  DEVICE Part weight_part(int half) const { return part_of(weights_of(p, tile).rows[half], matrix_of(p, tile), p.work.n, Layout::ROW_BYTES); }
+  DEVICE Part weight_part(int half) const { return part_of(weights_of(p, tile).rows[source(half)], matrix_of(p, tile), p.work.n, Layout::ROW_BYTES); }
+  DEVICE Part token_part() const { return part_of(p.a_rows, tile.group, p.work.m, TOKEN_BYTES); }
+
+  static DEVICE int steps_with(u32 run, const Part& part, u32 step) { return part.row_bytes / step + (run * 16 < part.row_bytes % step); }
 
   DEVICE const float* scale_of(const Scales& of, int matrix, i64 row) const {
     return of.first + matrix * of.group_stride + row * of.row_stride + tile.first_k_block * of.block_stride;
   }
 
-  DEVICE WeightSources weight_sources() const {
-    WeightSources of = {};
+  // Only a gated tile gathers.
+  DEVICE void find_tokens() {
+    const Part part = token_part();
+    const u32 run = thread % 8;
+    u32 with_factor = tile.first_row + factor_row();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Part part = weight_part(half);
-      of.codes[half] = part.first + first_row(half) * part.row_stride + (is_shuffled() ? lane * 16 : lane / RUNS * part.row_stride);
+    for (int i = 0; i < (C::GATED ? TOKEN_STEPS : 0); ++i) {
+      if (const int row = token_row() + 32 * i; row < tile.rows) gathered[i] = token_of(p.gather, tile.first_row + row);
+      if (run == i) with_factor = gathered[i];
     }
-    const int half = lane / WARP_ROWS, row = first_row(half) + lane % WARP_ROWS;
-    const MixedWeights& b = weights_of(p, tile);
-    if constexpr (C::MX) of.scales = ::locate(b.mx_scales[half], matrix_of(p, tile), row, 0);
-    if constexpr (C::BLOCK_FP8) of.scales = reinterpret_cast<const u8*>(scale_of(b.block_scales[half], matrix_of(p, tile), row >> p.block_scale_shift));
-    return of;
+    tokens = part.first + (C::GATED ? 0 : tile.first_row + token_row()) * part.row_stride + run * 16;
+    token_panels = steps_with(run, part, PANEL_BYTES);
+    factors = scale_of(p.a_factors, tile.group, with_factor);
   }
 
   // Shuffled weights keep their order, in which a stage's share of 16 rows is one run of bytes. Plain rows are swizzled.
-  DEVICE void load_codes(const u8* from, int block, int stage, int half) {
-    const u32 to = shared_address(shared.codes[stage].b[half]) + warp * WARP_ROWS * Layout::ROW_BYTES;
-    if (is_shuffled()) {
-      from += u64(block) * WARP_ROWS * Layout::ROW_BYTES;
+  DEVICE void find_codes() {
+    const u32 lane = thread % WAVE, row = lane / RUNS, run = lane % RUNS;
 #pragma unroll
-      for (int i = 0; i < RUNS / 2; ++i) cp_async_zfill(to + i * WARP_BYTES + lane * 16, from + i * WARP_BYTES, true);
-      return;
+    for (int half = 0; half < 2; ++half) {
+      const Part part = weight_part(half);
+      codes[half] = part.first + first_row(half) * part.row_stride + (is_shuffled() ? lane * 16 : row * part.row_stride + run * 16);
     }
-    const Part part = weight_part(half);
-    const u32 row = u32(lane) / RUNS, run = u32(lane) % RUNS, byte = block * Layout::ROW_BYTES + run * 16;
-    const bool exists = byte < part.row_bytes;
-    from += exists ? byte : 0;
-#pragma unroll
-    for (int i = 0; i < RUNS / 2; ++i, from += WAVE / RUNS * part.row_stride) {
-      const u32 swizzled = run ^ (RUNS == 4 ? row / 2 % 4 : (row + i * WAVE / RUNS) % 8);
-      cp_async_zfill(to + i * WARP_BYTES + (row * RUNS + swizzled) * 16, from, exists);
-    }
+    code_blocks = is_shuffled() ? tile.k_blocks : steps_with(run, weight_part(0), Layout::ROW_BYTES);
+    const u32 swizzle = is_shuffled() ? 0 : RUNS == 4 ? row / 2 : row;
+    code_place = pinned(thread / WAVE * WARP_ROWS * Layout::ROW_BYTES + (lane ^ swizzle) * 16);
+  }
+
+  DEVICE void find_scales() {
+    const int half = scale_half(), row = first_row(half) + thread % WARP_ROWS;
+    const MixedWeights& b = weights_of(p, tile);
+    if constexpr (C::MX) scales = reinterpret_cast<const u32*>(::locate(b.mx_scales[half], matrix_of(p, tile), row, 0));
+    if constexpr (C::BLOCK_FP8) scales = reinterpret_cast<const u32*>(scale_of(b.block_scales[half], matrix_of(p, tile), row >> p.block_scale_shift));
   }
 };
 

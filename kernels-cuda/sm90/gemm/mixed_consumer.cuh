@@ -35,7 +35,7 @@ template <class C, int TOKENS> class Bf16Consumer : TileSums<C, TOKENS> {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, state.advance()) {
       wait_for_stage(state);
-      this->multiply_stage(accum, state.stage);
+      this->multiply_stage(accum, state.stage, [] {});
       release_stage(state.stage);
     }
     decoder.finish(accum);

@@ -82,7 +82,7 @@ template <bool IS_FP4> struct MxDecode {
   // ---- Consumers ----
 
   // Otherwise ptxas works the address out again for each stage, and every instruction counts here.
-  template <class T> static DEVICE T* pinned(T* at) { return static_cast<T*>(__cvta_shared_to_generic(wave_read(shared_address(at), lane_index()))); }
+  template <class T> static DEVICE T* pinned(T* at) { return static_cast<T*>(__cvta_shared_to_generic(ptx::pinned(shared_address(at)))); }
   template <class Stage, class T> static DEVICE const T* in_stage(const T* first, int stage) {
     return reinterpret_cast<const T*>(reinterpret_cast<const u8*>(first) + stage * sizeof(Stage));
   }

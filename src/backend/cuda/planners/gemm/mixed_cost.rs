@@ -39,7 +39,8 @@ pub fn through_bf16(variant: &MixedVariant, load: &Load, machine: &Machine) -> E
     let waves = tiles.div_ceil(machine.clusters[1]);
     let step = decoding + multiplying + 1600 / (shared.stages * shared.resident.min(waves.max(1)));
     let limit = if decoding > multiplying { "the weights" } else { "the tensor cores" };
-    let on_chip = waves as f64 * (step * load.k_blocks.max(1)) as f64;
+    // The epilogue takes about as long as one step's multiplies.
+    let on_chip = waves as f64 * (step * load.k_blocks.max(1) + multiplying) as f64;
     let clocks = overlapped(on_chip, weight_clocks(variant, load, machine), EXPOSED);
     Estimate { clocks, tiles, waves, limit }
 }
@@ -90,7 +91,7 @@ pub fn folded(variant: &MixedVariant, load: &Load, machine: &Machine) -> Estimat
             (true, 1) => (2.0 * slab, 70.0),
             (true, _) => (800.0 + 11.5 * width, 35.0),
         };
-        step * load.k_blocks as f64 + 1500.0 + per_token * width
+        step * load.k_blocks as f64 + 200.0 + per_token * width
     };
     let deviation = if load.matrices > 1 { (load.rows as f64).sqrt() } else { 0.0 };
     let (mut tiles, mut all_clocks) = (0.0, 0.0);

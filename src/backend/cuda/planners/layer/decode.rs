@@ -251,9 +251,8 @@ impl DecodeWeights {
     fn of(weight: Option<&Weight<Operand>>, biases: Option<&Operand>) -> Result<Self> {
         let descriptor = match weight {
             Some(Weight::Fp8(fp8)) => {
-                let (codes, boxes) =
-                    (fp8.codes.with_rank(3), Boxes::swizzled(DECODE_HALF_ROWS as usize));
-                TmaDescriptor::new(&codes, boxes.of_weights(codes.shape()[1] * codes.shape()[2]))?
+                let boxes = Boxes::swizzled(DECODE_HALF_ROWS as usize).fetched_narrow();
+                TmaDescriptor::new(&fp8.codes.with_rank(3), boxes)?
             }
             Some(Weight::Mx(_) | Weight::WeightOnly(_)) | None => TmaDescriptor::UNUSED,
         };

@@ -15,8 +15,6 @@ const IDLE_CLOCKS: f64 = 10_200.0;
 const ROUTING_CLOCKS: f64 = 1800.0;
 /// More for each token that its tiles have room for.
 const TOKEN_CLOCKS: f64 = 100.0;
-/// Loads and multiplies never overlap perfectly. The other candidates' estimates allow as much.
-const OVERLAP: f64 = 1.11;
 const TEAM: usize = DECODE_CLUSTER as usize;
 const TILE_ROWS: usize = 2 * DECODE_HALF_ROWS as usize;
 const STRIP_ROWS: usize = 16;
@@ -34,6 +32,8 @@ pub struct Mainloop {
     least_rows: usize,
     /// The clocks for a stage, and more for each strip of each of its tiles.
     clocks: [f64; 2],
+    /// Loads and multiplies never overlap perfectly. This part is lost for each token of a tile.
+    exposed: f64,
 }
 
 const FP8: Mainloop = Mainloop {
@@ -43,6 +43,7 @@ const FP8: Mainloop = Mainloop {
     cluster: TEAM,
     least_rows: TILE_ROWS,
     clocks: [273.0, 0.0],
+    exposed: 0.007,
 };
 const MX: Mainloop = Mainloop {
     is_mx: true,
@@ -51,6 +52,7 @@ const MX: Mainloop = Mainloop {
     cluster: 1,
     least_rows: STRIP_ROWS,
     clocks: [330.0, 53.0],
+    exposed: 0.025,
 };
 
 impl Mainloop {
@@ -140,7 +142,8 @@ impl DecodeGrids {
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
 
         let projection = units * format.matrix_bytes(BLOCK, hidden) as f64 / machine.memory_rate;
-        let streaming = OVERLAP * (gated.max(2.0 * projection) + down.max(projection));
+        let overlap = 1.0 + mainloop.exposed * width as f64;
+        let streaming = overlap * (gated.max(2.0 * projection) + down.max(projection));
         let routing = if op.expects_routes { 0.0 } else { ROUTING_CLOCKS };
         let clocks = IDLE_CLOCKS + routing + TOKEN_CLOCKS * width as f64 + streaming;
         let [routed, shared] = widths(op).map(|width| width.div_ceil(BLOCK));

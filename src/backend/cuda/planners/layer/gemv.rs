@@ -4,6 +4,7 @@ use std::{iter, ptr};
 
 use crate::backend::cuda::planners::gemm::gemv::MAX_ROWS;
 use crate::backend::cuda::planners::params::{gemm::*, layer::*};
+use crate::backend::cuda::planners::variants::Codes;
 use crate::backend::cuda::planners::{CROWDED_CLOCKS, Machine, Nvidia, START_CLOCKS};
 use crate::backend::gpu::params::rows::{Integers, Matrices};
 use crate::backend::gpu::params::swiglu::Formula;
@@ -18,9 +19,10 @@ use crate::{DType, Result};
 const STEP_K: usize = 256;
 /// What a block and a step cost their multiprocessor. They were fitted on an H200.
 const BLOCK_CLOCKS: f64 = 1400.0;
-const STEP_CLOCKS: f64 = 130.0;
+const STEP_CLOCKS: f64 = 140.0;
+const FOUR_BIT_STEP_CLOCKS: f64 = 185.0;
 /// What block FP8 takes longer, whose kernels both find the scales of their inputs first.
-const FP8_CLOCKS: f64 = 5600.0;
+const FP8_CLOCKS: f64 = 3300.0;
 
 pub struct GemvExperts {
     own: Set,
@@ -28,7 +30,6 @@ pub struct GemvExperts {
     joined: Option<Set>,
     gated: Entry<GemvExpertsParams>,
     down: Entry<GemvExpertsParams>,
-    compute_units: usize,
 }
 
 /// The routed experts, or the shared one.
@@ -62,7 +63,8 @@ fn on_chip_clocks(shape: &ExpertsShape) -> f64 {
         (shape.expected_use(), shape.layer.config.hidden, shape.intermediate);
     let steps = |columns, k: usize| slots * blocks(k.div_ceil(STEP_K), columns) as f64;
     let all_blocks = slots * blocks(1, width) as f64 + blocks(shape.layer.tokens, hidden) as f64;
-    BLOCK_CLOCKS * all_blocks + STEP_CLOCKS * (2.0 * steps(width, hidden) + steps(hidden, width))
+    let step = if Codes::of(shape.format).bits() == 4 { FOUR_BIT_STEP_CLOCKS } else { STEP_CLOCKS };
+    BLOCK_CLOCKS * all_blocks + step * (2.0 * steps(width, hidden) + steps(hidden, width))
 }
 
 fn reading_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
@@ -73,7 +75,7 @@ fn reading_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
     };
     let [slots, experts] = shape.expected_use();
     let bytes = shape.format.matrix_bytes(shape.intermediate, shape.layer.config.hidden);
-    1.1 * (experts + reread * (slots - experts)) * 3.0 * bytes as f64 / machine.memory_rate
+    1.2 * (experts + reread * (slots - experts)) * 3.0 * bytes as f64 / machine.memory_rate
 }
 
 impl Set {
@@ -181,7 +183,6 @@ impl GemvExperts {
             joined: joined.map(|shape| Set::plan(shape, parts)).transpose()?,
             gated: load(if is_plain { "gated" } else { "gated_any" })?,
             down: load("down")?,
-            compute_units: parts.planning.device.info().compute_units,
         })
     }
 
@@ -204,7 +205,6 @@ impl GemvExperts {
             let params = GemvExpertsParams {
                 own: own[half],
                 own_blocks: self.own.gated_blocks() as i32,
-                early_blocks: GEMV_RESIDENT * self.compute_units as i32,
                 addend: Matrices::optional(addend.rows.map(|rows| run.at(rows)).as_ref()),
                 addend_weights: gate.map_or(ptr::null(), |weights| weights.as_ptr()),
                 joined: joined[half],

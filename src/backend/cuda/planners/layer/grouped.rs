@@ -25,7 +25,7 @@ use crate::{DType, Result};
 /// What the sort and the quantization take besides moving the tokens.
 const SORT_CLOCKS: f64 = 7700.0;
 /// Without PDL, what the gaps between the launches take longer than the GEMV layer's.
-const GAP_CLOCKS: f64 = 22_000.0;
+const GAP_CLOCKS: f64 = 16_000.0;
 /// The FP8 multiply-adds of one multiprocessor in a clock, for a shared expert among the routed ones.
 const SHARED_RATE: f64 = 2500.0;
 

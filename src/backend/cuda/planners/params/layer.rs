@@ -86,8 +86,6 @@ kernel_params! {
         own: GemvHalf,
         /// The first half's blocks for `own`. Any later ones are for `joined`.
         own_blocks: i32,
-        /// The second half's blocks that may start before the first half has ended.
-        early_blocks: i32,
         /// Null, or the results of a shared expert that had launches of its own.
         addend: Matrices,
         /// Null, or one for each row of `addend`.

@@ -47,6 +47,11 @@ impl Boxes {
         Self { fetches_wide: self.bytes >= 128 && matrix_bytes >= WIDELY_FETCHED_BYTES, ..self }
     }
 
+    /// For the decode layer, in which fetching wide gains nothing at any size.
+    pub fn fetched_narrow(self) -> Self {
+        Self { fetches_wide: false, ..self }
+    }
+
     /// The same part of this many adjacent matrices.
     pub fn across(self, matrices: usize) -> Self {
         Self { matrices, ..self }
