@@ -52,7 +52,7 @@ const MX: Mainloop = Mainloop {
     cluster: 1,
     least_rows: STRIP_ROWS,
     clocks: [330.0, 53.0],
-    exposed: 0.025,
+    exposed: 0.016,
 };
 
 impl Mainloop {

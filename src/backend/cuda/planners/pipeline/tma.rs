@@ -10,7 +10,7 @@ use crate::backend::cuda::planners::params::gemm::TmaDescriptor;
 use crate::tensor::Operand;
 use crate::{DType, Result};
 
-/// On an H200, fetching wide saves 1% of the time to read matrices of 14 MiB. It costs up to 4% with those of 3 MiB or less.
+/// On an H200, fetching wide saves 1% of the time to read matrices of 14 MiB. It costs up to 7% with those of 3 MiB or less.
 const WIDELY_FETCHED_BYTES: usize = 8 << 20;
 
 /// What one TMA instruction copies.
