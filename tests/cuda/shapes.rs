@@ -216,6 +216,27 @@ fn narrow_experts_leave_the_gemv_kernels_early() -> Result<()> {
     Ok(())
 }
 
+/// On an H200 each was faster than every other kind of kernel, by 7% or more.
+#[test]
+fn a_few_tokens_choose_by_the_size_of_their_experts() -> Result<()> {
+    let driver = Driver::take_turn();
+    let mxfp4 = |config: MoeConfig| config.format(WeightFormat::Mxfp4);
+    let glm = MoeConfig::new(256, 8, 6144, 1024).shared(1024, WeightFormat::Mxfp4);
+    for (config, tokens, has_routes, fastest) in [
+        (MoeConfig::new(256, 8, 2048, 128), 1, true, "sm90_direct_"),
+        (MoeConfig::new(256, 8, 7168, 256), 1, true, "sm90_decode_"),
+        (MoeConfig::new(128, 8, 4096, 1536), 6, false, "sm90_decode_"),
+        (mxfp4(glm), 2, false, "sm90_decode_"),
+        (mxfp4(MoeConfig::new(128, 4, 2880, 2880)), 3, true, "sm90_decode_"),
+        (mxfp4(MoeConfig::new(128, 4, 2880, 2880)), 5, true, "sm90_mxfp4_32x"),
+    ] {
+        let plan =
+            driver.device(0).plan(MoeLayer::new(config, tokens).expect_routes(has_routes))?;
+        assert!(plan.kernel().starts_with(fastest), "{config:?}: {}", plan.kernel());
+    }
+    Ok(())
+}
+
 #[test]
 fn huge_problems() -> Result<()> {
     let driver = Driver::take_turn();
