@@ -250,16 +250,13 @@ pub const MIXED_VARIANTS: &[MixedVariant] = &[
 ];
 
 /// The tall tiles are what two stages and the registers have room for.
-const MMA_FEW: &[usize] = &[8, 16, 32];
 const MMA_SHORT: &[usize] = &[32, 48, 64];
 const MMA_MIDDLE: &[usize] = &[64, 96];
-const MMA_HIGH: &[usize] = &[64, 96, 112];
-const MMA_TALL: &[usize] = &[64, 96, 112, 128];
 
 const fn mma(widths: &'static [usize], codes: Codes, math: Math) -> [MixedVariant; 4] {
     let tall = MixedVariant { math, wgmma: false, ..decoded(widths, codes, MixedRole::Plain) };
     // With half the registers, these have room for their partial sums or scales beside only so many.
-    let few = if codes.bits() == 8 { &[8, 16] } else { MMA_FEW };
+    let few = if codes.bits() == 8 { &[8, 16] } else { FEW_COARSE };
     let (few, role) = (MixedVariant { widths: few, ..tall }, MixedRole::Gated);
     [tall, few, MixedVariant { role, ..tall }, MixedVariant { role, ..few }]
 }
@@ -272,9 +269,9 @@ const fn mma_rescaled(widths: &'static [usize]) -> MixedVariant {
 const MMA_VARIANTS: &[&[MixedVariant]] = &[
     &mma(MMA_MIDDLE, Fp8, Math::Fp8),
     &mma(MMA_SHORT, Fp8, Math::Bf16),
-    &mma(MMA_HIGH, Mxfp4, Math::Bf16),
+    &mma(&[64, 96, 112], Mxfp4, Math::Bf16),
     &mma(MMA_SHORT, Mxfp8, Math::Bf16),
-    &mma(MMA_TALL, Bf16, Math::Bf16),
+    &mma(&[64, 96, 112, 128], Bf16, Math::Bf16),
     &mma(MMA_SHORT, Fp8Row, Math::Bf16),
     &mma(MMA_MIDDLE, Nvfp4, Math::Bf16),
     &mma(MMA_SHORT, Int4, Math::Bf16),

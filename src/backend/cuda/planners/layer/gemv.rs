@@ -56,6 +56,10 @@ fn blocks(rows: usize, columns: usize) -> usize {
     rows * (columns / GEMV_COLUMNS as usize)
 }
 
+fn has_four_bits(shape: &ExpertsShape) -> bool {
+    Codes::of(shape.format).bits() == 4
+}
+
 /// The work of both kernels on one multiprocessor. Every slot decodes its expert again, and with
 /// narrow experts much of the time goes to starting and ending blocks.
 fn on_chip_clocks(shape: &ExpertsShape) -> f64 {
@@ -63,16 +67,13 @@ fn on_chip_clocks(shape: &ExpertsShape) -> f64 {
         (shape.expected_use(), shape.layer.config.hidden, shape.intermediate);
     let steps = |columns, k: usize| slots * blocks(k.div_ceil(STEP_K), columns) as f64;
     let all_blocks = slots * blocks(1, width) as f64 + blocks(shape.layer.tokens, hidden) as f64;
-    let step = if Codes::of(shape.format).bits() == 4 { FOUR_BIT_STEP_CLOCKS } else { STEP_CLOCKS };
+    let step = if has_four_bits(shape) { FOUR_BIT_STEP_CLOCKS } else { STEP_CLOCKS };
     BLOCK_CLOCKS * all_blocks + step * (2.0 * steps(width, hidden) + steps(hidden, width))
 }
 
 fn reading_clocks(shape: &ExpertsShape, machine: &Machine) -> f64 {
     // Relative to the first. An expert's second read comes from L2, but is decoded again.
-    let reread = match shape.format {
-        WeightFormat::Fp8 | WeightFormat::Mxfp8 | WeightFormat::Fp8Row | WeightFormat::Bf16 => 0.17,
-        WeightFormat::Mxfp4 | WeightFormat::Nvfp4 | WeightFormat::Int4 => 0.45,
-    };
+    let reread = if has_four_bits(shape) { 0.45 } else { 0.17 };
     let [slots, experts] = shape.expected_use();
     let bytes = shape.format.matrix_bytes(shape.intermediate, shape.layer.config.hidden);
     1.2 * (experts + reread * (slots - experts)) * 3.0 * bytes as f64 / machine.memory_rate
